@@ -1,0 +1,1 @@
+"""Benchmarks that compare setpoint with its peers. Run them from the repository root."""

@@ -1,0 +1,51 @@
+"""Constant weights and setpoint behind the `Method` protocol."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+import setpoint as sp
+
+from .task import Goal, Proxy, Terms, differentiable
+
+
+class Fixed:
+    """Constant weights. A positive one pushes its term towards the allowed side of a bound."""
+
+    def __init__(self, goals: dict[str, Goal], weights: dict[str, float]) -> None:
+        self.weights = {name: goal.sign * weights[name] for name, goal in goals.items()}
+
+    def combine(self, terms: Terms) -> Tensor:
+        return terms["main"] + sum(w * differentiable(terms[n]) for n, w in self.weights.items())
+
+    def step(self) -> None:
+        pass
+
+
+class Setpoint:
+    """`sp.Objective`, told the targets and nothing else."""
+
+    def __init__(self, goals: dict[str, Goal]) -> None:
+        self.objective = sp.Objective({"main": 1.0} | {n: _rule(g) for n, g in goals.items()})
+
+    def combine(self, terms: Terms) -> Tensor:
+        return self.objective(
+            {
+                name: sp.Term(term.loss, measured=term.measured)
+                if isinstance(term, Proxy)
+                else term
+                for name, term in terms.items()
+            }
+        )
+
+    def step(self) -> None:
+        self.objective.step()
+
+
+def _rule(goal: Goal) -> sp.AtMost | sp.AtLeast | sp.Hold:
+    rule = {"at_most": sp.AtMost, "at_least": sp.AtLeast, "hold": sp.Hold}[goal.kind]
+    if goal.relative_to:
+        return rule(sp.RelativeTarget(goal.value, of=goal.relative_to))
+    if goal.initial is not None:
+        return rule(sp.LinearTrajectoryTarget(goal.initial, goal.value, goal.ramp_steps))
+    return rule(goal.value)
