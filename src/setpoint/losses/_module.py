@@ -1,0 +1,73 @@
+"""The base of every loss module."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from setpoint.losses._arguments import Reduction, Weight, check_reduction, check_weight
+
+
+def with_own_code(function: Any, name: str) -> Any:
+    """A copy of `function` with a code object of its own.
+
+    `torch.compile` allows eight variants of each code object, so losses that shared one would
+    use up each other's allowance.
+    """
+    code = function.__code__.replace(co_name=name)
+    copy = FunctionType(code, function.__globals__, None, None, function.__closure__)
+    for attribute in ("__name__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"):
+        setattr(copy, attribute, getattr(function, attribute))
+    return copy
+
+
+class Loss(nn.Module):
+    """Holds a loss function's options. Tensors among them become buffers."""
+
+    function: Callable[..., Tensor]
+    pooled = False
+    weight: Weight
+    reduction: Reduction
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" not in vars(cls) and isinstance(cls.forward, FunctionType):
+            cls.forward = with_own_code(cls.forward, f"{cls.__name__}_forward")  # type: ignore[method-assign]
+
+    def __init__(self, *, weight: Weight = None, reduction: Reduction = "mean") -> None:
+        super().__init__()
+        check_weight(weight)
+        check_reduction(reduction, self.pooled)
+        self._option_names: tuple[str, ...] = ()
+        self._hold(weight=weight, reduction=reduction)
+
+    def forward(
+        self, pred: Tensor, target: Tensor, *, mask: Tensor | None = None, weight: Weight = None
+    ) -> Tensor:
+        """Compute the loss. A `weight` given here replaces the module's own."""
+        return self.function(pred, target, mask=mask, **self._options(weight=weight))
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}=<tensor {tuple(value.shape)}>"
+            if isinstance(value, Tensor)
+            else f"{name}={value!r}"
+            for name, value in self._options().items()
+            if value is not None
+        )
+
+    def _hold(self, **options: Any) -> None:
+        for name, value in options.items():
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
+        self._option_names += tuple(options)
+
+    def _options(self, **given: Any) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in self._option_names}
+        for name, value in given.items():
+            if value is not None:
+                options[name] = value
+        return options

@@ -1,0 +1,75 @@
+"""Operations whose value and gradient stay finite where torch's own do not.
+
+Each passes NaN on, so that a diverged model is not hidden, and computes half precision in float32.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from setpoint.losses._arguments import check_positive, check_tensor, matched, upcast
+
+__all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """The square root, with value and gradient 0 wherever `x <= 0`."""
+    (x,) = upcast(x=x)
+    return functional.threshold(x, 0, 1).sqrt() * (x > 0)
+
+
+def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
+    """The logarithm above `eps`, continued below it by a line of slope 1.
+
+    A clamp would leave zero and negative inputs without a gradient, and the tangent at `eps`
+    would give them one of `1 / eps`, which overflows float16 and wrecks an optimizer's state.
+    """
+    check_positive("eps", eps)
+    (x,) = upcast(x=x)
+    return functional.threshold(x, eps, eps).log() - functional.relu(eps - x)
+
+
+def norm(x: Tensor, dim: int | tuple[int, ...] | None = -1, *, keepdim: bool = False) -> Tensor:
+    """The Euclidean norm over `dim` (every axis if None), with derivatives 0 at the origin."""
+    (x,) = upcast(x=x)
+    return sqrt(x.square().sum(dim, keepdim=keepdim))
+
+
+def divide(numerator: Tensor | float, denominator: Tensor | float, *, eps: float = 1e-12) -> Tensor:
+    """The quotient, with value and gradient 0 wherever `abs(denominator) <= eps`."""
+    check_positive("eps", eps)
+    numerator, denominator = upcast(numerator=_tensor(numerator), denominator=_tensor(denominator))
+    vanishing = denominator.abs() <= eps
+    return numerator / denominator.masked_fill(vanishing, 1) * ~vanishing
+
+
+def angle(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+    """The angle in radians between vectors along `dim`, of any length and dimension.
+
+    It is Kahan's `2 atan2(|u - v|, |u + v|)` for the unit vectors `u` and `v`. That is accurate
+    near 0 and pi, where the gradient of `acos` is infinite. A zero vector is at a right angle to
+    all others, and at 0 to itself.
+    """
+    u, v = [_unit(x, dim) for x in upcast(a=a, b=b)]
+    apart, together = norm(u - v, dim), norm(u + v, dim)
+    return 2 * torch.atan2(apart, together + (apart + together == 0))
+
+
+def straight_through(hard: Tensor, soft: Tensor) -> Tensor:
+    """Exactly the value of `hard`, with the gradient of `soft`.
+
+    For rounding and thresholds: `straight_through(x.round(), x)`, or
+    `straight_through(logits > 0, logits.sigmoid())`. The result has the dtype of `soft`.
+    """
+    check_tensor("soft", soft)
+    hard, _ = matched(hard=hard, soft=soft)
+    return hard.detach().to(soft.dtype) + (soft - soft.detach())
+
+
+def _tensor(value: Tensor | float) -> Tensor:
+    return torch.tensor(value) if isinstance(value, (float, int)) else value
+
+
+def _unit(x: Tensor, dim: int) -> Tensor:
+    length = norm(x, dim, keepdim=True)
+    return x / (length + (length == 0))
