@@ -1,0 +1,29 @@
+"""Steer the weights of several losses by feedback."""
+
+from setpoint.objective._goals import AtLeast, AtMost, Goal, Hold
+from setpoint.objective._objective import Objective
+from setpoint.objective._report import Report, TermReport
+from setpoint.objective._targets import (
+    ConstantTarget,
+    LinearTrajectoryTarget,
+    RelativeTarget,
+    Target,
+)
+from setpoint.objective._term import Term
+from setpoint.objective._weight import Weight
+
+__all__ = [
+    "AtLeast",
+    "AtMost",
+    "ConstantTarget",
+    "Goal",
+    "Hold",
+    "LinearTrajectoryTarget",
+    "Objective",
+    "RelativeTarget",
+    "Report",
+    "Target",
+    "Term",
+    "TermReport",
+    "Weight",
+]

@@ -1,0 +1,199 @@
+"""The module that weights the terms and records them."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from setpoint._messages import SetpointWarning
+from setpoint.objective import _checkpoint
+from setpoint.objective._diagnosis import diagnose, new_warnings
+from setpoint.objective._meter import Meter
+from setpoint.objective._metrics import latest_metrics
+from setpoint.objective._plot import plot_history
+from setpoint.objective._report import Report
+from setpoint.objective._roster import Roster, Rules
+from setpoint.objective._steering import Steering
+from setpoint.objective._term import Term, Terms, as_loss, as_number, check_names
+from setpoint.objective._usage import UsageWatch
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from torch.distributed import ProcessGroup
+
+CHANNELS = 2
+
+
+class Objective(nn.Module):
+    """A weighted sum of named terms, whose weights are steered by rules.
+
+    Calling it returns the sum and records the terms; `step()` moves the weights. In `eval()` or
+    without grad it records nothing.
+
+    Args:
+        rules: For each term's name, a fixed weight or a rule such as `Hold(5.0)`. A rule that
+            balances a group of terms takes a tuple of their names as its key.
+        process_group: The ranks that `step()` pools over. By default all of them, if
+            `torch.distributed` is initialised. It is shared by a deep copy and not pickled.
+    """
+
+    def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
+        super().__init__()
+        self.process_group = process_group
+        self._steering = Steering(Roster(rules), CHANNELS)
+        self._meter = Meter(self._steering.weights, CHANNELS, torch.device("cpu"))
+        self._usage = UsageWatch()
+
+    def forward(self, terms: Terms) -> Tensor:
+        """The weighted sum of `terms`, as a scalar of at least float32 precision.
+
+        Args:
+            terms: For every name in the rules, a scalar tensor, a `Term`, or None if the term is
+                absent from this batch.
+        """
+        losses, weights, _ = self._observe(terms)
+        return torch.dot(losses, weights)
+
+    def weighted_terms(self, terms: Terms) -> dict[str, Tensor]:
+        """Like a call, but returns each term that is present and switched on, times its weight."""
+        losses, weights, counted = self._observe(terms)
+        weighted = zip(self._steering.roster.names, losses * weights, counted, strict=True)
+        return {name: term for name, term, counts in weighted if counts}
+
+    def step(self) -> None:
+        """Pool what was recorded since the last step, and move the weights.
+
+        Call it once for each optimizer step, and on every rank. The weights respond to the step
+        before this one, so that a GPU is never waited for.
+        """
+        steering, meter = self._steering, self._meter
+        reading = steering.read()
+        steering.advance(reading, meter.send(self.process_group))
+        meter.set_weights(steering.weights)
+        for message in self._usage.stepped(reading) + new_warnings(steering):
+            warnings.warn(message, SetpointWarning, stacklevel=2)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The signed weight that the next call applies to each term."""
+        return dict(zip(self._steering.roster.names, self._steering.weights, strict=True))
+
+    def metrics(self) -> dict[str, float]:
+        """The latest step, for any logger. On a GPU it waits for that step's forward pass.
+
+        Returns:
+            `"<term>/value"`, `"<term>/loss"` (which differs only under `Term.measured`) and
+            `"<term>/weight"`, the weight that was applied to that loss. A goal adds
+            `"<term>/target"` and `"<term>/error"`, the value minus the target. An absent term
+            keeps its last value, and a key is left out until it has one.
+        """
+        return latest_metrics(self._steering, self._meter)
+
+    def report(self) -> Report:
+        """A printable table of each term's value, target, weight and status, with advice."""
+        return diagnose(self._steering)
+
+    def plot(self) -> "Figure":
+        """A matplotlib figure of each term against its target, and its weight (`plot` extra)."""
+        return plot_history(self._steering)
+
+    def _observe(self, terms: Terms) -> tuple[Tensor, Tensor, list[bool]]:
+        """Check and record `terms`. Returns losses, weights, and which slots reach the sum."""
+        names = self._steering.roster.names
+        check_names(terms, names)
+        given = [terms[name] for name in names]
+        losses = [
+            None if term is None else as_loss(term.loss if isinstance(term, Term) else term, name)
+            for name, term in zip(names, given, strict=True)
+        ]
+        present = [loss for loss in losses if loss is not None]
+        elsewhere = [loss.device for loss in present if not loss.is_cpu]
+        device = (
+            elsewhere[0] if elsewhere else torch.device("cpu") if present else self._meter.device
+        )
+        if elsewhere:
+            losses = [None if loss is None else loss.to(device) for loss in losses]
+        counted = [
+            on and loss is not None
+            for loss, on in zip(losses, self._steering.switched_on, strict=True)
+        ]
+        if all(counted):
+            summed = torch.stack(losses)  # type: ignore[arg-type]
+            seen = summed.detach()
+        else:
+            # Leaving a term out of the graph is the only way to keep its NaN out of the gradient.
+            zero = torch.zeros((), dtype=torch.float32, device=device)
+            kept = zip(losses, counted, strict=True)
+            summed = torch.stack([x if x is not None and keep else zero for x, keep in kept])
+            seen = torch.stack([zero + math.nan if x is None else x.detach() for x in losses])
+            if not any(counted):
+                summed.requires_grad_(torch.is_grad_enabled())
+
+        if self.training and torch.is_grad_enabled() and device.type != "meta":
+            self._record(given, seen)
+        return summed, self._meter.weights.to(summed, copy=True), counted
+
+    def _record(self, given: list[Tensor | Term | None], losses: Tensor) -> None:
+        values, counts = losses, None
+        if Term in map(type, given):
+            measured, counted = list(losses), list(torch.ones_like(losses))
+            for slot, term in enumerate(given):
+                argument = f"terms[{self._steering.roster.names[slot]!r}]"
+                if isinstance(term, Term) and term.measured is not None:
+                    measured[slot] = as_number(term.measured, f"{argument}.measured", losses)
+                if isinstance(term, Term) and term.count is not None:
+                    counted[slot] = as_number(term.count, f"{argument}.count", losses)
+            values = torch.stack([losses, torch.stack(measured)])
+            counts = torch.stack(counted).clamp(min=0)
+        if losses.device != self._meter.device:
+            self._meter = self._meter.to(losses.device)
+        self._meter.record(values, counts)
+        if not torch.compiler.is_compiling():
+            self._usage.called()
+
+    def extra_repr(self) -> str:
+        roster = self._steering.roster
+        return "\n".join(
+            f"{', '.join(repr(roster.names[slot]) for slot in slots)}: {rule!r}"
+            for rule, slots in roster.entries
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Objective":
+        # Follow `.to(device)` and `.cuda()`, but no change of dtype.
+        device = fn(torch.empty(0, device=self._meter.device)).device
+        if device.type != "meta":
+            self._meter = self._meter.to(device)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        for key, tensor in _checkpoint.save(self._steering, self._meter).items():
+            destination[prefix + key] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        local_metadata: dict,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        if own:
+            _checkpoint.load(self._steering, self._meter, own)
+        else:
+            missing_keys.extend(self.state_dict(prefix=prefix))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"process_group": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Objective":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.process_group = self.process_group
+        return twin

@@ -1,0 +1,83 @@
+"""The table that `Objective.report()` returns."""
+
+import html
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["met", "slack", "approaching", "oscillating", "unreachable"]
+
+
+@dataclass(frozen=True)
+class TermReport:
+    """How one term is doing.
+
+    Attributes:
+        name: The term's name.
+        rule: Its rule, as text.
+        value: Its recent mean, over as many steps as its noise calls for. NaN if never measured.
+        weight: The signed weight that the next call applies.
+        target: The target over the same steps, or None for a term that has none.
+        status: `"met"`, `"slack"`, `"approaching"`, `"oscillating"` or `"unreachable"`; None for
+            a term that has no target.
+        advice: What is wrong and what to try, or an empty string.
+    """
+
+    name: str
+    rule: str
+    value: float
+    weight: float
+    target: float | None = None
+    status: Status | None = None
+    advice: str = ""
+
+
+class Report(Mapping[str, TermReport]):
+    """A printable table that maps each term's name to its `TermReport`."""
+
+    def __init__(self, rows: Iterable[TermReport], steps: int) -> None:
+        self._rows = {row.name: row for row in rows}
+        self.steps = steps
+
+    def __getitem__(self, name: str) -> TermReport:
+        if name not in self._rows:
+            raise KeyError(f"The report has no term {name!r}. Use one of {list(self._rows)}.")
+        return self._rows[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        table = [["term", "rule", "value", "target", "weight", "status"]]
+        for row in self.values():
+            numbers = [_number(x) for x in (row.value, row.target, row.weight)]
+            table.append([printable(row.name), row.rule, *numbers, row.status or ""])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join(
+                f"{cell:{align}{width}}"
+                for cell, align, width in zip(cells, "<<>>><", widths, strict=True)
+            ).rstrip()
+            for cells in table
+        ]
+        advice = [f"{printable(row.name)}: {row.advice}" for row in self.values() if row.advice]
+        title = f"After {self.steps} step{'s' * (self.steps != 1)}"
+        if not self.steps:
+            title += ": call objective.step() after each optimizer step"
+        return "\n".join([title, *lines, *advice])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def printable(name: str) -> str:
+    """`name`, with line breaks and terminal codes spelled out."""
+    return name if name.isprintable() else repr(name)[1:-1]
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None or math.isnan(value) else f"{value:.4g}"
