@@ -1,0 +1,30 @@
+"""The parser that hands over to a subcommand."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from setpoint.cli import _demo
+
+# Each module has `add_arguments(parser)` and `run(args) -> int`.
+COMMANDS = {
+    "demo": (_demo, "Recover a real depth map from noisy samples, with two steered losses."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv`, by default the process's own, and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="setpoint", description="Steer, compute and check PyTorch losses."
+    )
+    parser.add_argument("--version", action="version", version=f"setpoint {version('setpoint')}")
+    subparsers = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, (module, summary) in COMMANDS.items():
+        module.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    try:
+        return COMMANDS[args.command][0].run(args)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
