@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-LOSS, VALUE = 0, 1
+LOSS, VALUE, GRADIENTS = 0, 1, 2  # channels; those from GRADIENTS on exist only where needed
 
 
 class Meter:

@@ -16,7 +16,8 @@ def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
     called_since_step = not all(map(math.isnan, means[LOSS]))
     weights = steering.weights if called_since_step else steering.applied
 
-    roster, metrics = steering.roster, {}
+    roster = steering.roster
+    metrics: dict[str, float] = {}
     for slot, (name, rule) in enumerate(zip(roster.names, roster.rules, strict=True)):
         entries = {"value": values[slot], "weight": weights[slot], "loss": losses[slot]}
         if isinstance(rule, Goal):

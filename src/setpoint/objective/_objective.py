@@ -1,7 +1,6 @@
 """The module that weights the terms and records them."""
 
 import copy
-import math
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,21 +10,21 @@ from torch import Tensor, nn
 
 from setpoint._messages import SetpointWarning
 from setpoint.objective import _checkpoint
+from setpoint.objective._batch import Batch
 from setpoint.objective._diagnosis import diagnose, new_warnings
-from setpoint.objective._meter import Meter
+from setpoint.objective._gradients import GRADIENT_CHANNELS, At, record_gradients
+from setpoint.objective._meter import GRADIENTS, Meter
 from setpoint.objective._metrics import latest_metrics
 from setpoint.objective._plot import plot_history
 from setpoint.objective._report import Report
 from setpoint.objective._roster import Roster, Rules
 from setpoint.objective._steering import Steering
-from setpoint.objective._term import Term, Terms, as_loss, as_number, check_names
+from setpoint.objective._term import Terms
 from setpoint.objective._usage import UsageWatch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.distributed import ProcessGroup
-
-CHANNELS = 2
 
 
 class Objective(nn.Module):
@@ -44,24 +43,30 @@ class Objective(nn.Module):
     def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
         super().__init__()
         self.process_group = process_group
-        self._steering = Steering(Roster(rules), CHANNELS)
-        self._meter = Meter(self._steering.weights, CHANNELS, torch.device("cpu"))
+        roster = Roster(rules)
+        channels = GRADIENTS + GRADIENT_CHANNELS * roster.measures_gradients
+        self._steering = Steering(roster, channels)
+        self._meter = Meter(self._steering.weights, channels, torch.device("cpu"))
         self._usage = UsageWatch()
 
-    def forward(self, terms: Terms) -> Tensor:
+    def forward(self, terms: Terms, *, at: At = None) -> Tensor:
         """The weighted sum of `terms`, as a scalar of at least float32 precision.
 
         Args:
             terms: For every name in the rules, a scalar tensor, a `Term`, or None if the term is
                 absent from this batch.
+            at: Where `Share` and `GradNorm` measure gradients: a tensor, several tensors or
+                parameters that the terms depend on. Other rules do not use it.
         """
-        losses, weights, _ = self._observe(terms)
-        return torch.dot(losses, weights)
+        batch, weights = self._observe(terms, at)
+        return torch.dot(batch.summed, weights)
 
-    def weighted_terms(self, terms: Terms) -> dict[str, Tensor]:
+    def weighted_terms(self, terms: Terms, *, at: At = None) -> dict[str, Tensor]:
         """Like a call, but returns each term that is present and switched on, times its weight."""
-        losses, weights, counted = self._observe(terms)
-        weighted = zip(self._steering.roster.names, losses * weights, counted, strict=True)
+        batch, weights = self._observe(terms, at)
+        weighted = zip(
+            self._steering.roster.names, batch.summed * weights, batch.counted, strict=True
+        )
         return {name: term for name, term, counts in weighted if counts}
 
     def step(self) -> None:
@@ -101,59 +106,21 @@ class Objective(nn.Module):
         """A matplotlib figure of each term against its target, and its weight (`plot` extra)."""
         return plot_history(self._steering)
 
-    def _observe(self, terms: Terms) -> tuple[Tensor, Tensor, list[bool]]:
-        """Check and record `terms`. Returns losses, weights, and which slots reach the sum."""
-        names = self._steering.roster.names
-        check_names(terms, names)
-        given = [terms[name] for name in names]
-        losses = [
-            None if term is None else as_loss(term.loss if isinstance(term, Term) else term, name)
-            for name, term in zip(names, given, strict=True)
-        ]
-        present = [loss for loss in losses if loss is not None]
-        elsewhere = [loss.device for loss in present if not loss.is_cpu]
-        device = (
-            elsewhere[0] if elsewhere else torch.device("cpu") if present else self._meter.device
-        )
-        if elsewhere:
-            losses = [None if loss is None else loss.to(device) for loss in losses]
-        counted = [
-            on and loss is not None
-            for loss, on in zip(losses, self._steering.switched_on, strict=True)
-        ]
-        if all(counted):
-            summed = torch.stack(losses)  # type: ignore[arg-type]
-            seen = summed.detach()
-        else:
-            # Leaving a term out of the graph is the only way to keep its NaN out of the gradient.
-            zero = torch.zeros((), dtype=torch.float32, device=device)
-            kept = zip(losses, counted, strict=True)
-            summed = torch.stack([x if x is not None and keep else zero for x, keep in kept])
-            seen = torch.stack([zero + math.nan if x is None else x.detach() for x in losses])
-            if not any(counted):
-                summed.requires_grad_(torch.is_grad_enabled())
-
-        if self.training and torch.is_grad_enabled() and device.type != "meta":
-            self._record(given, seen)
-        return summed, self._meter.weights.to(summed, copy=True), counted
-
-    def _record(self, given: list[Tensor | Term | None], losses: Tensor) -> None:
-        values, counts = losses, None
-        if Term in map(type, given):
-            measured, counted = list(losses), list(torch.ones_like(losses))
-            for slot, term in enumerate(given):
-                argument = f"terms[{self._steering.roster.names[slot]!r}]"
-                if isinstance(term, Term) and term.measured is not None:
-                    measured[slot] = as_number(term.measured, f"{argument}.measured", losses)
-                if isinstance(term, Term) and term.count is not None:
-                    counted[slot] = as_number(term.count, f"{argument}.count", losses)
-            values = torch.stack([losses, torch.stack(measured)])
-            counts = torch.stack(counted).clamp(min=0)
-        if losses.device != self._meter.device:
-            self._meter = self._meter.to(losses.device)
-        self._meter.record(values, counts)
-        if not torch.compiler.is_compiling():
-            self._usage.called()
+    def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
+        """Check and record `terms`. Returns them with the weights to apply."""
+        steering = self._steering
+        batch = Batch(terms, steering.roster.names, steering.switched_on, self._meter.device)
+        if self.training and torch.is_grad_enabled() and not batch.summed.is_meta:
+            if batch.summed.device != self._meter.device:
+                self._meter = self._meter.to(batch.summed.device)
+            if steering.roster.measures_gradients:
+                record_gradients(steering, self._meter, batch, at)
+                self._meter.record(batch.values, batch.counts, slice(0, GRADIENTS))
+            else:
+                self._meter.record(batch.values, batch.counts)
+            if not torch.compiler.is_compiling():
+                self._usage.called()
+        return batch, self._meter.weights.to(batch.summed, copy=True)
 
     def extra_repr(self) -> str:
         roster = self._steering.roster

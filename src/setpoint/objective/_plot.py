@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from setpoint._messages import require_extra
 from setpoint.objective._goals import Goal
 from setpoint.objective._history import TARGET, VALUE, WEIGHT
@@ -36,6 +38,8 @@ def plot_history(steering: Steering) -> "Figure":
             series = means[:, channel, slot]
             known = ~series.isnan()
             axes.plot(steps[known].tolist(), series[known].tolist(), style, label=label, lw=1.3)
+            if channel != TARGET and _spans_decades(series[known]):
+                axes.set_yscale("log", nonpositive="mask")
         if len(left.lines) > 1:
             left.legend(frameon=False)
         _finish(left, name)
@@ -49,7 +53,8 @@ def _finish(axes: "Axes", title: str) -> None:
     axes.set_title(title, loc="left", parse_math=False, usetex=False)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    # A large early transient would flatten the part that matters on a linear axis.
-    drawn = sorted(y for line in axes.lines for y in line.get_xydata()[:, 1])  # type: ignore[call-overload, index]
-    if drawn and drawn[0] >= 0 and drawn[-1] > 10 * drawn[len(drawn) // 2] > 0:
-        axes.set_yscale("log", nonpositive="mask")
+
+
+def _spans_decades(series: Tensor) -> bool:
+    """A large early transient would flatten the part that matters on a linear axis."""
+    return len(series) > 0 and bool(series.min() >= 0 and series.max() > 10 * series.median() > 0)

@@ -35,6 +35,7 @@ class Roster:
         if repeated:
             raise ValueError(f"rules names {repeated} more than once. Give each term one rule.")
         self.main_slots = [slot for slot, rule in enumerate(self.rules) if rule.is_main]
+        self.measures_gradients = any(rule.measures_gradients for rule in self.rules)
         self.starts = [_start(rule) for rule in self.rules]
         self.references = [self._reference(slot) for slot in range(len(self.names))]
         # A target that several terms share is still asked only once a step.

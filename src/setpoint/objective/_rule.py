@@ -20,6 +20,7 @@ class Reading:
     losses: list[float]
     values: list[float]  # `Term.measured` where it was given, else the loss
     targets: list[float]
+    gradients: list[list[float]]  # the channels that `record_gradients` fills, if any
     main: float  # the summed sizes of the weighted terms that the goals are traded against
 
 
@@ -29,6 +30,7 @@ class Rule(ABC):
     kind: ClassVar[str]  # names the layout of the state in a checkpoint
     takes_group: ClassVar[bool] = False
     is_main: ClassVar[bool] = True  # counts towards `Reading.main`
+    measures_gradients: ClassVar[bool] = False
     lookahead: ClassVar[int] = 0  # 1 if the target is asked about the coming step
 
     target: Target | None = None

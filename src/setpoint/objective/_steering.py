@@ -3,7 +3,7 @@
 import math
 
 from setpoint.objective._history import History
-from setpoint.objective._meter import LOSS, VALUE, Parcel
+from setpoint.objective._meter import GRADIENTS, LOSS, VALUE, Parcel
 from setpoint.objective._roster import Roster
 from setpoint.objective._rule import Reading, State
 from setpoint.objective._targets import ConstantTarget, as_finite
@@ -46,7 +46,9 @@ class Steering:
         for slot in self.roster.main_slots:
             if (loss := latest(losses[slot], self.losses[slot])) == loss:
                 main += abs(self.applied[slot] * loss)
-        return Reading(self.steps - 1, losses, values, self._ask_targets(values), main)
+        return Reading(
+            self.steps - 1, losses, values, self._ask_targets(values), means[GRADIENTS:], main
+        )
 
     def advance(self, reading: Reading, parcel: Parcel) -> None:
         """Move the weights on `reading`, and hold `parcel` until the next step."""

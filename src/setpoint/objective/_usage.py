@@ -27,7 +27,7 @@ class UsageWatch:
                 "weights are not moving. Call objective.step() after each optimizer step, and "
                 "validate under objective.eval() or torch.no_grad().",
                 SetpointWarning,
-                stacklevel=7,
+                stacklevel=6,
             )
 
     def stepped(self, reading: Reading) -> list[str]:
