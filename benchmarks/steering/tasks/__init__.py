@@ -5,9 +5,13 @@ law: after tuning on those tasks, write new ones.
 """
 
 from ..task import Task
+from .coupled import COUPLED
+from .dynamics import DYNAMICS
+from .fine_tuning import FINE_TUNING
+from .noisy import NOISY
 from .original import ORIGINAL
 
-DEVELOPMENT: list[Task] = []
+DEVELOPMENT = NOISY + FINE_TUNING + DYNAMICS + COUPLED
 HELD_OUT: list[Task] = []
 TASKS = ORIGINAL + DEVELOPMENT + HELD_OUT
 
