@@ -24,7 +24,7 @@ def test_the_demo_lands_and_beats_the_baselines(tmp_path, monkeypatch, capsys):
         assert re.search(rf"{name} \S+ target {target} weight \S+", err)
     nearest, filtered, result, samples = map(float, re.findall(r"([\d.]+)% +[\d.]+ m", out))
     assert result < 0.5 * min(samples, nearest)
-    assert result < 0.8 * filtered
+    assert result < 0.9 * filtered
 
     folder = tmp_path / "setpoint-demo"
     assert str(folder.resolve()) in out

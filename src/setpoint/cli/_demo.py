@@ -2,11 +2,13 @@
 
 import argparse
 import math
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,17 +95,15 @@ def _show_progress(training: Iterable[int], steps: int, objective: sp.Objective)
     from tqdm import tqdm
 
     on_terminal = sys.stderr.isatty()
+    # tqdm's own probe hides every line on a terminal that reports no size, as containers do.
+    columns, rows = shutil.get_terminal_size()
+    style: dict[str, Any] = (
+        {"ncols": columns, "nrows": rows, "leave": False} if on_terminal else {"mininterval": 2}
+    )
     with ExitStack() as stack:
-        bar = stack.enter_context(
-            tqdm(
-                total=steps,
-                unit="step",
-                leave=not on_terminal,
-                mininterval=0.1 if on_terminal else 2,
-            )
-        )
+        bar = stack.enter_context(tqdm(total=steps, unit="step", **style))
         lines = {
-            name: stack.enter_context(tqdm(bar_format="{desc}", leave=False))
+            name: stack.enter_context(tqdm(bar_format="{desc}", **style))
             for name in objective.weights
             if on_terminal
         }

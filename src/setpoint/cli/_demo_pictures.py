@@ -42,7 +42,7 @@ def _draw_depth(scene: Scene, nearest: Tensor, result: Tensor) -> Figure:
         abs_rel = sp.depth.metrics(depth, scene.truth, mask=scene.unseen)["abs_rel"]
         return f"{abs_rel:.1%} mean error"
 
-    photo.imshow(scene.image[0].permute(1, 2, 0).cpu())
+    photo.imshow(scene.image[0].permute(1, 2, 0).cpu().numpy())
     photo.set_title("Input: a photo")
     # Single pixels would vanish when the picture is scaled down.
     dots = F.max_pool2d(scene.samples, 2, stride=1)
@@ -53,7 +53,7 @@ def _draw_depth(scene: Scene, nearest: Tensor, result: Tensor) -> Figure:
         (recovered, result, f"Result: {score(result)}"),
         (truth, scene.truth, "Truth (dark: unknown)"),
     ]:
-        shown = depth.where(depth > 0, float("nan"))[0, 0].cpu()
+        shown = depth.where(depth > 0, float("nan"))[0, 0].cpu().numpy()
         depth_image = panel.imshow(shown, interpolation="nearest", **depth_style)
         panel.set_title(title, weight="bold" if panel is recovered else "normal")
     figure.colorbar(
@@ -62,7 +62,7 @@ def _draw_depth(scene: Scene, nearest: Tensor, result: Tensor) -> Figure:
 
     relative_error = ((result - scene.truth).abs() / scene.truth).where(known, float("nan"))
     error_image = error.imshow(
-        relative_error[0, 0].cpu(),
+        relative_error[0, 0].cpu().numpy(),
         cmap=colormaps["Reds"].with_extremes(bad="#c8c8cc"),
         norm=Normalize(0, LARGEST_ERROR),
         interpolation="nearest",
