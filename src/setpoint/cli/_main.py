@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from setpoint.cli import _demo
+from setpoint.cli import _check, _demo
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
     "demo": (_demo, "Recover a real depth map from noisy samples, with two steered losses."),
+    "check": (_check, "Look for the usual bugs in a loss of your own."),
 }
 
 
