@@ -1,0 +1,186 @@
+"""`check`: run every family of probes, and gather one report."""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from setpoint.checks._batch_dependence import probe_batch_dependence
+from setpoint.checks._broadcast import probe_broadcast
+from setpoint.checks._case import CannotProbe, Case
+from setpoint.checks._device import probe_device
+from setpoint.checks._failure import failure
+from setpoint.checks._half_precision import probe_half_precision
+from setpoint.checks._host_sync import probe_host_sync
+from setpoint.checks._mask_leak import probe_mask_leak
+from setpoint.checks._mutation import probe_mutation
+from setpoint.checks._no_gradient import probe_no_gradient
+from setpoint.checks._nonfinite import probe_nonfinite
+from setpoint.checks._python_loop import probe_python_loop
+from setpoint.checks._report import (
+    CODES,
+    SEVERITIES,
+    CheckReport,
+    Finding,
+    Skipped,
+    describe,
+    finding,
+)
+from setpoint.checks._subject import Subject
+from setpoint.checks._trace import TooManyCalls
+from setpoint.checks._wrong_gradient import probe_wrong_gradient
+
+_PROBES: dict[str, Callable[[Case], Iterable[Finding | Skipped]]] = {
+    "no-gradient": probe_no_gradient,
+    "wrong-gradient": probe_wrong_gradient,
+    "nonfinite": probe_nonfinite,
+    "mask-leak": probe_mask_leak,
+    "broadcast": probe_broadcast,
+    "half-precision": probe_half_precision,
+    "device": probe_device,
+    "host-sync": probe_host_sync,
+    "python-loop": probe_python_loop,
+    "mutation": probe_mutation,
+    "batch-dependence": probe_batch_dependence,
+}
+# An error of one of these codes shows again under the others, which would only bury it.
+_CONSEQUENCES = {
+    "no-gradient": ("wrong-gradient", "half-precision", "device", "host-sync"),
+    "broadcast": ("mask-leak", "half-precision", "batch-dependence"),
+}
+
+
+def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport:
+    """Run a loss on example inputs, and on probes made from them, to find the usual bugs.
+
+    The gradient is taken with respect to the first input, whether or not it requires grad. The
+    inputs, the loss and the random state are left as they were. No GPU is needed.
+
+    Args:
+        loss: A function or a module. It may return a scalar, an unreduced tensor, or a dict or
+            tuple of terms.
+        *args: Example inputs, with the prediction first. Use a batch of at least two, with
+            values like those in training.
+        **kwargs: Passed to the loss. `check` has no options of its own; to silence a code, call
+            `ignore` on the report.
+
+    Returns:
+        The findings, and the probes that could not run.
+
+    Raises:
+        TypeError: If `loss` is a class or is not callable, or if there is no input tensor.
+        ValueError: If an input is on the meta device, and so has no values.
+
+    Example:
+        ```python
+        report = sp.check(my_loss, pred, target, mask=mask)
+        assert report.ok, report
+        ```
+    """
+    if isinstance(loss, type):
+        raise TypeError(
+            f"`loss` is the class {loss.__name__}. Pass an instance: {loss.__name__}()."
+        )
+    if not callable(loss):
+        raise TypeError(
+            f"`loss` must be a function or a module, got {type(loss).__name__}. Pass the loss "
+            "itself and then its inputs, as in `check(my_loss, pred, target)`."
+        )
+    name = getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
+    with _isolated():
+        subject = Subject(loss, args, kwargs)
+        _validate(subject)
+        try:
+            return _report(name, subject)
+        finally:
+            subject.state.restore(thorough=True)
+            subject.random.restore()
+
+
+def _validate(subject: Subject) -> None:
+    if not subject.inputs:
+        raise TypeError(
+            "`check` needs example tensors for the loss, and got none. Pass them after the loss, "
+            "with the prediction first: `check(my_loss, pred, target)`."
+        )
+    if meta := [name for name, tensor in subject.inputs.items() if tensor.is_meta]:
+        raise ValueError(f"`{meta[0]}` is on the meta device. Pass a tensor that has values.")
+
+
+@contextlib.contextmanager
+def _isolated() -> Iterator[None]:
+    """Gradients are on, compiled code runs eagerly, and the loss's many calls print nothing."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _report(name: str, subject: Subject) -> CheckReport:
+    if not subject.predictions:
+        first, tensor = next(iter(subject.inputs.items()))
+        message = f"The first input, `{first}`, is {tensor.dtype} and cannot have a gradient."
+        fix = "Pass the prediction first, as the model returns it: logits, not class indices."
+        return _did_not_run(name, finding("no-gradient", "error", message, fix, subject.place))
+    case = Case(subject)
+    if (fault := failure(case)) is not None:
+        return _did_not_run(name, fault)
+    results: list[Finding | Skipped] = []
+    if case.too_long:
+        shape = tuple(case.given.inputs[case.lead].shape)
+        reason = f"the loss makes too many calls, so it was checked on a crop of shape {shape}"
+        results.append(Skipped("nonfinite", "the inputs at full size", reason))
+    blocked: dict[str, str] = {}
+    for code in sorted(CODES, key=lambda code: code not in _CONSEQUENCES):
+        if code in blocked:
+            results.append(Skipped(code, "", f"fix the {blocked[code]} error first"))
+            continue
+        results += _run_probe(code, case)
+        if any(isinstance(r, Finding) and (r.code, r.severity) == (code, "error") for r in results):
+            blocked |= dict.fromkeys(_CONSEQUENCES.get(code, ()), code)
+    findings = _one_per_cause([item for item in results if isinstance(item, Finding)])
+    skipped = [item for item in results if isinstance(item, Skipped)]
+    passed = [code for code in CODES if all(item.code != code for item in results)]
+    return CheckReport(name, findings, skipped, passed)
+
+
+def _run_probe(code: str, case: Case) -> Iterator[Finding | Skipped]:
+    try:
+        yield from _PROBES[code](case)
+    except CannotProbe as reason:
+        yield Skipped(code, "", str(reason))
+    except TooManyCalls:
+        yield Skipped(code, "", "the loss makes too many calls")
+    except Exception as error:
+        # The other families still have something to say.
+        yield Skipped(code, "", f"the probe itself failed with {describe(error)}")
+
+
+def _one_per_cause(findings: list[Finding]) -> list[Finding]:
+    """Sort by severity, and drop repeats and the wait caused by an `.item()` that cuts a term."""
+    cuts = {
+        (f.file, f.line) for f in findings if (f.code, f.severity) == ("wrong-gradient", "error")
+    }
+    kept = [f for f in findings if f.code != "host-sync" or (f.file, f.line) not in cuts]
+    unique: dict[object, Finding] = {}
+    for item in kept:
+        unique.setdefault((item.code, item.file, item.line, item.message), item)
+    return sorted(
+        unique.values(), key=lambda f: (SEVERITIES.index(f.severity), CODES.index(f.code))
+    )
+
+
+def _did_not_run(name: str, fault: Finding) -> CheckReport:
+    reason = "the loss does not run on the given inputs"
+    skipped = [Skipped(code, "", reason) for code in CODES if code != fault.code]
+    return CheckReport(name, [fault], skipped, [], ran=False)

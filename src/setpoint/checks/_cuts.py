@@ -1,0 +1,147 @@
+"""Places where the prediction's gradient stops, and what the stopped value is used for.
+
+Disturbing the value at such a place tells the uses apart. A threshold, a weight or a normaliser
+changes the gradient. A term that was cut off changes only the loss.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from setpoint.checks._case import Case, Sample
+from setpoint.checks._roles import magnitude, noise
+from setpoint.checks._subject import distance
+from setpoint.checks._trace import HOST_READS, Call, Trace, Value, ancestors
+from setpoint.checks._tree import map_tensors
+
+_STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "floordiv", "floor_divide", "heaviside"}
+_TESTS = {"isnan", "isinf", "isfinite", "to_bool", "grad"}
+_SPELLINGS = {
+    "to_float": "`float()`",
+    "to_int": "`int()`",
+    "array": "conversion to NumPy",
+    "data": "`.data`",
+    "tensor": "`torch.tensor()`",
+    **dict.fromkeys(("gt", "ge", "lt", "le", "eq", "ne"), "a comparison"),
+}
+_MOST_PLACES = 12
+
+
+@dataclass
+class Cut:
+    """A call that stops the gradient.
+
+    Attributes:
+        flat: Whether it is a step function, such as `argmax`, rather than a detached copy.
+        moves_loss: Whether the loss depends on its result.
+        moves_gradient: Whether some gradient does.
+    """
+
+    call: Call
+    flat: bool
+    moves_loss: bool
+    moves_gradient: bool
+
+    @property
+    def is_lost_term(self) -> bool:
+        return self.moves_loss and not self.moves_gradient
+
+    @property
+    def spelling(self) -> str:
+        name = self.call.name
+        if self.flat or name in HOST_READS or name in ("detach", *_SPELLINGS):
+            return _SPELLINGS.get(name, f"`.{name}()`")
+        return f"`{name}` under `torch.no_grad()`"
+
+
+def _is_flat(call: Call) -> bool:
+    discrete = any(not value.dtype.is_floating_point for value in call.outputs)
+    return discrete or call.name in _STEPS or call.name == "to_int"
+
+
+def _stops_gradient(call: Call) -> bool:
+    if not call.live or call.in_function or call.name in _TESTS:
+        return False
+    stopped = any(not value.requires_grad for value in call.outputs)
+    return stopped or call.name in HOST_READS or call.name in _STEPS
+
+
+def _disturb(result: Any) -> Any:
+    def disturb_tensor(_: str, tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            with torch.no_grad():
+                shift = tensor * (noise(tensor) * 0.4 - 0.5)
+                shift = shift if tensor.any() else noise(tensor) * magnitude(tensor)
+            return tensor + shift
+        if tensor.dtype == torch.bool:
+            # A single flag usually picks a branch, and the other branch is another loss.
+            return tensor ^ (noise(tensor) < 0.3) if tensor.numel() > 1 else tensor
+        return tensor.flatten().roll(1).view_as(tensor) if tensor.numel() else tensor
+
+    if isinstance(result, list):
+        return [_disturb(item) for item in result]
+    if isinstance(result, float):
+        return result * 0.7
+    if isinstance(result, tuple):
+        return map_tensors(lambda _, t: t if t.requires_grad else disturb_tensor("", t), result)
+    if isinstance(result, Tensor):
+        return disturb_tensor("", result)
+    return result * 0.7 if hasattr(result, "dtype") else result
+
+
+def find_cuts(case: Case, sample: Sample, *, flat: bool | None = None) -> Iterator[Cut]:
+    """One `Cut` for each line and operation, in the order of the calls."""
+    sites: dict[Any, Call] = {}
+    for call in sample.trace.calls:
+        if _stops_gradient(call) and flat in (None, _is_flat(call)):
+            sites.setdefault((call.place, call.name), call)
+    if not sites:
+        return
+    trained = _trained_elsewhere(case, sample.trace)
+    base = case.run(sample.inputs, also=trained)
+    for site, first in list(sites.items())[:_MOST_PLACES]:
+
+        def observe(call: Call, result: Any, site: Any = site) -> Any:
+            live = bool(call.live) and not call.in_function
+            return _disturb(result) if live and (call.place, call.name) == site else result
+
+        other = case.run(sample.inputs, trace=Trace(observe), also=trained)
+        if other.error is None:
+            moves_loss = distance(base.terms, other.terms) > 1e-6
+            moves_gradient = distance(base.gradients, other.gradients) > 1e-6
+            yield Cut(first, _is_flat(first), moves_loss, moves_gradient)
+
+
+def _trained_elsewhere(case: Case, trace: Trace) -> set[str]:
+    """What else the loss may train: a term with a detached prediction can be meant for those.
+
+    An input that the loss itself detaches, like a codebook, is taken to be trained too.
+    """
+    held = {name for name, tensor in case.subject.state.tensors.values() if tensor.requires_grad}
+    detached = (call for call in trace.calls if call.name in ("detach", "data"))
+    inputs = {name for call in detached for name in call.operands[0].sources}
+    return held | inputs | case.subject.trainable
+
+
+def straight_through(trace: Trace) -> Call | None:
+    """The `detach` of `soft + (hard - soft).detach()`, or of `hard - soft.detach() + soft`."""
+    for call in trace.calls:
+        if call.name in ("detach", "data") and call.live:
+            source = call.live[0]
+            softs = {source}
+            if source.call is not None and source.call.name in ("sub", "add"):
+                softs.update(source.call.live)
+            join = next((later for later in trace.descendants(call) if later.live), None)
+            if join and join.name in ("add", "sub") and _is_one_of(join.live[0], softs):
+                return call
+    return None
+
+
+def _is_one_of(value: Value, softs: set[Value]) -> bool:
+    """Whether `value` is in `softs`, or is one of them plus something without a gradient."""
+    call = value.call
+    shifted = call is not None and call.name in ("add", "sub") and len(call.live) == 1
+    return value in softs or (shifted and bool(softs & ancestors(value)))

@@ -1,0 +1,75 @@
+"""Running a loss in another precision, whatever dtypes its constants and casts have."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from setpoint.checks._tree import map_tensors, named_tensors
+
+HALF = (torch.float16, torch.bfloat16)
+# On the CPU these are slow in half precision, or accumulate in it, unlike on a GPU.
+_ACCUMULATING = ("convolution", "mm", "bmm", "addmm", "nll_loss", "mse_loss", "avg_pool")
+
+
+def cast(tree: Any, dtype: torch.dtype) -> Any:
+    """Convert the floating-point tensors in `tree`."""
+    return map_tensors(lambda _, t: t.to(dtype) if t.is_floating_point() else t, tree)
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Skipping would import the compiler, which takes longer than a whole check.
+        return False
+
+
+class _Float64(_Mode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            written = args[0]
+            if isinstance(written, Tensor) and written.is_floating_point():
+                args = (written, *cast(args[1:], written.dtype))
+            return func(*args, **kwargs)
+        if kwargs.get("dtype") in (torch.float32, *HALF):
+            kwargs["dtype"] = torch.float64
+        return func(*cast(args, torch.float64), **cast(kwargs, torch.float64))
+
+
+@contextlib.contextmanager
+def float64() -> Iterator[None]:
+    """Every floating-point operation runs in float64."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Float64():
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+class HalfKernels(_Mode):
+    """Stands in for the half-precision kernels that the CPU lacks.
+
+    Like a GPU's, they accumulate in float32 and round the result. A float32 constant that
+    meets a half tensor in a convolution is rounded, as `module.half()` would do.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = named_tensors(args)
+        half = next((t.dtype for t in tensors.values() if t.dtype in HALF), None)
+        if half is None or func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        if not func.__name__.startswith(_ACCUMULATING):
+            with contextlib.suppress(RuntimeError):
+                return func(*args, **kwargs)
+        result = func(*cast(cast(args, half), torch.float32), **kwargs)
+        # Autocast keeps cross-entropy in float32, so its count of pixels cannot overflow.
+        return result if func.__name__.startswith("nll_loss2d_forward") else cast(result, half)

@@ -1,0 +1,61 @@
+"""`host-sync`: the CPU has to wait for the GPU to read a value or learn a shape."""
+
+from collections.abc import Iterator
+
+import torch
+
+from setpoint.checks._case import Case
+from setpoint.checks._device import moved_values
+from setpoint.checks._report import Finding, finding
+from setpoint.checks._trace import Call, Value
+
+CODE = "host-sync"
+_READ = "Keep it a tensor. To log it, return `value.detach()` and read it after the step."
+_BRANCH = "Use `torch.where` or `clamp` in place of the branch, and check values outside the loss."
+_SELECT = (
+    "Keep the shape fixed: `torch.where(mask, x, 0).sum() / mask.sum().clamp(min=1)`, or pass "
+    "`mask=` to a loss of `sp.losses`."
+)
+_SYNCS = {
+    **{name: (f"`.{name}()`", _READ) for name in ("item", "tolist", "numpy", "cpu")},
+    **{f"to_{name}": (f"`{name}()` of a tensor", _READ) for name in ("float", "int")},
+    "array": ("Conversion to NumPy", _READ),
+    "index": ("A tensor used as a Python integer", _READ),
+    "to_bool": ("Branching on a tensor", _BRANCH),
+    **{name: (f"`{name}`", _BRANCH) for name in ("equal", "allclose", "is_nonzero")},
+    **{
+        name: (f"`{name}`, whose shape depends on the values,", _SELECT)
+        for name in ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive")
+    },
+}
+
+
+def probe_host_sync(case: Case) -> Iterator[Finding]:
+    trace = case.traced()
+    moved = moved_values(case, trace)
+    syncs = [(call, kind) for call in trace.calls if (kind := _kind(call, moved))]
+    if not syncs:
+        return
+    (call, (what, fix)), places = syncs[0], dict.fromkeys(call.place for call, _ in syncs)
+    message = f"{what} makes the CPU wait for the GPU, and breaks a compiled graph."
+    if others := [str(place) for place in places if place and place != call.place]:
+        message += f" The loss also waits at {', '.join(others)}."
+    yield finding(CODE, "warning", message, fix, call.place)
+
+
+def _kind(call: Call, moved: set[Value]) -> tuple[str, str] | None:
+    if call.name in ("getitem", "setitem"):
+        assigns = call.name == "setitem"
+        if assigns and (2 in call.arguments or not call.inputs[-1].shape):
+            return None  # `x[mask] = 0` becomes `masked_fill_`.
+        indices = call.inputs[1 : -1 if assigns else None]
+        if any(index.dtype == torch.bool and index in moved for index in indices):
+            return "Boolean indexing", _SELECT
+        return None
+    if not any(value in moved for value in call.operands):
+        return None
+    if call.name == "where" and len(call.inputs) == 1 and not call.arguments:
+        return _SYNCS["nonzero"]
+    if call.name == "tensor" and len(call.inputs) > 1:
+        return "`torch.tensor` of a list of tensors", "Use `torch.stack`."
+    return _SYNCS.get(call.name)

@@ -1,0 +1,240 @@
+"""A record of the torch calls that a loss makes, and of how tensors flow between them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from setpoint.checks._place import Place, blame
+from setpoint.checks._tree import map_tensors, named_tensors
+
+HOST_READS = {"item", "tolist", "numpy", "array", "to_float", "to_int", "to_bool", "index"}
+_RECORDED_WITHOUT_RESULT = HOST_READS | {"setitem", "device", "equal", "allclose", "is_nonzero"}
+# These take only a shape, dtype or device from their last tensor.
+_TEMPLATED = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_ALIASES = {
+    **{f"__{name}__": f"to_{name}" for name in ("float", "int", "bool")},
+    **{f"__r{name}__": name for name in ("add", "sub", "mul", "pow", "matmul")},
+    **{f"__i{name}__": name for name in ("add", "sub", "mul", "pow", "and", "or")},
+    **dict.fromkeys(("__rdiv__", "__truediv__", "__rtruediv__", "__idiv__", "divide"), "div"),
+}
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+class TooManyCalls(BaseException):
+    """Stops a loss that loops over a large input. The loss's own `except` lets it through."""
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor as the loss saw it, without its data.
+
+    Attributes:
+        sources: The inputs that it was computed from.
+        call: The call that made it. `None` for an input, a constant or a tensor made unseen.
+        name: What the user calls it, if it is an input or held by the loss.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+    sources: frozenset[str] = frozenset()
+    call: Call | None = None
+    name: str | None = None
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a torch function, method or property.
+
+    Attributes:
+        inputs: Its tensors, in order.
+        operands: Those of `inputs` whose values it reads.
+        live: Those of `operands` that carry the prediction's gradient.
+        arguments: Its other arguments.
+        device: What it returned, if it is a read of `.device`.
+        in_function: Whether it ran inside a custom `autograd.Function`.
+    """
+
+    name: str
+    place: Place | None
+    inputs: list[Value]
+    operands: list[Value]
+    live: list[Value]
+    arguments: dict[int | str, Any]
+    in_place: bool
+    in_function: bool
+    device: torch.device | None = None
+    outputs: list[Value] = field(default_factory=list)
+
+
+class Trace(TorchFunctionMode):
+    """Records calls while it is active.
+
+    Args:
+        observe: Called with each call and its result; what it returns replaces the result.
+        limit: How many calls to allow before raising `TooManyCalls`.
+
+    Attributes:
+        functions: The arguments of the first use of each custom `autograd.Function`.
+        results: The terms that the loss returned.
+        writes: Where each input, or a view of it, is first written to.
+    """
+
+    def __init__(
+        self, observe: Callable[[Call, Any], Any] | None = None, limit: int = 30_000
+    ) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.functions: dict[Any, tuple[Any, ...]] = {}
+        self.results: dict[str, Value] = {}
+        self.writes: dict[str, Place | None] = {}
+        self._memory: dict[int, str] = {}
+        self._observe, self._limit = observe, limit
+        self._values = WeakIdKeyDictionary()
+        self._predictions: frozenset[str] = frozenset()
+        self._boundary: CodeType | None = None
+
+    def start(
+        self,
+        inputs: dict[str, Tensor],
+        predictions: Iterable[str],
+        held: Iterable[tuple[str, Tensor]],
+        boundary: CodeType,
+    ) -> None:
+        """Name the tensors that exist already. Frames outside `boundary` are not the loss's."""
+        self._predictions, self._boundary = frozenset(predictions), boundary
+        for name, tensor in held:
+            if not torch.nn.parameter.is_lazy(tensor):
+                self._remember(tensor, frozenset()).name = name
+        for name, tensor in inputs.items():
+            self._remember(tensor, frozenset([name])).name = name
+            self._memory[_address(tensor)] = name
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if (value := self._values.get(tensor)) is not None:
+            return value
+        if tensor._base is not None and tensor._base in self._values:
+            return self._remember(tensor, self._values[tensor._base].sources)
+        # TorchScript and C++ extensions compute unseen.
+        return self._remember(tensor, self._predictions if tensor.grad_fn else frozenset())
+
+    def descendants(self, call: Call) -> Iterator[Call]:
+        """The later calls that read what `call` produced, directly or not."""
+        reached = set(call.outputs)
+        for later in self.calls[self.calls.index(call) + 1 :]:
+            if reached.intersection(later.operands):
+                reached.update(later.outputs)
+                yield later
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name, in_place = _name(func)
+        result = func(*args, **kwargs)
+        if name not in _RECORDED_WITHOUT_RESULT and not _holds_tensor(result):
+            return result
+        if len(self.calls) >= self._limit:
+            raise TooManyCalls
+        in_place = in_place or bool(kwargs.get("inplace"))
+        if args and result is args[0] and not in_place:
+            # `.to(device)` does nothing on the CPU, yet its result must be told from its input.
+            result = result.view_as(result)
+        call = self._record(name, in_place, args, kwargs)
+        if name == "device":
+            call.device = result
+        if in_place and (written := self._memory.get(_address(args[0]))):
+            self.writes.setdefault(written, call.place)
+        if self._observe is not None:
+            result = self._observe(call, result)
+        sources = frozenset().union(*(value.sources for value in call.operands))
+        for tensor in named_tensors(args[0] if name == "setitem" else result).values():
+            call.outputs.append(self._remember(tensor, sources, call))
+            if in_place and tensor._base is not None:
+                self.value_of(tensor._base).sources |= sources
+        return result
+
+    def _record(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Call:
+        tensors = list(named_tensors([args, kwargs]).values())
+        inputs = [self.value_of(tensor) for tensor in tensors]
+        if name.endswith("_like") or name.startswith("new") or name == "device":
+            used = slice(1, None)
+        else:
+            used = slice(1 if name in _TEMPLATED else None)
+        live = [
+            value
+            for value, tensor in zip(inputs[used], tensors[used], strict=True)
+            if tensor.requires_grad and value.sources & self._predictions
+        ]
+        arguments = {
+            key: item
+            for key, item in (*enumerate(args), *kwargs.items())
+            if not _holds_tensor(item)
+        }
+        place, in_function = self._inspect_stack()
+        call = Call(name, place, inputs, inputs[used], live, arguments, in_place, in_function)
+        self.calls.append(call)
+        return call
+
+    def _inspect_stack(self) -> tuple[Place | None, bool]:
+        stack, in_function = [], False
+        frame: FrameType | None = sys._getframe(3)
+        while frame is not None and frame.f_code is not self._boundary:
+            stack.append(Place(frame.f_code.co_filename, frame.f_lineno))
+            if frame.f_code is _APPLY:
+                in_function = True
+                if (function := frame.f_locals["cls"]) not in self.functions:
+                    self.functions[function] = map_tensors(self._copy, frame.f_locals["args"])
+            frame = frame.f_back
+        return blame(stack), in_function
+
+    def _copy(self, _: str, tensor: Tensor) -> Tensor:
+        live = tensor.requires_grad and bool(self.value_of(tensor).sources & self._predictions)
+        return tensor.detach().clone().requires_grad_(live)
+
+    def _remember(self, tensor: Tensor, sources: frozenset[str], call: Call | None = None) -> Value:
+        value = Value(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, sources, call)
+        self._values[tensor] = value
+        return value
+
+
+def ancestors(value: Value) -> set[Value]:
+    """`value` and everything that it was computed from."""
+    found, pending = {value}, [value]
+    while pending:
+        call = pending.pop().call
+        fresh = [parent for parent in (call.operands if call else ()) if parent not in found]
+        found.update(fresh)
+        pending += fresh
+    return found
+
+
+def _address(item: Any) -> int:
+    has_memory = isinstance(item, Tensor) and item.layout == torch.strided
+    return item.untyped_storage().data_ptr() if has_memory else -1
+
+
+def _holds_tensor(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return any(map(_holds_tensor, item))
+    return isinstance(item, Tensor)
+
+
+@cache
+def _name(func: Any) -> tuple[str, bool]:
+    """One name for an operation however it is spelt, and whether this spelling is in place."""
+    raw = getattr(func, "__name__", "")
+    if raw in ("__get__", "__set__"):
+        raw = getattr(func.__self__, "__name__", "")
+    name = _ALIASES.get(raw, raw.strip("_"))
+    return name, raw in (f"{name}_", f"__i{name}__", "__setitem__")
