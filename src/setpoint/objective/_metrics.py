@@ -3,17 +3,19 @@
 import math
 
 from setpoint.objective._goals import Goal
-from setpoint.objective._meter import LOSS, VALUE, Meter
-from setpoint.objective._steering import Steering, all_latest
+from setpoint.objective._meter import Meter
+from setpoint.objective._share import Share
+from setpoint.objective._steering import Steering, all_latest, unpack
 from setpoint.objective._targets import RelativeTarget
 
 
 def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
     """The newest measurements, with the weights that were applied to them."""
     losses, values = steering.losses, steering.values
-    for means in (steering.in_flight.tensor().tolist(), meter.means().tolist()):
-        losses, values = all_latest(means[LOSS], losses), all_latest(means[VALUE], values)
-    called_since_step = not all(map(math.isnan, means[LOSS]))
+    unread = [unpack(steering.in_flight.tensor()), unpack(meter.means())]
+    for new_losses, new_values, _ in unread:
+        losses, values = all_latest(new_losses, losses), all_latest(new_values, values)
+    called_since_step = not all(map(math.isnan, new_losses))
     weights = steering.weights if called_since_step else steering.applied
 
     roster = steering.roster
@@ -25,5 +27,9 @@ def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
             if of is not None and type(rule.target) is RelativeTarget:
                 target = rule.target.ratio * values[of]
             entries |= {"target": target, "error": values[slot] - target}
+        elif isinstance(rule, Share):
+            gradients = [squares for _, _, squares in unread]
+            ratio = rule.latest_ratio(steering.states[slot], gradients, slot)
+            entries["share"] = weights[slot] * ratio
         metrics |= {f"{name}/{key}": x for key, x in entries.items() if not math.isnan(x)}
     return metrics

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from setpoint.objective._rule import Rule
+from setpoint.objective._rule import GradientRule, Rule
 from setpoint.objective._targets import RelativeTarget, Target, as_finite
 from setpoint.objective._weight import Fixed
 
@@ -35,8 +35,12 @@ class Roster:
         if repeated:
             raise ValueError(f"rules names {repeated} more than once. Give each term one rule.")
         self.main_slots = [slot for slot, rule in enumerate(self.rules) if rule.is_main]
-        self.measures_gradients = any(rule.measures_gradients for rule in self.rules)
         self.starts = [_start(rule) for rule in self.rules]
+        self.gradient_entries = [
+            (rule, slots) for rule, slots in self.entries if isinstance(rule, GradientRule)
+        ]
+        self.measures_gradients = bool(self.gradient_entries)
+        self._check_shares()
         self.references = [self._reference(slot) for slot in range(len(self.names))]
         # A target that several terms share is still asked only once a step.
         shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
@@ -45,6 +49,16 @@ class Roster:
                 question = (rule.target, rule.lookahead, list[int]())
                 shared.setdefault((id(rule.target), rule.lookahead), question)[2].append(slot)
         self.questions = list(shared.values())
+
+    def _check_shares(self) -> None:
+        if any(self.starts[slot] < math.inf for slot in self.main_slots):
+            return
+        for rule, slots in self.gradient_entries:
+            if rule.needs_reference:
+                raise ValueError(
+                    f"rules[{self.names[slots[0]]!r}] is {rule!r}, a fraction of the fixed terms' "
+                    "gradient, but there is no fixed term. Give the main loss a weight such as 1.0."
+                )
 
     def _reference(self, slot: int) -> int | None:
         """The slot that this slot's `RelativeTarget` refers to."""

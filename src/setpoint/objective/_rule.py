@@ -11,6 +11,9 @@ from setpoint.objective._targets import Target, as_finite
 State = tuple[float, ...]
 """All that a rule remembers about one term. Its length is fixed, and it begins with the weight."""
 
+NEVER = -1.0  # as the step of a last measurement
+TERM_NORM, REFERENCE_NORM = 0, 1  # the rows of `Reading.gradients`
+
 
 @dataclass(slots=True)
 class Reading:
@@ -20,7 +23,7 @@ class Reading:
     losses: list[float]
     values: list[float]  # `Term.measured` where it was given, else the loss
     targets: list[float]
-    gradients: list[list[float]]  # the channels that `record_gradients` fills, if any
+    gradients: list[list[float]]  # the joined batch's squared norms, if a rule measures gradients
     main: float  # the summed sizes of the weighted terms that the goals are traded against
 
 
@@ -30,7 +33,6 @@ class Rule(ABC):
     kind: ClassVar[str]  # names the layout of the state in a checkpoint
     takes_group: ClassVar[bool] = False
     is_main: ClassVar[bool] = True  # counts towards `Reading.main`
-    measures_gradients: ClassVar[bool] = False
     lookahead: ClassVar[int] = 0  # 1 if the target is asked about the coming step
 
     target: Target | None = None
@@ -45,6 +47,36 @@ class Rule(ABC):
     @abstractmethod
     def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
         """Replace `states[slot]` for each of this rule's `slots`. It must not raise."""
+
+
+class GradientRule(Rule):
+    """A rule that reads gradient norms. Its states hold, second, the step of the last good one."""
+
+    needs_reference: ClassVar[bool] = False  # the norm for the main terms' weighted sum, too
+
+    def __init__(self, *, every: int = 1, start: int = 0) -> None:
+        super().__init__(start=start)
+        self.every = whole_number(every, "every", least=1)
+
+    def is_due(self, step: int, state: State) -> bool:
+        """Whether to measure at `step`: on schedule, or because the last try found nothing."""
+        age = step - self.start
+        if age < 0:
+            return False
+        newest_read = age - 2  # the step after it is still in flight
+        scheduled = self.start + max(newest_read - newest_read % self.every, 0)
+        return age % self.every == 0 or state[1] < scheduled
+
+
+def unit_interval(value: object, argument: str, *, zero: bool = True, one: bool = True) -> float:
+    """`value` as a float from 0 to 1, or an error. `zero` and `one` say whether each is allowed."""
+    number = as_finite(value, argument)
+    if not (0 < number < 1 or (zero and number == 0) or (one and number == 1)):
+        interval = f"{'[' if zero else '('}0, 1{']' if one else ')'}"
+        raise ValueError(
+            f"{argument} must be in {interval}, got {value!r}. Pass a number in that range."
+        )
+    return number
 
 
 def positive_number(value: object, argument: str) -> float:

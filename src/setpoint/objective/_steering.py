@@ -2,10 +2,13 @@
 
 import math
 
+from torch import Tensor
+
 from setpoint.objective._history import History
 from setpoint.objective._meter import GRADIENTS, LOSS, VALUE, Parcel
 from setpoint.objective._roster import Roster
 from setpoint.objective._rule import Reading, State
+from setpoint.objective._sketch import pooled_squares
 from setpoint.objective._targets import ConstantTarget, as_finite
 
 
@@ -40,15 +43,12 @@ class Steering:
 
     def read(self) -> Reading:
         """Open the parcel in flight and ask the targets. A failing target changes nothing here."""
-        means = self.in_flight.tensor().tolist()
-        losses, values = means[LOSS], means[VALUE]
+        losses, values, gradients = unpack(self.in_flight.tensor())
         main = 0.0
         for slot in self.roster.main_slots:
             if (loss := latest(losses[slot], self.losses[slot])) == loss:
                 main += abs(self.applied[slot] * loss)
-        return Reading(
-            self.steps - 1, losses, values, self._ask_targets(values), means[GRADIENTS:], main
-        )
+        return Reading(self.steps - 1, losses, values, self._ask_targets(values), gradients, main)
 
     def advance(self, reading: Reading, parcel: Parcel) -> None:
         """Move the weights on `reading`, and hold `parcel` until the next step."""
@@ -78,6 +78,15 @@ class Steering:
             for slot in slots:
                 targets[slot] = answer
         return targets
+
+
+def unpack(means: Tensor) -> tuple[list[float], list[float], list[list[float]]]:
+    """A meter's means as the losses, values and gradients of a `Reading`."""
+    gradients = []
+    if means.shape[0] > GRADIENTS:
+        means, gradients = means[:GRADIENTS], pooled_squares(means[GRADIENTS:])
+    rows = means.tolist()
+    return rows[LOSS], rows[VALUE], gradients
 
 
 def latest(new: float, old: float) -> float:

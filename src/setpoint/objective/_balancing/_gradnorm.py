@@ -1,0 +1,69 @@
+"""GradNorm."""
+
+import math
+
+from setpoint.objective._balancing._group import GroupRule, softmax
+from setpoint.objective._rule import NEVER, TERM_NORM, GradientRule, Reading, State, unit_interval
+from setpoint.objective._targets import as_finite
+
+
+class GradNorm(GroupRule, GradientRule):
+    """Even out the terms' gradient norms, with more for those that have fallen least.
+
+    From Chen, Badrinarayanan, Lee and Rabinovich, "GradNorm: Gradient Normalization for Adaptive
+    Loss Balancing in Deep Multitask Networks" (ICML 2018). It aims at `w * norm(g)` in proportion
+    to `(L / L(0)) ** alpha`, with weights that add up to N. Gradients are measured at the call's
+    `at=`; the paper uses the last shared layer's weights.
+
+    The paper descends on the distance to that aim, in steps that have the gradients' units and can
+    make a weight negative. Here each measurement moves `log w` a fraction `lr` of the way there.
+
+    Args:
+        alpha: How strongly a slow term is favoured. 0 makes the norms equal.
+        lr: The fraction of the way that one measurement moves the weights.
+        every: Measure on one step in this many. A measurement costs one backward pass for each
+            term, as far as `at`.
+        start: The step at which the terms switch on.
+    """
+
+    kind = "gradnorm"
+
+    def __init__(
+        self, *, alpha: float = 1.5, lr: float = 0.05, every: int = 1, start: int = 0
+    ) -> None:
+        super().__init__(every=every, start=start)
+        self.alpha = as_finite(alpha, "alpha")
+        if self.alpha < 0:
+            raise ValueError(f"alpha must not be negative, got {alpha!r}. The paper uses 0 to 3.")
+        self.lr = unit_interval(lr, "lr", zero=False)
+
+    def initial_states(self, size: int) -> list[State]:
+        return [(1.0, NEVER, 0.0, 0.0, 0.0)] * size  # weight, when measured, norm, L(0), last L
+
+    def update(
+        self, states: list[State], losses: list[float], reading: Reading, group: slice
+    ) -> list[State]:
+        squares = reading.gradients[TERM_NORM][group]
+        updated: list[State] = []
+        for (weight, when, norm, first, last), loss, square in zip(
+            states, losses, squares, strict=True
+        ):
+            if 0 < square < math.inf:
+                when, norm = float(reading.step), math.sqrt(square)
+            updated.append((weight, when, norm, first or loss, loss or last))
+        if all(state[1] != reading.step for state in updated):
+            return updated
+
+        # An absent term takes part with its last measurement, so tasks may take turns. One that
+        # never had a gradient keeps its 1, and one that never had a positive loss is average.
+        known = {i: state for i, state in enumerate(updated) if state[2]}
+        progress = {i: math.log(s[4]) - math.log(s[3]) for i, s in known.items() if s[3]}
+        average = sum(progress.values()) / max(len(progress), 1)
+        logits = [
+            (1 - self.lr) * math.log(state[0])
+            + self.lr * (self.alpha * progress.get(i, average) - math.log(state[2]))
+            for i, state in known.items()
+        ]
+        for i, weight in zip(known, softmax(logits, len(known)), strict=True):
+            updated[i] = (weight, *updated[i][1:])
+        return updated
