@@ -49,7 +49,9 @@ class Case:
             self.too_long = shorter is not None
         self.working = self.given
         if self.given.outcome.error is None:
-            self.masks = find_masks(subject, self.given.inputs, self.given.outcome)
+            self.masks = find_masks(
+                subject, self.given.inputs, self.given.outcome, self.given.trace
+            )
             masks = {mask.name for mask in self.masks}
             self.roles = find_roles(self.given.inputs, subject.predictions, masks)
             self._find_working()
@@ -105,8 +107,8 @@ class Case:
         return None
 
     def crop(self, inputs: Inputs, batch: int, side: int) -> Inputs:
-        role = self.roles[0]
-        return crop(inputs, self.lead, batch, side, keep=(role.class_axis, role.simplex))
+        role, channels = self.roles[0], 1 if inputs[self.lead].ndim > 3 else None
+        return crop(inputs, self.lead, batch, side, keep=(role.class_axis, role.simplex, channels))
 
     def describe(self, inputs: Inputs, what: str = GIVEN) -> str:
         shape = tuple(inputs[self.lead].shape)

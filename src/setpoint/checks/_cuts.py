@@ -27,6 +27,7 @@ _SPELLINGS = {
     "tensor": "`torch.tensor()`",
     **dict.fromkeys(("gt", "ge", "lt", "le", "eq", "ne"), "a comparison"),
 }
+_SUMS = ("add", "sub", "rsub")
 _MOST_PLACES = 12
 
 
@@ -36,18 +37,22 @@ class Cut:
 
     Attributes:
         flat: Whether it is a step function, such as `argmax`, rather than a detached copy.
-        moves_loss: Whether the loss depends on its result.
-        moves_gradient: Whether some gradient does.
+        loss_change: The relative change of the loss when its result is disturbed.
+        gradient_change: That of the gradients.
     """
 
     call: Call
     flat: bool
-    moves_loss: bool
-    moves_gradient: bool
+    loss_change: float
+    gradient_change: float
+
+    @property
+    def moves_loss(self) -> bool:
+        return self.loss_change > 1e-6
 
     @property
     def is_lost_term(self) -> bool:
-        return self.moves_loss and not self.moves_gradient
+        return self.moves_loss and self.gradient_change < min(1e-6, self.loss_change / 1000)
 
     @property
     def spelling(self) -> str:
@@ -110,9 +115,10 @@ def find_cuts(case: Case, sample: Sample, *, flat: bool | None = None) -> Iterat
 
         other = case.run(sample.inputs, trace=Trace(observe), also=trained)
         if other.error is None:
-            moves_loss = distance(base.terms, other.terms) > 1e-6
-            moves_gradient = distance(base.gradients, other.gradients) > 1e-6
-            yield Cut(first, _is_flat(first), moves_loss, moves_gradient)
+            loss_change = distance(base.terms, other.terms)
+            yield Cut(
+                first, _is_flat(first), loss_change, distance(base.gradients, other.gradients)
+            )
 
 
 def _trained_elsewhere(case: Case, trace: Trace) -> set[str]:
@@ -132,10 +138,10 @@ def straight_through(trace: Trace) -> Call | None:
         if call.name in ("detach", "data") and call.live:
             source = call.live[0]
             softs = {source}
-            if source.call is not None and source.call.name in ("sub", "add"):
+            if source.call is not None and source.call.name in _SUMS:
                 softs.update(source.call.live)
             join = next((later for later in trace.descendants(call) if later.live), None)
-            if join and join.name in ("add", "sub") and _is_one_of(join.live[0], softs):
+            if join and join.name in _SUMS and _is_one_of(join.live[0], softs):
                 return call
     return None
 
@@ -143,5 +149,5 @@ def straight_through(trace: Trace) -> Call | None:
 def _is_one_of(value: Value, softs: set[Value]) -> bool:
     """Whether `value` is in `softs`, or is one of them plus something without a gradient."""
     call = value.call
-    shifted = call is not None and call.name in ("add", "sub") and len(call.live) == 1
+    shifted = call is not None and call.name in _SUMS and len(call.live) == 1
     return value in softs or (shifted and bool(softs & ancestors(value)))

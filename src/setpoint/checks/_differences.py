@@ -31,7 +31,7 @@ class Disagreement:
 def disagreement(subject: Subject, inputs: Inputs) -> Disagreement | None:
     """Test the gradient near `inputs`: in float64, or loosely in float32 if the loss insists."""
     with contextlib.suppress(CannotProbe), float64():
-        return _compare(subject, cast(inputs, torch.float64), (1e-6, 1e-4, 1e-8), 1e-4, 1e-13)
+        return _compare(subject, cast(inputs, torch.float64), (1e-6, 1e-4), 1e-4, 1e-14)
     return _compare(subject, inputs, (1e-2, 1e-3), 5e-2, 1e-6)
 
 

@@ -48,7 +48,9 @@ def probe_half_precision(case: Case) -> Iterator[Finding | Skipped]:
             continue
         for dtype, autocast in settings if backward else settings[:1]:
             setting = str(dtype).removeprefix("torch.") + " autocast" * autocast
-            probe = rounded if autocast else cast(rounded, dtype)
+            # Under autocast the network's output is in half precision and the data is not.
+            lower = case.subject.predictions if autocast else rounded
+            probe = {**rounded, **cast({key: rounded[key] for key in lower}, dtype)}
             with HalfKernels():
                 outcome = case.run(
                     probe, backward=backward, context=_autocast(case, dtype, autocast)

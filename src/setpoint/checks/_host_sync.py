@@ -16,6 +16,7 @@ _SELECT = (
     "Keep the shape fixed: `torch.where(mask, x, 0).sum() / mask.sum().clamp(min=1)`, or pass "
     "`mask=` to a loss of `sp.losses`."
 )
+_SIZE = "Give it the size of its result (`num_classes`, `output_size`), so that it need not count."
 _SYNCS = {
     **{name: (f"`.{name}()`", _READ) for name in ("item", "tolist", "numpy", "cpu")},
     **{f"to_{name}": (f"`{name}()` of a tensor", _READ) for name in ("float", "int")},
@@ -25,7 +26,7 @@ _SYNCS = {
     **{name: (f"`{name}`", _BRANCH) for name in ("equal", "allclose", "is_nonzero")},
     **{
         name: (f"`{name}`, whose shape depends on the values,", _SELECT)
-        for name in ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive")
+        for name in ("nonzero", "argwhere", "masked_select", "unique", "bincount")
     },
 }
 
@@ -56,6 +57,10 @@ def _kind(call: Call, moved: set[Value]) -> tuple[str, str] | None:
         return None
     if call.name == "where" and len(call.inputs) == 1 and not call.arguments:
         return _SYNCS["nonzero"]
+    if call.name == "repeat_interleave" and len(call.inputs) > 1:
+        return None if "output_size" in call.arguments else ("`repeat_interleave`", _SIZE)
+    if call.name == "one_hot" and not call.arguments:
+        return "`one_hot`", _SIZE
     if call.name == "tensor" and len(call.inputs) > 1:
         return "`torch.tensor` of a list of tensors", "Use `torch.stack`."
     return _SYNCS.get(call.name)

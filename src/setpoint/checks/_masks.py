@@ -7,11 +7,13 @@ from torch import Tensor
 
 from setpoint.checks._roles import is_binary, is_named_as_target, noise, words
 from setpoint.checks._subject import Inputs, Outcome, Subject
+from setpoint.checks._trace import Call, Trace, ancestors
 
 _MASK_WORDS = {"mask", "masks", "valid", "validity", "keep"}
 _NEGATING_WORDS = {"pad", "padding", "ignore", "ignored", "invalid", "missing", "exclude"}
-# Any other word, as in `edge_mask`, may name a region that is merely treated differently.
+# With any other word, as in `edge_mask`, it may mark a region that is only treated differently.
 _PLAIN_WORDS = _MASK_WORDS | _NEGATING_WORDS | {"loss", "is", "attention", "pixel", "depth"}
+_COMPLEMENTS = {"invert", "logical_not", "bitwise_not"}
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ def _spread(mask: Tensor, shape: torch.Size) -> Tensor | None:
     return None
 
 
-def find_masks(subject: Subject, inputs: Inputs, outcome: Outcome) -> list[Mask]:
-    """A plain name makes a binary input a mask. Otherwise it must silence the gradient."""
+def find_masks(subject: Subject, inputs: Inputs, outcome: Outcome, trace: Trace) -> list[Mask]:
+    """A binary input is a mask if it is named so, or if it silences the gradient."""
     others = [name for name in inputs if name not in subject.predictions]
     masks = []
     for name in others:
@@ -77,16 +79,37 @@ def find_masks(subject: Subject, inputs: Inputs, outcome: Outcome) -> list[Mask]
         pred = next(fitting, None)
         if pred is None or not tensor.ndim or not tensor.numel() or not is_binary(tensor):
             continue
-        expected = not own & _NEGATING_WORDS
         observed = _side_with_gradient(subject, inputs, outcome, name, pred)
-        plain = named and own <= _PLAIN_WORDS and not in_target_position
-        if observed is None and len(others) == 1 and _is_pulled_to(subject, inputs, name, pred):
+        if (observed is None or not named) and _scores_both_sides(trace, name):
             continue
-        if plain or observed is not None:
-            keeps = expected if observed is None else observed
-            certain = named or (boolean and tensor.ndim == inputs[pred].ndim)
-            masks.append(Mask(name, keeps, certain, plain and keeps != expected))
+        if observed is None and (
+            not named or (len(others) == 1 and _is_pulled_to(subject, inputs, name, pred))
+        ):
+            continue
+        plain, expected = named and own <= _PLAIN_WORDS, not own & _NEGATING_WORDS
+        keeps = expected if observed is None else observed
+        acts_so = observed is not None and (named or (boolean and tensor.ndim == inputs[pred].ndim))
+        masks.append(Mask(name, keeps, plain or acts_so, plain and keeps != expected))
     return masks
+
+
+def _scores_both_sides(trace: Trace, name: str) -> bool:
+    """Whether the input `name` chooses between two terms, as in inpainting or a pair loss."""
+    sides = set()
+    for call in trace.calls:
+        own = next((value for value in call.operands if value.sources == {name}), None)
+        if own is not None and call.live and call.name in ("mul", "getitem", "where"):
+            if call.name == "where" and len(call.live) > 1:
+                return True
+            if call.name != "where":
+                makers = [value.call for value in ancestors(own) if value.call]
+                sides.add(any(_is_complement(maker) for maker in makers))
+    return len(sides) == 2
+
+
+def _is_complement(call: Call) -> bool:
+    compared = call.arguments.get(1)
+    return call.name in _COMPLEMENTS or (call.name, compared) in (("rsub", 1), ("eq", 0))
 
 
 def _side_with_gradient(

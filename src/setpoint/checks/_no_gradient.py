@@ -18,6 +18,8 @@ KEEP_GRAPH = (
     "`torch.stack` or `sum` to join terms. `requires_grad=True` on a new tensor does not "
     "reconnect it."
 )
+_TOTAL_WORDS = {"loss", "total"}
+_METRIC_WORDS = {"acc", "accuracy", "metric", "psnr", "count"}
 _SMOOTH = (
     "Use the probabilities (`softmax`, `sigmoid`) in place of the hard decision, or "
     "`sp.losses.safe.straight_through(hard, soft)` to keep the hard value."
@@ -130,18 +132,22 @@ def _flat_terms(case: Case) -> Iterator[Finding]:
 def _detached_terms(case: Case) -> Iterator[Finding]:
     """Returned terms that depend on the prediction and have no gradient."""
     outcome, results = case.working.outcome, case.working.trace.results
-    is_total = lambda name: bool(words(name)) and words(name) <= {"loss", "total"}  # noqa: E731
-    # Beside a total, or in a container of their own, they are there to be logged.
-    logged = any(map(is_total, outcome.terms))
+    has_total = len(outcome.terms) == 1 and words(*outcome.terms) == {"result"}
+    has_total |= any(words(name) <= _TOTAL_WORDS for name in outcome.terms)
     for name, tensor in outcome.detached.items():
         if not tensor.is_floating_point() or case.lead not in results[name].sources:
             continue
         calls = {value.call for value in ancestors(results[name]) if not value.requires_grad}
         cut = next((c for c in case.working.trace.calls if c in calls and c.live), None)
-        severity: Severity = "note" if logged or name.count("[") > 1 else "warning"
+        severity: Severity = "warning"
+        # Beside a total, or in a container of its own, it is there to be logged.
+        if has_total or words(name) & _METRIC_WORDS or name.count("[") > 1:
+            severity = "note"
+        elif words(name) <= _TOTAL_WORDS:
+            severity = "error"
         yield finding(
             CODE,
-            "error" if is_total(name) and not logged else severity,
+            severity,
             f"`{name}` has no gradient, so adding it to the loss trains nothing.",
             "That is right for a value that is only logged. Otherwise, do not detach it.",
             cut.place if cut else case.subject.place,

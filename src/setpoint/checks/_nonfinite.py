@@ -70,7 +70,10 @@ def probe_nonfinite(case: Case) -> Iterator[Finding | Skipped]:
             is_error = certain_mask or (name == "a perfect prediction" and _fails_at_optimum(case))
             fix = _EMPTY if certain_mask is not None and "empty" in name else None
             severity: Severity = "error" if is_error else "warning"
-            hits.append(_Hit(name, severity, outcome.defect, origin(case, probe), fix))
+            call = origin(case, probe)
+            # A single pixel has no neighbours, and no loss over neighbours is meant for one.
+            if not (name.startswith("one element") and call and 0 in call.inputs[0].shape):
+                hits.append(_Hit(name, severity, outcome.defect, call, fix))
     yield from _merge(case, hits)
 
 

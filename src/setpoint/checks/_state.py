@@ -32,7 +32,8 @@ class RandomState:
     """The global generators of torch, Python and NumPy, as they are now."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._numpy = sys.modules.get("numpy.random")
+        # NumPy 2 loads `random` on first use, which may be inside the loss.
+        self._numpy = getattr(sys.modules.get("numpy"), "random", None)
         self._devices = [device for device in devices if device.type != "cpu"]
         self._states = self._read()
 

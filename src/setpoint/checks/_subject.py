@@ -200,7 +200,9 @@ def _differentiate(total: Tensor, leaves: Inputs, outcome: Outcome) -> None:
     found: Collection[Tensor | None] = [None] * len(leaves)
     if total.requires_grad:
         try:
-            found = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
+            found = torch.autograd.grad(
+                total, list(leaves.values()), retain_graph=True, allow_unused=True
+            )
         except RuntimeError as error:
             if "reentrant" not in str(error):
                 raise

@@ -23,7 +23,7 @@ _RECORDED_WITHOUT_RESULT = HOST_READS | {"setitem", "device", "equal", "allclose
 _TEMPLATED = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _ALIASES = {
     **{f"__{name}__": f"to_{name}" for name in ("float", "int", "bool")},
-    **{f"__r{name}__": name for name in ("add", "sub", "mul", "pow", "matmul")},
+    **{f"__r{name}__": name for name in ("add", "mul", "pow", "matmul")},
     **{f"__i{name}__": name for name in ("add", "sub", "mul", "pow", "and", "or")},
     **dict.fromkeys(("__rdiv__", "__truediv__", "__rtruediv__", "__idiv__", "divide"), "div"),
 }

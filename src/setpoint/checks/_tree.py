@@ -12,9 +12,11 @@ def map_tensors(function: Callable[[str, Tensor], Any], tree: Any, path: str = "
     """Rebuild `tree` with `function(path, tensor)` in place of each tensor."""
     if isinstance(tree, Tensor):
         return function(path, tree)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        fields = zip(tree._fields, tree, strict=True)
+        return type(tree)(*(map_tensors(function, item, f"{path}.{key}") for key, item in fields))
     if isinstance(tree, list | tuple):
-        items = [map_tensors(function, item, f"{path}[{i}]") for i, item in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        return type(tree)([map_tensors(function, x, f"{path}[{i}]") for i, x in enumerate(tree)])
     if isinstance(tree, Mapping):
         mapping: Any = copy.copy(tree) if hasattr(tree, "__setitem__") else {}
         for key, item in tree.items():

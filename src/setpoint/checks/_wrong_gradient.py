@@ -22,6 +22,8 @@ from setpoint.checks._subject import Subject
 from setpoint.checks._tree import named_tensors
 
 CODE = "wrong-gradient"
+# Torch's own operations whose gradient is, by design, not the derivative of their value.
+_SURROGATES = ("ctc_loss", "gumbel_softmax", "fake_quantize")
 _NO_FIX = "Nothing, if that is what you meant."
 
 
@@ -34,23 +36,26 @@ def probe_wrong_gradient(case: Case) -> Iterator[Finding]:
         for function, args in sample.trace.functions.items()
         if (fault := _custom_backward(function, args)) is not None
     ]
-    if (gap := disagreement(case.subject, sample.inputs)) is not None:
-        found += _cuts(case, sample, gap)
-        # CTC's gradient is defined through the log-softmax that must precede it.
-        if not found and not any(call.name == "ctc_loss" for call in sample.trace.calls):
-            fix = "Look for a gradient hook, a write to `.data`, or a tensor that is rewrapped."
-            message = f"The gradient is not that of the loss: {gap}."
-            found.append(finding(CODE, "warning", message, fix, case.subject.place))
-    else:
+    gap = disagreement(case.subject, sample.inputs)
+    if gap is None:
         # A function can be wrong on its own, yet right in the way that this loss uses it.
         found = [dataclasses.replace(f, severity="warning") for f in found if f.severity != "note"]
+    found += _cuts(case, sample, gap)
+    if (
+        gap
+        and not found
+        and not any(call.name.startswith(_SURROGATES) for call in sample.trace.calls)
+    ):
+        fix = "Look for a gradient hook, a write to `.data`, or a tensor that is rewrapped."
+        message = f"The gradient is not that of the loss: {gap}."
+        found.append(finding(CODE, "warning", message, fix, case.subject.place))
     for item in found:
         yield dataclasses.replace(item, input=case.describe(sample.inputs, item.input))
 
 
-def _cuts(case: Case, sample: Sample, gap: Disagreement) -> Iterator[Finding]:
+def _cuts(case: Case, sample: Sample, gap: Disagreement | None) -> Iterator[Finding]:
     estimator = straight_through(sample.trace)
-    if estimator is not None:
+    if estimator and gap:
         message = "A straight-through estimator gives the gradient of a smoother loss."
         yield finding(CODE, "note", message, _NO_FIX, estimator.place)
     cuts = [
@@ -58,13 +63,17 @@ def _cuts(case: Case, sample: Sample, gap: Disagreement) -> Iterator[Finding]:
         for cut in find_cuts(case, sample, flat=False)
         if cut.moves_loss and not (estimator and cut.call.place == estimator.place)
     ]
-    if lost := next((cut for cut in cuts if cut.is_lost_term), None):
+    # A term that passes through float32 or a step function hides from finite differences.
+    lost = next((c for c in cuts if c.is_lost_term and (gap or c.loss_change > 1e-4)), None)
+    if lost is not None:
         message = (
-            f"One term counts in the loss but not in its gradient, because {lost.spelling} cuts "
-            f"it off: {gap}."
+            f"One term counts in the loss but not in its gradient: {lost.spelling} cuts it off."
         )
-        yield finding(CODE, "error", message, KEEP_GRAPH, lost.call.place)
-    elif cuts:
+        # Beside an estimator, it can be the exact value that the estimator stands in for.
+        yield finding(
+            CODE, "warning" if estimator else "error", message, KEEP_GRAPH, lost.call.place
+        )
+    elif cuts and gap:
         message = f"The gradient takes the result of {cuts[0].spelling} for a constant: {gap}."
         fix = (
             "That is usual for a threshold, a weight or a normaliser. If the gradient should flow "
