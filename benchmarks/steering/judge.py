@@ -22,6 +22,10 @@ class Verdict:
     def landed(self) -> bool:
         return self.within(TOLERANCE)
 
+    @property
+    def shortfall(self) -> float:
+        return max(self.miss, self.excess)
+
     def within(self, tolerance: float) -> bool:
         """Did the run land, with every term within `tolerance` of its target?"""
         return self.miss <= tolerance and self.excess <= TOLERANCE

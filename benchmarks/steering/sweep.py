@@ -46,7 +46,7 @@ def sweep(task: Task) -> Swept:
         return np.arcsinh(sides * [goal.error(name, score.reached) for name, goal in goals])
 
     sizes = [max(abs(free.reached[n]), g.scale or abs(g.target(free.reached))) for n, g in goals]
-    first = np.log(0.1 * abs(free.main) / np.array(sizes))
+    first = np.log(0.1 * (abs(free.main) or 1.0) / np.array(sizes))
     for _ in (_bracket if len(goals) == 1 else _descend)(trial, first):
         if tried[-1][1].miss <= CLOSE_ENOUGH or len(tried) + 1 == MAX_RUNS:
             break

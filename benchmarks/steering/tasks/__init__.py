@@ -4,15 +4,14 @@ The control law is developed on `ORIGINAL` and `DEVELOPMENT`. `HELD_OUT` only ju
 law: after tuning on those tasks, write new ones.
 """
 
-from ..task import Task
 from .coupled import COUPLED
 from .dynamics import DYNAMICS
 from .fine_tuning import FINE_TUNING
+from .held_out import HELD_OUT
 from .noisy import NOISY
 from .original import ORIGINAL
 
 DEVELOPMENT = NOISY + FINE_TUNING + DYNAMICS + COUPLED
-HELD_OUT: list[Task] = []
 TASKS = ORIGINAL + DEVELOPMENT + HELD_OUT
 
 __all__ = ["DEVELOPMENT", "HELD_OUT", "ORIGINAL", "TASKS"]

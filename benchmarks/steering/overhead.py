@@ -1,0 +1,138 @@
+"""Time what setpoint and Cooper's nuPI each add to a plain weighted sum."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import cooper
+import torch
+from cooper.optim import SimultaneousOptimizer, nuPI
+from torch import Tensor
+
+import setpoint as sp
+
+from .swept import RESULTS
+from .tables import markdown
+
+GOAL_COUNTS = (1, 4, 32)
+ROUNDS = 21
+STEPS = 200
+METHOD = f"""
+CPU time of one step in µs, on one thread: the median of {ROUNDS} interleaved rounds of {STEPS}
+steps (torch {torch.__version__}, {platform.machine()}). The terms are scalar leaf tensors that
+scatter about their targets, so no model is timed. Every step includes `backward()`.
+
+- The plain sum is written both as `main + sum(w * term)` and as one stacked product. Added time
+  is counted from the faster of the two.
+- setpoint is `objective(terms)` and `objective.step()`, with one `AtMost` for each goal.
+- Cooper is used as its README shows: `SimultaneousOptimizer.roll()` with `nuPI` as the dual
+  optimizer, at the default `Kp=0`. All goals share one vector constraint, and the primal
+  optimizer does nothing.
+- Bare nuPI leaves out the rest of Cooper: a hand-written stacked Lagrangian on one tensor of
+  multipliers, then `step()`, `zero_grad()` and a clamp at 0.
+"""
+
+Step = Callable[[dict[str, Tensor]], object]
+
+
+def _looped_sum(names: list[str]) -> Step:
+    return lambda terms: (terms["main"] + sum(0.5 * terms[name] for name in names)).backward()
+
+
+def _stacked_sum(names: list[str]) -> Step:
+    weights = torch.full((len(names) + 1,), 0.5)
+    return lambda terms: (weights @ torch.stack(list(terms.values()))).backward()
+
+
+def _setpoint(names: list[str]) -> Step:
+    objective = sp.Objective({"main": 1.0} | {name: sp.AtMost(1.0) for name in names})
+
+    def step(terms: dict[str, Tensor]) -> None:
+        objective(terms).backward()
+        objective.step()
+
+    return step
+
+
+class _Problem(cooper.ConstrainedMinimizationProblem):
+    def __init__(self, names: list[str]) -> None:
+        super().__init__()
+        self.names, self.targets = names, torch.ones(len(names))
+        self.budgets = cooper.Constraint(
+            cooper.ConstraintType.INEQUALITY,
+            multiplier=cooper.multipliers.DenseMultiplier(len(names)),
+        )
+
+    def compute_cmp_state(self, terms: dict[str, Tensor]) -> cooper.CMPState:
+        violations = torch.stack([terms[name] for name in self.names]) - self.targets
+        observed = {self.budgets: cooper.ConstraintState(violations)}
+        return cooper.CMPState(terms["main"], observed)
+
+
+class _NoOptimizer:
+    def zero_grad(self, set_to_none: bool) -> None:
+        pass
+
+    def step(self) -> None:
+        pass
+
+
+def _cooper(names: list[str]) -> Step:
+    problem = _Problem(names)
+    dual = nuPI(problem.dual_parameters(), lr=0.01, maximize=True)
+    optimizer = SimultaneousOptimizer(problem, [_NoOptimizer()], dual)
+    return lambda terms: optimizer.roll({"terms": terms})
+
+
+def _bare_nupi(names: list[str]) -> Step:
+    multipliers, targets = torch.zeros(len(names), requires_grad=True), torch.ones(len(names))
+    dual = nuPI([multipliers], lr=0.01, maximize=True)
+
+    def step(terms: dict[str, Tensor]) -> None:
+        violations = torch.stack([terms[name] for name in names]) - targets
+        (terms["main"] + multipliers @ violations).backward()
+        dual.step()
+        dual.zero_grad()
+        multipliers.data.clamp_(min=0)
+
+    return step
+
+
+def _microseconds(step: Step, batches: list[dict[str, Tensor]]) -> float:
+    start = time.process_time()
+    for terms in batches:
+        step(terms)
+    return (time.process_time() - start) / len(batches) * 1e6
+
+
+def _row(goals: int) -> list[object]:
+    names = [f"term_{i}" for i in range(goals)]
+    batches = [
+        {name: (1 + 0.1 * torch.randn(())).requires_grad_() for name in ("main", *names)}
+        for _ in range(STEPS)
+    ]
+    makers = _looped_sum, _stacked_sum, _setpoint, _cooper, _bare_nupi
+    timers = [partial(_microseconds, make(names), batches) for make in makers]
+    _warm_up, *rounds = ([timer() for timer in timers] for _ in range(ROUNDS + 1))
+    looped, stacked, *totals = map(median, zip(*rounds, strict=True))
+    ours, *peers = (total - min(looped, stacked) for total in totals)
+    ratios = [f"{ours / peer:.2f}" for peer in peers]
+    return [goals, *map(round, (looped, stacked, ours, *peers)), *ratios]
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    header = ["Goals", "Looped sum", "Stacked sum", "setpoint adds", "Cooper adds"]
+    header += ["Bare nuPI adds", "setpoint / Cooper", "setpoint / bare nuPI"]
+    text = markdown(header, map(_row, GOAL_COUNTS)) + METHOD
+    (RESULTS / "overhead.md").write_text(text)
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The Markdown tables that the docs include."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+from .contenders import CONTENDERS
+from .judge import TOLERANCE
+from .results import Outcome, load_outcomes
+from .swept import load_swept
+from .task import Task
+from .tasks import HELD_OUT, TASKS
+
+CLOSE = 0.02
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A table whose first column is text and whose others are figures."""
+    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def summary_table() -> str:
+    """One row for each method that has results."""
+    held_out = {task.name for task in HELD_OUT}
+    rows = []
+    for method, outcomes in _stored().items():
+        runs = list({o.task: o.runs for o in outcomes}.values())
+        label = CONTENDERS[method].label
+        if len(runs) < len(TASKS):
+            label += f" (only {len(runs)} of {len(TASKS)} tasks)"
+        groups = outcomes, [o for o in outcomes if o.task in held_out]
+        shares = [_share(group, within) for group in groups for within in (TOLERANCE, CLOSE)]
+        spread = f" ({min(runs)} to {max(runs)})" if min(runs) < max(runs) else ""
+        rows.append([label, *shares, f"{median(runs):g}{spread}"])
+    header = ["Method", "Landed", "Within 2%", "Held out: landed", "Held out: within 2%"]
+    return markdown([*header, "Training runs per task: median (range)"], rows)
+
+
+def task_table() -> str:
+    """One row for each task: the runs that each method landed, and setpoint's worst figures."""
+    stored = _stored()
+    rows = []
+    for task in TASKS:
+        verdicts = {m: [o.verdict for o in os if o.task == task.name] for m, os in stored.items()}
+        landed = [
+            f"{sum(v.landed for v in vs)}/{len(vs)}" if vs else "" for vs in verdicts.values()
+        ]
+        ours = verdicts.get("setpoint")
+        worst = ["", ""]
+        if ours:
+            worst = [f"{max(v.miss for v in ours):.1%}", f"{max(v.excess for v in ours):.1%}"]
+        rows.append(
+            [f"`{task.name}`", task.steps, len(task.goals), _weights(task), *landed, *worst]
+        )
+    header = ["Task", "Steps", "Goals", "Swept weight", *(m.replace("_", " ") for m in stored)]
+    return markdown([*header, "setpoint: worst miss", "setpoint: worst excess"], rows)
+
+
+def _stored() -> dict[str, list[Outcome]]:
+    return {method: outcomes for method in CONTENDERS if (outcomes := load_outcomes(method))}
+
+
+def _share(outcomes: list[Outcome], tolerance: float) -> str:
+    count = sum(o.verdict.within(tolerance) for o in outcomes)
+    return f"{count / len(outcomes):.0%} ({count}/{len(outcomes)})" if outcomes else ""
+
+
+def _weights(task: Task) -> str:
+    weights = load_swept(task).weights.values()
+    return " to ".join(f"{w:.4g}" for w in sorted({min(weights), max(weights)}))
