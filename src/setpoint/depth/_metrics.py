@@ -1,32 +1,107 @@
 """The usual depth metrics."""
 
 import math
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from setpoint.depth._pixels import check_maps, select_pixels
-from setpoint.losses import safe
+from setpoint.depth import _alignment
+from setpoint.depth._pixels import check_maps, select_pixels, valid
+from setpoint.depth._silog import log_errors
+from setpoint.losses._arguments import check_choice, matched
+
+Crop = Literal["nyu", "kitti_garg", "kitti_eigen"]
+
+_NYU_SIZE = (480, 640)
+_NYU_CROP = (45, 471, 41, 601)
+# Top, bottom, left and right, as shares of the height and width.
+_KITTI_CROPS = {
+    "kitti_garg": (0.40810811, 0.99189189, 0.03594771, 0.96405229),
+    "kitti_eigen": (0.3324324, 0.91351351, 0.03594771, 0.96405229),
+}
 
 
 @torch.no_grad()
-def metrics(pred: Tensor, target: Tensor, *, mask: Tensor | None = None) -> dict[str, Tensor]:
-    """Depth metrics, taken per image and averaged over the images that have a valid pixel."""
-    pred, target, pixels = select_pixels(pred, target, mask, None, "none")
+def metrics(
+    pred: Tensor,
+    target: Tensor,
+    *,
+    mask: Tensor | None = None,
+    min_depth: float | None = None,
+    max_depth: float | None = None,
+    crop: Crop | None = None,
+    align: _alignment.Alignment | None = None,
+    reduction: Literal["sample_mean", "none"] = "sample_mean",
+) -> dict[str, Tensor]:
+    """The standard depth metrics, taken per image and then averaged, as in BTS.
+
+    Args:
+        pred: Predicted depth, `(B, 1, H, W)` or `(B, H, W)`.
+        target: True depth, of the same shape. A pixel counts where it is finite and positive.
+        mask: Boolean. It narrows the valid pixels.
+        min_depth: Count only targets above this, and clip `pred` to it. Usually 1e-3.
+        max_depth: Count only targets below this, and clip `pred` to it: 10 for NYU, 80 for KITTI.
+        crop: Count only Eigen's crop of a 480 x 640 NYU map, or Garg's or Eigen's of a KITTI map.
+        align: Fit `pred` to the counted pixels before clipping it. See `align`.
+        reduction: `"none"` gives each image's values, to average over a whole data set.
+
+    Returns:
+        Tensors under `abs_rel`, `sq_rel`, `rmse`, `rmse_log`, `log10`, `silog` (100 times the
+        standard deviation of the log error), `delta1`, `delta2` and `delta3`. An image with no
+        valid pixel is left out of the mean. Its own values, and a mean over no images, are NaN.
+    """
+    check_choice("crop", crop, (None, "nyu", *_KITTI_CROPS))
+    check_choice("align", align, (None, *_alignment.ALIGNMENTS))
+    check_choice("reduction", reduction, ("sample_mean", "none"))
+    low, high = _range(min_depth, max_depth)
+    pred, target = matched(pred=pred, target=target)
     check_maps("pred", pred)
+    mask = valid(target, mask=mask) & (target > low) & (target < high)
+    if crop is not None:
+        window = _crop(crop, *target.shape[-2:])
+        pred, target, mask = pred[window], target[window], mask[window]
+    if align is not None:
+        pred = _alignment.align(pred, target, method=align, mask=mask)
+    pred, target, pixels = select_pixels(pred.clamp(low, high), target, mask, None, "none")
+
     pred, target = pixels.fill(pred, 1), pixels.fill(target, 1)
-    error, log_error = pred - target, safe.log(pred / target)
-    centred = pixels.keep(log_error - pixels.spread(pixels.average(log_error)))
+    errors, logs = pred - target, log_errors(pixels, pred, target)
     per_image = {
-        "abs_rel": pixels.average(error.abs() / target),
-        "sq_rel": pixels.average(error.square() / target),
-        "rmse": pixels.average(error.square()).sqrt(),
-        "rmse_log": pixels.average(log_error.square()).sqrt(),
-        "log10": pixels.average(log_error.abs()) / math.log(10),
-        "silog": 100 * pixels.average(centred.square()).sqrt(),
+        "abs_rel": pixels.average(errors.abs() / target),
+        "sq_rel": pixels.average(errors.square() / target),
+        "rmse": pixels.average(errors.square()).sqrt(),
+        "rmse_log": pixels.average(logs.square()).sqrt(),
+        "log10": pixels.average(logs.abs()) / math.log(10),
+        "silog": 100 * pixels.average(pixels.centred(logs)[0].square()).sqrt(),
     }
     for k in (1, 2, 3):
         close = (pred < 1.25**k * target) & (target < 1.25**k * pred)
-        per_image[f"delta{k}"] = pixels.average(pixels.keep(close.to(pred.dtype)))
-    images = pixels.count().sign().sum()
-    return {name: values.sum() / images for name, values in per_image.items()}
+        # A comparison would hide a NaN.
+        per_image[f"delta{k}"] = pixels.average(pixels.keep(pred.where(pred.isnan(), close)))
+    counted = pixels.count().sign()
+    if reduction == "none":
+        return {name: values / counted for name, values in per_image.items()}
+    return {name: values.sum() / counted.sum() for name, values in per_image.items()}
+
+
+def _range(min_depth: float | None, max_depth: float | None) -> tuple[float, float]:
+    low = -math.inf if min_depth is None else min_depth
+    high = math.inf if max_depth is None else max_depth
+    if not low < high:
+        raise ValueError(f"min_depth must be below max_depth, got {min_depth} and {max_depth}.")
+    return low, high
+
+
+def _crop(crop: str, height: int, width: int) -> tuple[Any, slice, slice]:
+    if crop in _KITTI_CROPS:
+        sides = zip(_KITTI_CROPS[crop], (height, height, width, width), strict=True)
+        top, bottom, left, right = [int(share * side) for share, side in sides]
+    elif (height, width) == _NYU_SIZE:
+        top, bottom, left, right = _NYU_CROP
+    else:
+        raise ValueError(
+            f"crop='nyu' needs maps of size {_NYU_SIZE}, got {(height, width)}. Resize the "
+            "prediction to the full ground truth, or pass the crop as `mask`."
+        )
+    return ..., slice(top, bottom), slice(left, right)

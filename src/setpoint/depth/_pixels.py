@@ -1,23 +1,26 @@
 """Which pixels of a depth map count."""
 
-import torch
+import math
+
 from torch import Tensor
 
-from setpoint.losses._arguments import Weight, matched, upcast
+from setpoint.losses._arguments import Weight, broadcast, check_mask, matched, upcast
 from setpoint.losses._selection import Selection, select
 
 
 def valid(target: Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """The boolean mask of pixels where `target` is finite and positive, and `mask` is True."""
+    """The boolean mask of the pixels that the depth losses count.
+
+    Args:
+        target: Depth in any real dtype. A pixel is valid where it is finite and positive.
+        mask: Narrows the result. It broadcasts to the shape of `target`.
+    """
     (target,) = upcast(target=target)
-    return (
-        select(target, mask, None, "none", valid=_measured(target)).keep(torch.ones_like(target))
-        > 0
-    )
-
-
-def _measured(target: Tensor) -> Tensor:
-    return target.detach().nan_to_num(0, 0, 0).clamp_min_(0).sign_()
+    measured = (target > 0) & (target < math.inf)
+    if mask is None:
+        return measured
+    check_mask(mask)
+    return measured & broadcast("mask", mask, target.shape)
 
 
 def select_pixels(
@@ -31,11 +34,9 @@ def select_pixels(
 ) -> tuple[Tensor, Tensor, Selection]:
     """The upcast inputs, and the pixels that have a measured depth and are not masked out."""
     pred, target = matched(pred=pred, target=target)
-    return (
-        pred,
-        target,
-        select(pred, mask, weight, reduction, valid=_measured(target), pooled=pooled),
-    )
+    # `valid` as ones and zeros. Kernels that read or write booleans are several times slower.
+    measured = target.detach().nan_to_num(0, 0, 0).relu_().sign_()
+    return pred, target, select(pred, mask, weight, reduction, valid=measured, pooled=pooled)
 
 
 def check_maps(name: str, maps: Tensor) -> None:

@@ -3,8 +3,51 @@
 from torch import Tensor
 
 from setpoint.depth._pixels import select_pixels
-from setpoint.losses._arguments import Reduction, Weight
+from setpoint.losses import safe
+from setpoint.losses._arguments import Reduction, Weight, check_positive, matched
 from setpoint.losses._module import Loss
+from setpoint.losses._regression import ABSOLUTE, SQUARED
+from setpoint.losses._residuals import Formula, reduce_residuals
+
+# berHu's threshold is a divisor, and is 0 for a perfect prediction.
+_LEAST_THRESHOLD = 1e-30
+
+
+def _relative(residuals: Tensor, target: Tensor) -> Tensor:
+    return residuals.abs() / target
+
+
+def _relative_fused(residuals: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    slope = residuals.sign().div_(target)
+    return residuals.mul_(slope), slope
+
+
+def _berhu_threshold(errors: Tensor, fraction: float, threshold: float | None) -> Tensor | float:
+    if threshold is not None:
+        return threshold
+    # In the graph, the threshold would reward the worst pixel for getting worse.
+    return (fraction * errors.detach().max()).clamp_min(_LEAST_THRESHOLD) if errors.numel() else 1
+
+
+def _berhu(residuals: Tensor, fraction: float, threshold: float | None) -> Tensor:
+    errors = residuals.abs()
+    knee = _berhu_threshold(errors, fraction, threshold)
+    return errors + (errors - knee).relu().square() * (0.5 / knee)
+
+
+def _berhu_fused(
+    residuals: Tensor, fraction: float, threshold: float | None
+) -> tuple[Tensor, Tensor]:
+    errors = residuals.abs()
+    knee = _berhu_threshold(errors, fraction, threshold)
+    excess = (errors - knee).relu_()
+    slope = residuals.sign_()
+    steepening = excess / knee
+    return errors.addcmul_(excess, steepening, value=0.5), slope.addcmul_(slope, steepening)
+
+
+_RELATIVE = Formula(_relative, _relative_fused)
+_BERHU = Formula(_berhu, _berhu_fused)
 
 
 def l1_loss(
@@ -15,15 +58,20 @@ def l1_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Absolute error, `abs(pred - target)`."""
+    """Absolute error, `abs(pred - target)`, in the target's units.
+
+    Args:
+        pred: Predicted depth, usually `(B, 1, H, W)` or `(B, H, W)`.
+        target: True depth, of the same shape. A pixel counts where it is finite and positive.
+        mask: Boolean. It narrows the valid pixels, and broadcasts to that shape.
+        weight: A number, or a tensor that broadcasts to that shape.
+        reduction: As for `setpoint.losses.mse_loss`.
+
+    Returns:
+        The loss in float32, or in float64 if an input is. It is 0 if no pixel is valid.
+    """
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return pixels.reduce(pixels.keep(pred - target).abs())
-
-
-class L1Loss(Loss):
-    """`l1_loss` as a module."""
-
-    function = staticmethod(l1_loss)
+    return reduce_residuals(ABSOLUTE, pixels, pred, target)
 
 
 def l2_loss(
@@ -34,15 +82,9 @@ def l2_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Squared error, `(pred - target)^2`."""
+    """Squared error, `(pred - target)^2`. The arguments are those of `l1_loss`."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return pixels.reduce(pixels.keep(pred - target).square())
-
-
-class L2Loss(Loss):
-    """`l2_loss` as a module."""
-
-    function = staticmethod(l2_loss)
+    return reduce_residuals(SQUARED, pixels, pred, target)
 
 
 def relative_loss(
@@ -53,15 +95,9 @@ def relative_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Relative error, `abs(pred - target) / target`."""
+    """Relative error, `abs(pred - target) / target`. The arguments are those of `l1_loss`."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return pixels.reduce(pixels.keep(pred - target).abs() / pixels.fill(target, 1))
-
-
-class RelativeLoss(Loss):
-    """`relative_loss` as a module."""
-
-    function = staticmethod(relative_loss)
+    return reduce_residuals(_RELATIVE, pixels, pred, target, pixels.fill(target, 1))
 
 
 def inverse_depth_loss(
@@ -72,12 +108,128 @@ def inverse_depth_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`abs(pred - 1 / target)`, for a network that predicts inverse depth."""
+    """`abs(pred - 1 / target)`: `pred` is inverse depth and `target` is depth.
+
+    The other arguments are those of `l1_loss`.
+    """
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return pixels.reduce(pixels.keep(pred - pixels.fill(target, 1).reciprocal()).abs())
+    return reduce_residuals(ABSOLUTE, pixels, pred, pixels.fill(target, 1).reciprocal())
+
+
+def berhu_loss(
+    pred: Tensor,
+    target: Tensor,
+    *,
+    fraction: float = 0.2,
+    threshold: float | None = None,
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The reverse Huber loss (Laina et al., 2016): `e` up to `c`, then `(e^2 + c^2) / (2 c)`.
+
+    `e` is `abs(pred - target)`. Under every reduction, `c` is `fraction` of the largest valid
+    error in the batch, and has no gradient. A `threshold` fixes `c` instead, which makes the loss
+    independent of how the batch is split. The other arguments are those of `l1_loss`.
+    """
+    _check_berhu(fraction, threshold)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
+    return reduce_residuals(_BERHU, pixels, pred, target, fraction=fraction, threshold=threshold)
+
+
+def confidence_loss(
+    pred: Tensor,
+    target: Tensor,
+    confidence: Tensor,
+    *,
+    alpha: float = 0.2,
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`confidence * abs(pred - target) - alpha * log(confidence)`, as in DUSt3R.
+
+    `confidence` has the shape of `pred` and is positive, usually `1 + exp(x)` for a network output
+    `x`. Its best value is `alpha / abs(pred - target)`, so **this loss can be negative**, and is
+    not 0 at a perfect prediction. The other arguments are those of `l1_loss`.
+    """
+    check_positive("alpha", alpha)
+    pred, target, confidence = matched(pred=pred, target=target, confidence=confidence)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
+    confidence = pixels.fill(confidence, 1)
+    errors = pixels.keep(pred - target).abs()
+    # A negative confidence must not turn the error into a reward.
+    return pixels.reduce(confidence.relu() * errors - alpha * safe.log(confidence))
+
+
+def _check_berhu(fraction: float, threshold: float | None) -> None:
+    check_positive("fraction", fraction)
+    if threshold is not None:
+        check_positive("threshold", threshold)
+
+
+class L1Loss(Loss):
+    """`l1_loss` as a module."""
+
+    function = staticmethod(l1_loss)
+
+
+class L2Loss(Loss):
+    """`l2_loss` as a module."""
+
+    function = staticmethod(l2_loss)
+
+
+class RelativeLoss(Loss):
+    """`relative_loss` as a module."""
+
+    function = staticmethod(relative_loss)
 
 
 class InverseDepthLoss(Loss):
     """`inverse_depth_loss` as a module."""
 
     function = staticmethod(inverse_depth_loss)
+
+
+class BerHuLoss(Loss):
+    """`berhu_loss` as a module."""
+
+    function = staticmethod(berhu_loss)
+
+    def __init__(
+        self,
+        *,
+        fraction: float = 0.2,
+        threshold: float | None = None,
+        weight: Weight = None,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(weight=weight, reduction=reduction)
+        _check_berhu(fraction, threshold)
+        self._hold(fraction=fraction, threshold=threshold)
+
+
+class ConfidenceLoss(Loss):
+    """`confidence_loss` as a module."""
+
+    function = staticmethod(confidence_loss)
+
+    def __init__(
+        self, *, alpha: float = 0.2, weight: Weight = None, reduction: Reduction = "mean"
+    ) -> None:
+        super().__init__(weight=weight, reduction=reduction)
+        check_positive("alpha", alpha)
+        self._hold(alpha=alpha)
+
+    def forward(  # type: ignore[override]
+        self,
+        pred: Tensor,
+        target: Tensor,
+        confidence: Tensor,
+        *,
+        mask: Tensor | None = None,
+        weight: Weight = None,
+    ) -> Tensor:
+        """Compute the loss. A `weight` given here replaces the module's own."""
+        return self.function(pred, target, confidence, mask=mask, **self._options(weight=weight))

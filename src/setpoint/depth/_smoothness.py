@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
+from setpoint.depth._alignment import divisor_or_one
 from setpoint.depth._pixels import check_maps
-from setpoint.losses._arguments import Reduction, Weight, upcast
+from setpoint.losses._arguments import Reduction, Weight, check_images, upcast
 from setpoint.losses._module import Loss
-from setpoint.losses._pairs import pairs, steps
 from setpoint.losses._selection import keep, select
+from setpoint.losses._variation import collect_parts, variation
 
 
 def smoothness_loss(
@@ -17,23 +18,47 @@ def smoothness_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Edge-aware smoothness of the prediction divided by its mean size."""
+    """`mean(abs(dx q) * exp(-abs(dx image)))` plus the same in y, as in Monodepth2.
+
+    `q` is each predicted map divided by its mean size, so shrinking the prediction gains nothing.
+    The image's differences are averaged over its channels.
+
+    Args:
+        pred: Depth or disparity, `(B, 1, H, W)` or `(B, H, W)`.
+        image: `(B, C, H, W)` or `(B, H, W)`, with values from 0 to 1. It is not rescaled.
+        mask: Broadcasts to `pred`. A pair of neighbours counts only where both are valid.
+        weight: A pair's weight is the mean of its two pixels'.
+        reduction: `"sum"` adds up all the pairs, and `"none"` gives each sample's value.
+    """
     pred, image = upcast(pred=pred, image=image)
     check_maps("pred", pred)
+    check_images("image", image)
+    if image.shape[0] != pred.shape[0] or image.shape[-2:] != pred.shape[-2:]:
+        raise ValueError(
+            f"pred and image must have the same batch size, height and width, got pred "
+            f"{tuple(pred.shape)} and image {tuple(image.shape)}. Resize one of them, and put "
+            "channels on axis 1."
+        )
     pixels = select(pred, mask, weight, reduction)
-    image = image if image.ndim == 4 else image.unsqueeze(1)
+    guide = _with_channels(image)
     if pixels.valid is not None:
-        image = keep(image, pixels.valid if pred.ndim == 4 else pixels.valid.unsqueeze(1))
-    pred, images = pixels.keep(pred), pixels.images()
-    pred = pred / images.spread(images.average(pred.abs()).clamp_min(1e-12))
-    terms = []
-    for dim, pair in pairs(pixels):
-        flatness = (-image.diff(dim=dim).abs().mean(1, keepdim=pred.ndim == 4)).exp()
-        terms.append(pair.finish(pair.total(steps(pred, dim, pair) * flatness)))
-    return terms[0] + terms[1]
+        guide = keep(guide, _with_channels(pixels.valid))
+    pred = pixels.keep(pred)
+    sizes = divisor_or_one(pixels.images().average(pred.abs()))
+    return collect_parts(pixels, variation(pixels, pred, guide) / sizes)
+
+
+def _with_channels(maps: Tensor) -> Tensor:
+    return maps if maps.ndim == 4 else maps.unsqueeze(1)
 
 
 class SmoothnessLoss(Loss):
     """`smoothness_loss` as a module."""
 
     function = staticmethod(smoothness_loss)
+
+    def forward(
+        self, pred: Tensor, image: Tensor, *, mask: Tensor | None = None, weight: Weight = None
+    ) -> Tensor:
+        """Compute the loss. A `weight` given here replaces the module's own."""
+        return self.function(pred, image, mask=mask, **self._options(weight=weight))

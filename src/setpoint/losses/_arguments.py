@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from math import inf
-from numbers import Real
+from numbers import Integral, Real
 from typing import Literal, get_args
 
 import torch
@@ -29,6 +29,11 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def constant(values: Sequence[float], like: Tensor) -> Tensor:
+    """Python numbers on the device of `like`, without waiting for it as `new_tensor` does."""
+    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
+
+
 def upcast(**tensors: Tensor) -> list[Tensor]:
     """The tensors in float64 if one of them is, and otherwise in float32."""
     dtype = torch.float32
@@ -52,12 +57,17 @@ def matched(**tensors: Tensor) -> list[Tensor]:
     return values
 
 
+def fits(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """Whether `tensor` broadcasts to `shape` without enlarging it."""
+    sizes = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    return tensor.ndim <= len(shape) and all(own == 1 or own == size for own, size in sizes)
+
+
 def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor` expanded to `shape`, which it must not enlarge."""
     if tensor.shape == shape:
         return tensor
-    sizes = zip(tensor.shape[::-1], shape[::-1], strict=False)
-    if tensor.ndim > len(shape) or any([own != 1 and own != size for own, size in sizes]):  # noqa: C419
+    if not fits(tensor, shape):
         raise ValueError(
             f"{name} must broadcast to {tuple(shape)} without enlarging it, got shape "
             f"{tuple(tensor.shape)}. Give it an axis of size 1 wherever it should repeat."
@@ -110,3 +120,16 @@ def check_positive(name: str, value: float) -> None:
 def check_fraction(name: str, value: float) -> None:
     if not isinstance(value, (float, int, Real)) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
+
+
+def check_count(name: str, value: int) -> None:
+    if not isinstance(value, (int, Integral)) or value < 1:
+        raise ValueError(f"{name} must be a whole number from 1 up, got {value!r}.")
+
+
+def check_images(name: str, images: Tensor) -> None:
+    if images.ndim != 3 and images.ndim != 4:
+        raise ValueError(
+            f"{name} must have shape (B, C, H, W) or (B, H, W), got {tuple(images.shape)}. "
+            "For a single (H, W) image, add a batch axis with `[None]`."
+        )

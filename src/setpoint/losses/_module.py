@@ -1,4 +1,4 @@
-"""The base of every loss module."""
+"""The bases of the loss modules."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -9,53 +9,26 @@ from torch import Tensor, nn
 from setpoint.losses._arguments import Reduction, Weight, check_reduction, check_weight
 
 
-def with_own_code(function: Any, name: str) -> Any:
-    """A copy of `function` with a code object of its own.
-
-    `torch.compile` allows eight variants of each code object, so losses that shared one would
-    use up each other's allowance.
-    """
-    code = function.__code__.replace(co_name=name)
-    copy = FunctionType(code, function.__globals__, None, None, function.__closure__)
-    for attribute in ("__name__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"):
-        setattr(copy, attribute, getattr(function, attribute))
-    return copy
-
-
-class Loss(nn.Module):
-    """Holds a loss function's options. Tensors among them become buffers."""
+class HoldsOptions(nn.Module):
+    """Holds a function's options as attributes. Tensors among them become buffers."""
 
     function: Callable[..., Tensor]
-    pooled = False
-    weight: Weight
-    reduction: Reduction
+    _option_names: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        # torch.compile allows eight variants of each code object, so losses that inherited one
+        # `forward` would use up each other's allowance.
         if "forward" not in vars(cls) and isinstance(cls.forward, FunctionType):
-            cls.forward = with_own_code(cls.forward, f"{cls.__name__}_forward")  # type: ignore[method-assign]
-
-    def __init__(self, *, weight: Weight = None, reduction: Reduction = "mean") -> None:
-        super().__init__()
-        check_weight(weight)
-        check_reduction(reduction, self.pooled)
-        self._option_names: tuple[str, ...] = ()
-        self._hold(weight=weight, reduction=reduction)
-
-    def forward(
-        self, pred: Tensor, target: Tensor, *, mask: Tensor | None = None, weight: Weight = None
-    ) -> Tensor:
-        """Compute the loss. A `weight` given here replaces the module's own."""
-        return self.function(pred, target, mask=mask, **self._options(weight=weight))
+            cls.forward = _with_own_code(cls.forward, f"{cls.__name__}_forward")
 
     def extra_repr(self) -> str:
-        return ", ".join(
-            f"{name}=<tensor {tuple(value.shape)}>"
-            if isinstance(value, Tensor)
-            else f"{name}={value!r}"
+        shown = {
+            name: f"<tensor {tuple(value.shape)}>" if isinstance(value, Tensor) else repr(value)
             for name, value in self._options().items()
             if value is not None
-        )
+        }
+        return ", ".join(f"{name}={text}" for name, text in shown.items())
 
     def _hold(self, **options: Any) -> None:
         for name, value in options.items():
@@ -71,3 +44,29 @@ class Loss(nn.Module):
             if value is not None:
                 options[name] = value
         return options
+
+
+class Loss(HoldsOptions):
+    """A loss function with its weight, its reduction and its options."""
+
+    pooled = False
+
+    def __init__(self, *, weight: Weight = None, reduction: Reduction = "mean") -> None:
+        super().__init__()
+        check_weight(weight)
+        check_reduction(reduction, self.pooled)
+        self._hold(weight=weight, reduction=reduction)
+
+    def forward(
+        self, pred: Tensor, target: Tensor, *, mask: Tensor | None = None, weight: Weight = None
+    ) -> Tensor:
+        """Compute the loss. A `weight` given here replaces the module's own."""
+        return self.function(pred, target, mask=mask, **self._options(weight=weight))
+
+
+def _with_own_code(function: FunctionType, name: str) -> FunctionType:
+    code = function.__code__.replace(co_name=name)
+    copy = FunctionType(code, function.__globals__, closure=function.__closure__)
+    for attribute in ("__name__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"):
+        setattr(copy, attribute, getattr(function, attribute))
+    return copy

@@ -1,30 +1,169 @@
 """Penalties on a model's parameters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from setpoint.losses import safe
-from setpoint.losses._arguments import upcast
+from setpoint.losses._arguments import Weight, broadcast, cast, check_tensor, check_weight
+from setpoint.losses._fast import may_fuse, plain_gradients
+from setpoint.losses._module import HoldsOptions
+from setpoint.losses._selection import nonzero
 
-Parameters = nn.Module | Tensor | Iterable[Tensor]
+Parameters = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
+_Kind = Literal["absolute", "squared", "norm"]
 
-
-def _trainable(source: Parameters) -> list[Tensor]:
-    tensors = source.parameters() if isinstance(source, nn.Module) else source
-    tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-    return [upcast(parameter=x)[0] for x in tensors if x.requires_grad]
+# On a CPU, torch's norms add up in sequence. Above these sizes a sum is faster or more precise.
+_NORM_UP_TO = {1: 4_096, 2: 262_144}
 
 
 def l2_penalty(
-    model_or_parameters: Parameters, *, squared: bool = True, weight: float = 1.0
+    model_or_parameters: Parameters, *, squared: bool = True, weight: Weight = None
 ) -> Tensor:
-    """The sum of squares of the trainable parameters, or the sum of each tensor's norm."""
-    squares = torch.stack([x.square().sum() for x in _trainable(model_or_parameters)])
-    return weight * (squares if squared else safe.sqrt(squares)).sum()
+    """The sum of the squares of the trainable parameters.
+
+    Args:
+        model_or_parameters: A module, a tensor, or an iterable or dict of tensors. Those that do
+            not require grad are left out.
+        squared: If False, sum each tensor's Euclidean norm instead (the group lasso).
+        weight: A number or scalar tensor to multiply by.
+    """
+    return _penalty(model_or_parameters, "squared" if squared else "norm", weight)
 
 
-def l1_penalty(model_or_parameters: Parameters, *, weight: float = 1.0) -> Tensor:
-    """The sum of absolute values of the trainable parameters."""
-    return weight * torch.stack([x.abs().sum() for x in _trainable(model_or_parameters)]).sum()
+def l1_penalty(model_or_parameters: Parameters, *, weight: Weight = None) -> Tensor:
+    """The sum of the absolute values of the trainable parameters. See `l2_penalty`."""
+    return _penalty(model_or_parameters, "absolute", weight)
+
+
+def _penalty(source: Parameters, kind: _Kind, weight: Weight) -> Tensor:
+    check_weight(weight)
+    if isinstance(weight, Tensor):
+        broadcast("weight", weight, ())
+    given = _tensors(source)
+    tensors = [x if x.dtype == torch.float32 else _widened(x) for x in given if x.requires_grad]
+    if not tensors:
+        total = torch.zeros((), device=given[0].device if given else None)
+    elif may_fuse() and _are_alike(tensors):
+        total = _FusedPenalty.apply(kind, *tensors)
+    else:
+        total = _plain(kind, tensors)
+    return total if weight is None else total * weight
+
+
+def _tensors(source: Parameters) -> Sequence[Tensor]:
+    if isinstance(source, nn.Module):
+        return list(source.parameters())
+    if isinstance(source, Tensor):
+        return [source]
+    tensors = list(source.values() if isinstance(source, Mapping) else source)
+    if not tensors:
+        raise ValueError(
+            "model_or_parameters is empty. An iterator such as `model.parameters()` can be used "
+            "only once: pass the model, or a list."
+        )
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            check_tensor("Each item of model_or_parameters", tensor)
+    return tensors
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    if tensor.dtype.is_complex:
+        return tensor.abs()
+    return cast(tensor, torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _are_alike(tensors: Sequence[Tensor]) -> bool:
+    kinds = {(x.device, x.dtype, type(x) in (Tensor, nn.Parameter)) for x in tensors}
+    return kinds == {(tensors[0].device, tensors[0].dtype, True)}
+
+
+def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
+    sums = [(x.abs() if kind == "absolute" else x.square()).sum() for x in tensors]
+    stacked = torch.stack([total.to(sums[0].device) for total in sums])
+    return (safe.sqrt(stacked) if kind == "norm" else stacked).sum()
+
+
+def _norms(tensors: Sequence[Tensor], order: int) -> Tensor:
+    limit = _NORM_UP_TO[order] if tensors[0].is_cpu else None
+    large = [limit is not None and x.numel() > limit for x in tensors]
+    rest = [x for x, is_large in zip(tensors, large, strict=True) if not is_large]
+    norms = iter(torch._foreach_norm(rest, order) if rest else ())
+    return torch.stack(
+        [
+            (x.abs().sum() if order == 1 else x.square().sum().sqrt()) if is_large else next(norms)
+            for x, is_large in zip(tensors, large, strict=True)
+        ]
+    )
+
+
+class _FusedPenalty(torch.autograd.Function):
+    """One node in the graph, in place of three for each tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, kind: _Kind, *tensors: Tensor) -> Tensor:
+        norms = _norms(tensors, 1 if kind == "absolute" else 2)
+        ctx.kind = kind
+        ctx.save_for_backward(norms, *tensors)
+        return (norms.square() if kind == "squared" else norms).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        norms, *tensors = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *plain_gradients(lambda *x: _plain(ctx.kind, x), tensors, grad)
+        if ctx.kind == "absolute":
+            return None, *[x.sign() * grad for x in tensors]
+        factors = (
+            (grad / nonzero(norms)).unbind() if ctx.kind == "norm" else [2 * grad] * len(tensors)
+        )
+        return None, *map(torch.mul, tensors, factors)
+
+
+class _Penalty(HoldsOptions):
+    def __init__(
+        self, model_or_parameters: Parameters | None = None, *, weight: Weight = None
+    ) -> None:
+        super().__init__()
+        check_weight(weight)
+        self._hold(weight=weight)
+        if model_or_parameters is not None and not isinstance(model_or_parameters, nn.Module):
+            model_or_parameters = _tensors(model_or_parameters)
+        # In a tuple, the model does not become a submodule and enter `state_dict` twice.
+        self._source = (model_or_parameters,)
+
+    def forward(
+        self, model_or_parameters: Parameters | None = None, *, weight: Weight = None
+    ) -> Tensor:
+        """Compute the penalty. What is given here replaces what the module was built with."""
+        source = self._source[0] if model_or_parameters is None else model_or_parameters
+        if source is None:
+            raise ValueError(
+                "model_or_parameters is missing. Pass it when you build or call the penalty."
+            )
+        return self.function(source, **self._options(weight=weight))
+
+
+class L2Penalty(_Penalty):
+    """`l2_penalty` as a module. Give it the model when you build it or when you call it."""
+
+    function = staticmethod(l2_penalty)
+
+    def __init__(
+        self,
+        model_or_parameters: Parameters | None = None,
+        *,
+        squared: bool = True,
+        weight: Weight = None,
+    ) -> None:
+        super().__init__(model_or_parameters, weight=weight)
+        self._hold(squared=squared)
+
+
+class L1Penalty(_Penalty):
+    """`l1_penalty` as a module. Give it the model when you build it or when you call it."""
+
+    function = staticmethod(l1_penalty)

@@ -3,14 +3,13 @@
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from setpoint.losses._arguments import Reduction, Weight, cast, matched
+from setpoint.losses._arguments import Reduction, Weight, cast, fits, matched
+from setpoint.losses._modes import without_autocast
 from setpoint.losses._module import Loss
 from setpoint.losses._selection import Selection, select
 
@@ -18,10 +17,6 @@ from setpoint.losses._selection import Selection, select
 # probabilities, and unequal, so that even the gradient of a learned option stays finite.
 _PRED_FILLER, _TARGET_FILLER = 0.5, 0.25
 _SHARED = ("mask", "weight", "reduction")
-
-
-def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
 
 
 class PointwiseLoss(Loss):
@@ -84,7 +79,7 @@ def pointwise(formula: Callable[..., Tensor]) -> PointwiseLoss:
     Args:
         formula: Takes `pred`, `target` and any options by keyword, and returns one loss per
             element. It never sees what was at a masked-out element of `pred`, of `target`, or
-            of a tensor option that broadcasts to their shape.
+            of a floating-point option that broadcasts to their shape.
 
     Returns:
         The loss. Its `module(weight=, reduction=, **options)` makes a module that holds them.
@@ -109,11 +104,15 @@ def pointwise(formula: Callable[..., Tensor]) -> PointwiseLoss:
 
 
 def _blank(source: Callable[..., Tensor]) -> PointwiseLoss:
-    return source.module() if isinstance(source, PointwiseLoss) else pointwise(source)
+    kind = type(source if isinstance(source, PointwiseLoss) else pointwise(source))
+    return kind.__new__(kind)
 
 
 def _prepared(option: Any, selection: Selection) -> Any:
     if not isinstance(option, Tensor) or not option.is_floating_point():
         return option
     option = cast(option, selection.like.dtype)
-    return selection.fill(option, _PRED_FILLER) if option.shape == selection.like.shape else option
+    if selection.valid is None or not option.ndim or not fits(option, selection.like.shape):
+        return option
+    used = selection.valid.sum_to_size(option.shape).sign()
+    return Selection(option, used).fill(option, _PRED_FILLER)

@@ -3,6 +3,8 @@
 Each passes NaN on, so that a diverged model is not hidden, and computes half precision in float32.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,11 +13,14 @@ from setpoint.losses._arguments import check_positive, check_tensor, matched, up
 
 __all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
 
+# A vector with no entry above this counts as zero.
+_NEGLIGIBLE = 1e-30
+
 
 def sqrt(x: Tensor) -> Tensor:
     """The square root, with value and gradient 0 wherever `x <= 0`."""
     (x,) = upcast(x=x)
-    return functional.threshold(x, 0, 1).sqrt() * (x > 0)
+    return functional.threshold(x, 0, 1).sqrt() * x.detach().sign().relu()
 
 
 def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
@@ -32,13 +37,17 @@ def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
 def norm(x: Tensor, dim: int | tuple[int, ...] | None = -1, *, keepdim: bool = False) -> Tensor:
     """The Euclidean norm over `dim` (every axis if None), with derivatives 0 at the origin."""
     (x,) = upcast(x=x)
-    return sqrt(x.square().sum(dim, keepdim=keepdim))
+    scaled, size = _scaled(x, tuple(range(x.ndim)) if dim is None else dim)
+    norms = sqrt(scaled.square().sum(dim, keepdim=True)) * size
+    return norms.sum(dim, keepdim=keepdim)
 
 
 def divide(numerator: Tensor | float, denominator: Tensor | float, *, eps: float = 1e-12) -> Tensor:
     """The quotient, with value and gradient 0 wherever `abs(denominator) <= eps`."""
     check_positive("eps", eps)
-    numerator, denominator = upcast(numerator=_tensor(numerator), denominator=_tensor(denominator))
+    numerator, denominator = upcast(
+        numerator=_tensor(numerator, denominator), denominator=_tensor(denominator, numerator)
+    )
     vanishing = denominator.abs() <= eps
     return numerator / denominator.masked_fill(vanishing, 1) * ~vanishing
 
@@ -51,7 +60,7 @@ def angle(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     all others, and at 0 to itself.
     """
     u, v = [_unit(x, dim) for x in upcast(a=a, b=b)]
-    apart, together = norm(u - v, dim), norm(u + v, dim)
+    apart, together = sqrt((u - v).square().sum(dim)), sqrt((u + v).square().sum(dim))
     return 2 * torch.atan2(apart, together + (apart + together == 0))
 
 
@@ -66,10 +75,25 @@ def straight_through(hard: Tensor, soft: Tensor) -> Tensor:
     return hard.detach().to(soft.dtype) + (soft - soft.detach())
 
 
-def _tensor(value: Tensor | float) -> Tensor:
-    return torch.tensor(value) if isinstance(value, (float, int)) else value
+def _tensor(value: Tensor | float, other: Tensor | float) -> Tensor:
+    if not isinstance(value, (float, int)):
+        return value
+    return (
+        upcast(other=other)[0].new_full((), value)
+        if isinstance(other, Tensor)
+        else torch.tensor(value)
+    )
 
 
 def _unit(x: Tensor, dim: int) -> Tensor:
-    length = norm(x, dim, keepdim=True)
-    return x / (length + (length == 0))
+    scaled, _ = _scaled(x, dim)
+    # A scaled vector that is not zero has a square of at least 1.
+    return scaled * functional.threshold(scaled.square().sum(dim, keepdim=True), 0.5, 1).rsqrt()
+
+
+def _scaled(x: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """`x` over its largest entry, so that squares neither overflow nor vanish; and that entry."""
+    if x.numel() == 0:
+        return x, x.new_ones(())
+    size = x.detach().abs().amax(dim, keepdim=True)
+    return x / functional.threshold(size, _NEGLIGIBLE, math.inf), size

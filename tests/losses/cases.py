@@ -1,0 +1,141 @@
+"""Every loss with example inputs. A loss that is listed here inherits the property suite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from setpoint import depth, losses
+
+SHAPE = (3, 1, 9, 11)
+ALL = ("mean", "weighted_mean", "sample_mean", "none", "sum")
+
+
+@losses.pointwise
+def log_ratio(pred, target, *, power=2):
+    """A user's formula."""
+    return (losses.safe.log(pred) - losses.safe.log(target)).abs() ** power
+
+
+@dataclass
+class Case:
+    function: Callable
+    module: Callable
+    options: dict = field(default_factory=dict)
+    inputs: int = 2
+    channels: int = 1
+    elementwise: bool = False  # "none" has the shape of the inputs
+    pooled: bool = False
+    zero_when_perfect: bool = True
+    label: str = ""
+
+    def __call__(self, *tensors, **keywords):
+        return self.function(*tensors, **self.options, **keywords)
+
+    @property
+    def name(self):
+        area = "depth." if self.is_depth else ""
+        return area + self.function.__name__ + self.label
+
+    @property
+    def is_depth(self):
+        return self.function.__module__.startswith("setpoint.depth")
+
+    @property
+    def finds_holes(self):
+        return self.is_depth and self.function not in (
+            depth.smoothness_loss,
+            depth.photometric_loss,
+        )
+
+    @property
+    def reductions(self):
+        return ALL[:-1] if self.pooled else ALL
+
+    def tensors(self, dtype=torch.float64, shape=SHAPE):
+        shape = (shape[0], self.channels, *shape[2:]) if len(shape) == 4 else shape
+        return [
+            (0.5 + torch.rand(shape, dtype=torch.float64)).to(dtype) for _ in range(self.inputs)
+        ]
+
+    def perfect(self, tensors):
+        if self.function in (losses.total_variation, depth.smoothness_loss):
+            return [torch.full_like(tensors[0], 0.7), *tensors[1:]]
+        pred = 1 / tensors[1] if self.function is depth.inverse_depth_loss else tensors[1].clone()
+        return [pred, *tensors[1:]]
+
+
+def _element(function, module, **options):
+    return Case(function, module, options, elementwise=True)
+
+
+def _invariant(label, **options):
+    pair = depth.scale_shift_invariant_loss, depth.ScaleShiftInvariantLoss
+    return Case(*pair, options, elementwise=True, label=label)
+
+
+_WINDOW = {"data_range": 1.0, "window_size": 5}
+CASES = [
+    _element(losses.mse_loss, losses.MSELoss),
+    _element(losses.l1_loss, losses.L1Loss),
+    _element(losses.huber_loss, losses.HuberLoss, delta=0.3),
+    _element(losses.quantile_loss, losses.QuantileLoss, quantile=0.8),
+    _element(losses.charbonnier_loss, losses.CharbonnierLoss, scale=0.2),
+    _element(losses.log_cosh_loss, losses.LogCoshLoss),
+    _element(losses.cauchy_loss, losses.CauchyLoss, scale=0.4),
+    _element(losses.welsch_loss, losses.WelschLoss, scale=0.4),
+    _element(losses.geman_mcclure_loss, losses.GemanMcClureLoss, scale=0.4),
+    _element(log_ratio, log_ratio.module, power=3),
+    Case(losses.rmse_loss, losses.RMSELoss, pooled=True),
+    Case(losses.ssim_loss, losses.SSIMLoss, _WINDOW, channels=2),
+    Case(losses.ssim_loss, losses.SSIMLoss, {**_WINDOW, "padding": "reflect"}, label="-reflect"),
+    Case(
+        losses.ms_ssim_loss,
+        losses.MSSSIMLoss,
+        {"data_range": 10.0, "window_size": 3, "scale_weights": (0.4, 0.6)},
+        channels=2,
+        pooled=True,
+    ),
+    Case(losses.total_variation, losses.TotalVariation, inputs=1, channels=2),
+    _element(depth.l1_loss, depth.L1Loss),
+    _element(depth.l2_loss, depth.L2Loss),
+    _element(depth.relative_loss, depth.RelativeLoss),
+    _element(depth.inverse_depth_loss, depth.InverseDepthLoss),
+    _element(depth.berhu_loss, depth.BerHuLoss),
+    Case(depth.berhu_loss, depth.BerHuLoss, {"threshold": 0.3}, elementwise=True, label="-fixed"),
+    Case(
+        depth.confidence_loss,
+        depth.ConfidenceLoss,
+        inputs=3,
+        elementwise=True,
+        zero_when_perfect=False,
+    ),
+    Case(depth.silog_loss, depth.SILogLoss, pooled=True),
+    Case(depth.silog_loss, depth.SILogLoss, {"convention": "adabins"}, pooled=True, label="-ada"),
+    _invariant(""),
+    _invariant("-median-trim", alignment="median", trim=0.2),
+    Case(depth.gradient_matching_loss, depth.GradientMatchingLoss),
+    Case(depth.smoothness_loss, depth.SmoothnessLoss),
+    Case(depth.photometric_loss, depth.PhotometricLoss, channels=2),
+    Case(depth.normal_loss, depth.NormalLoss, {"intrinsics": (9.0, 8.0, 5.0, 4.0)}),
+]
+
+
+def each(cases=CASES):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def some_mask(shape=SHAPE):
+    """Leaves whole windows in the first two samples, and nothing in the last."""
+    mask = torch.ones(shape, dtype=torch.bool)
+    mask[0, ..., :2, :3] = mask[1, ..., -1, 1::3] = mask[1, ..., 2, 0] = mask[-1] = False
+    return mask
+
+
+def evaluate(loss, tensors, *, wrt=1, **keywords):
+    """The result, and gradients for the first `wrt` tensors under an uneven upstream gradient."""
+    leaves = [x.detach().requires_grad_() for x in tensors[:wrt]]
+    result = loss(*leaves, *tensors[wrt:], **keywords)
+    upstream = torch.linspace(0.5, 2, result.numel(), device=result.device).view(result.shape)
+    return result.detach(), *torch.autograd.grad(result, leaves, upstream.to(result.dtype))

@@ -1,0 +1,80 @@
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from setpoint import depth, losses
+from tests.losses.cases import CASES, SHAPE, each, log_ratio, some_mask
+
+
+@each([case for case in CASES if case.function is not log_ratio])
+def test_defaults_are_the_functions(case):
+    def options(callable_):
+        parameters = inspect.signature(callable_).parameters.values()
+        return {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
+
+    ours, theirs = options(case.module), options(case.function)
+    # The mask belongs to a call, and intrinsics may.
+    del theirs["mask"]
+    assert {**ours, "intrinsics": None} == {**theirs, "intrinsics": None}
+
+
+@each()
+def test_a_module_and_its_copies_equal_the_function(case):
+    tensors, mask, weight = case.tensors(), some_mask(), torch.rand(SHAPE)
+    module = case.module(**case.options, weight=weight, reduction="sample_mean")
+    expected = case(*tensors, mask=mask, weight=weight, reduction="sample_mean")
+    for twin in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module, protocol=2))):
+        assert_close(twin(*tensors, mask=mask), expected)
+    assert_close(module(*tensors, weight=2), case(*tensors, weight=2, reduction="sample_mean"))
+
+
+@each()
+def test_tensors_are_buffers(case):
+    module = case.module(**case.options, weight=torch.ones(11)).to("meta")
+    assert module.weight.is_meta
+    assert list(module.state_dict()) == ["weight"]
+    assert not list(module.parameters())
+
+
+def test_a_parameter_as_weight_is_learned():
+    module = losses.MSELoss(weight=torch.nn.Parameter(torch.ones(2)))
+    module(torch.tensor([1.0, 2.0]), torch.zeros(2)).backward()
+    assert [p.grad.tolist() for p in module.parameters()] == [[0.5, 2.0]]
+
+
+def test_repr_shows_the_options():
+    assert (
+        repr(losses.HuberLoss(weight=2.0)) == "HuberLoss(weight=2.0, reduction='mean', delta=1.0)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        (losses.MSELoss, {"reduction": "average"}),
+        (losses.RMSELoss, {"reduction": "sum"}),
+        (losses.HuberLoss, {"delta": 0}),
+        (losses.QuantileLoss, {"quantile": 90}),
+        (losses.CauchyLoss, {"scale": -1}),
+        (losses.SSIMLoss, {"data_range": 0}),
+        (losses.SSIMLoss, {"window_size": 4, "data_range": 1}),
+        (losses.MSSSIMLoss, {"scale_weights": (), "data_range": 1}),
+        (depth.SILogLoss, {"lam": 1.5}),
+        (depth.SILogLoss, {"convention": "eigen"}),
+        (depth.SILogLoss, {"lam": 0.3, "convention": "bts"}),
+        (depth.BerHuLoss, {"threshold": 0}),
+        (depth.ScaleShiftInvariantLoss, {"trim": 1}),
+        (depth.ScaleShiftInvariantLoss, {"alignment": "mean"}),
+        (depth.GradientMatchingLoss, {"scales": 0}),
+        (depth.PhotometricLoss, {"ssim_weight": 2}),
+    ],
+)
+def test_a_bad_option_fails_early_and_by_name(module, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        module(**options)
+    with pytest.raises(ValueError, match=next(iter(options))):
+        module.function(torch.ones(SHAPE), torch.ones(SHAPE), **options)

@@ -1,0 +1,102 @@
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+from setpoint import losses
+
+PENALTIES = {
+    "squared": (losses.l2_penalty, lambda x: x.square().sum()),
+    "norm": (partial(losses.l2_penalty, squared=False), torch.linalg.vector_norm),
+    "absolute": (losses.l1_penalty, lambda x: x.abs().sum()),
+}
+each_penalty = pytest.mark.parametrize(("penalty", "formula"), PENALTIES.values(), ids=PENALTIES)
+
+
+def network(width=4):
+    model = nn.Sequential(nn.Linear(3, width), nn.Linear(width, width), nn.Linear(width, 1))
+    model[0].weight.requires_grad_(False)
+    nn.init.zeros_(model[1].bias)
+    return model
+
+
+@each_penalty
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_value_and_gradient_over_the_trainable_parameters(penalty, formula, dtype):
+    model = network(600).to(dtype)
+    trainable = list(model.parameters())[1:]
+    expected = 3 * sum(formula(x.double()) for x in trainable)
+    slopes = torch.autograd.grad(expected, trainable)
+    for source in (model, model.parameters(), dict(model.named_parameters())):
+        value = penalty(source, weight=3)
+        assert value.dtype == torch.promote_types(dtype, torch.float32)
+        assert_close(value.double(), expected, rtol=1e-5, atol=0)
+        assert_close(torch.autograd.grad(value, trainable), slopes)
+
+
+@each_penalty
+def test_derivatives_and_transforms(penalty, formula):
+    tensors = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((2, 3), ())]
+    assert gradcheck(lambda *x: penalty(x), tensors, check_batched_grad=True)
+    assert gradgradcheck(lambda *x: penalty(x), tensors)
+    assert_close(torch.func.grad(penalty)(tensors[0]), torch.func.grad(formula)(tensors[0]))
+
+
+@each_penalty
+def test_compiled_and_on_meta(penalty, formula):
+    model = network()
+    compiled = torch.compile(lambda: penalty(model), fullgraph=True, backend="aot_eager")
+    weight = model[1].weight
+    assert_close(
+        torch.autograd.grad(compiled(), weight), torch.autograd.grad(formula(weight), weight)
+    )
+    assert penalty(model.to("meta")).is_meta
+
+
+def test_mixed_and_complex_dtypes():
+    tensors = [torch.tensor([2.0], dtype=torch.float64), torch.tensor([3 + 4j]), torch.ones(1)]
+    assert losses.l2_penalty([x.requires_grad_() for x in tensors]) == 4 + 25 + 1
+
+
+def test_a_frozen_model_costs_nothing():
+    assert losses.l2_penalty(network().requires_grad_(False)) == 0
+
+
+def test_bad_sources_are_named():
+    parameters = network().parameters()
+    losses.l2_penalty(parameters)
+    with pytest.raises(ValueError, match="only once"):
+        losses.l2_penalty(parameters)
+    with pytest.raises(TypeError, match="model_or_parameters must be a tensor, got tuple"):
+        losses.l1_penalty(network().named_parameters())
+    with pytest.raises(ValueError, match="model_or_parameters is missing"):
+        losses.L2Penalty()()
+
+
+@pytest.mark.parametrize("module", [losses.L1Penalty, losses.L2Penalty])
+def test_a_module_does_not_adopt_the_model(module):
+    model = network()
+    expected = 2 * module.function(model)
+    assert_close(module(weight=2)(model), expected)
+    for source in (model, model.parameters(), model[1].weight):
+        penalty = module(source, weight=2)
+        assert not penalty.state_dict()
+        assert not list(penalty.children())
+        for twin in (penalty, copy.deepcopy(penalty), pickle.loads(pickle.dumps(penalty))):
+            assert_close(
+                twin(), 2 * module.function(source) if torch.is_tensor(source) else expected
+            )
+
+
+def test_a_copied_model_is_penalised_by_its_own_copy():
+    model = network()
+    model.penalty = losses.L2Penalty(model)
+    twin = copy.deepcopy(model)
+    twin.penalty().backward()
+    assert twin[1].weight.grad is not None
+    assert model[1].weight.grad is None
