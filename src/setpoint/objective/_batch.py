@@ -9,6 +9,9 @@ from torch import Tensor
 
 from setpoint.objective._term import Term, Terms
 
+# Compiled code cannot make a tensor that requires grad.
+_ZERO_WITH_GRAD = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+
 
 class Batch:
     """One call's terms, by slot.
@@ -60,7 +63,7 @@ class Batch:
         absent = zero + math.nan
         self.values = torch.stack([absent if x is None else x.detach() for x in self.losses])
         if not any(self.counted):
-            self.summed.requires_grad_(torch.is_grad_enabled())  # so that backward() still runs
+            self.summed = self.summed + _ZERO_WITH_GRAD  # so that backward() still runs
 
     def _annotate(self, annotated: list[tuple[int, Term]], names: tuple[str, ...]) -> None:
         losses = self.values
@@ -105,7 +108,7 @@ def _as_loss(value: object, name: str) -> Tensor:
             f"terms[{name!r}] must be a scalar tensor, a Term or None, got "
             f"{type(value).__name__}. Pass the loss tensor itself, without .item()."
         )
-    if value.dtype is torch.float32 and value.dim() == 0:
+    if type(value) is Tensor and value.dtype is torch.float32 and value.dim() == 0:
         return value
     loss = _as_scalar(value, f"terms[{name!r}]")
     return loss if loss.dtype is torch.float64 else loss.float()
@@ -131,4 +134,6 @@ def _as_scalar(value: Tensor, argument: str) -> Tensor:
             f"{argument} must be a scalar, got shape {tuple(value.shape)}. "
             "Reduce it first, for example with .mean()."
         )
+    if hasattr(value, "full_tensor"):  # a DTensor, such as a penalty on sharded parameters
+        value = value.full_tensor()
     return value.reshape(())

@@ -1,7 +1,9 @@
 """An objective's state as a flat dict of tensors, with keys `<term>/<part>`."""
 
 import io
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from setpoint.objective._steering import Steering
 from setpoint.objective._targets import Target
 
 FORMAT = 1
+# Stands for NaN, which would make equal checkpoints compare unequal and sound ones look diverged.
+UNMEASURED = torch.finfo(torch.float32).min
+PAGE = 4096  # a distributed checkpoint loads only into tensors of the size that it saved
 
 
 def save(steering: Steering, meter: Meter) -> dict[str, Tensor]:
@@ -31,10 +36,12 @@ def save(steering: Steering, meter: Meter) -> dict[str, Tensor]:
             "history": history.tally[..., slot],
             "recent": history.latest[..., slot],
         }
-        if rule.target is not None and (target_state := rule.target.state_dict()):
-            parts["target"] = _to_bytes(target_state)
         for part, tensor in parts.items():
-            state[f"{name}/{part}"] = tensor.clone(memory_format=torch.contiguous_format)
+            state[f"{name}/{part}"] = tensor.nan_to_num(
+                UNMEASURED, math.inf, -math.inf
+            ).contiguous()
+        if rule.target is not None and type(rule.target).state_dict is not Target.state_dict:
+            state[f"{name}/target"] = pack(rule.target.state_dict())
     return state
 
 
@@ -43,19 +50,24 @@ def load(steering: Steering, meter: Meter, state: Mapping[str, Tensor]) -> None:
     roster = steering.roster
     _check(state, save(steering, meter))
     target_states: list[tuple[Target, dict]] = [
-        (rule.target, _from_bytes(state[f"{name}/target"]))
+        (rule.target, unpack(state[f"{name}/target"]))
         for name, rule in zip(roster.names, roster.rules, strict=True)
         if rule.target is not None and f"{name}/target" in state
     ]
     for target, target_state in target_states:
-        target.load_state_dict(target_state)
+        if target_state:
+            target.load_state_dict(target_state)
+
+    def read(name: str, part: str) -> Tensor:
+        saved = state[f"{name}/{part}"].cpu()
+        return saved.masked_fill(saved == UNMEASURED, math.nan)
 
     def stacked(part: str) -> Tensor:
-        return torch.stack([state[f"{name}/{part}"].cpu() for name in roster.names], dim=-1)
+        return torch.stack([read(name, part) for name in roster.names], dim=-1)
 
     steering.steps = int(state["steps"])
     steering.states = [
-        tuple(state[f"{name}/{rule.kind}"].tolist())
+        tuple(read(name, rule.kind).tolist())
         for name, rule in zip(roster.names, roster.rules, strict=True)
     ]
     last = stacked("last").tolist()
@@ -66,6 +78,24 @@ def load(steering: Steering, meter: Meter, state: Mapping[str, Tensor]) -> None:
     steering.refresh()
     meter.tally.copy_(stacked("tally"))
     meter.set_weights(steering.weights)
+
+
+def pack(state: Mapping[str, Any]) -> Tensor:
+    """`state` as one tensor of bytes, padded so that its size seldom changes."""
+    buffer = io.BytesIO()
+    torch.save(dict(state), buffer)
+    padding = bytes(-buffer.tell() % PAGE)
+    return torch.frombuffer(bytearray(buffer.getvalue() + padding), dtype=torch.uint8).clone()
+
+
+def unpack(packed: Tensor) -> dict[str, Any]:
+    """The inverse of `pack`."""
+    if not isinstance(packed, Tensor) or packed.dtype != torch.uint8:
+        raise ValueError(
+            f"state_dict must hold the objective's bytes as a torch.uint8 tensor, got "
+            f"{_describe(packed)}. Do not cast or average that entry of the checkpoint."
+        )
+    return torch.load(io.BytesIO(bytes(packed.tolist())), map_location="cpu", weights_only=True)
 
 
 def _last(steering: Steering) -> list[list[float]]:
@@ -86,7 +116,7 @@ def _check(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
             f"state_dict is for the terms {saved}, but this objective has {wanted}. "
             "Build the objective with the checkpoint's terms, or start it afresh."
         )
-    # A target's own state may change size, or be empty at first.
+    # A target's own state may change size.
     keys = {key for key in (*state, *own) if not key.endswith("/target")}
     for key in sorted(keys):
         found, needed = _describe(state.get(key)), _describe(own.get(key))
@@ -105,13 +135,3 @@ def _describe(tensor: object) -> str:
     if isinstance(tensor, Tensor):
         return f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
     return "absent" if tensor is None else type(tensor).__name__
-
-
-def _to_bytes(target_state: dict) -> Tensor:
-    buffer = io.BytesIO()
-    torch.save(target_state, buffer)
-    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
-
-
-def _from_bytes(saved: Tensor) -> dict:
-    return torch.load(io.BytesIO(bytes(saved.tolist())), weights_only=True)

@@ -18,11 +18,14 @@ class Meter:
     separate tensors because compiled code that reads and writes one tensor gets wrong gradients.
     """
 
-    def __init__(self, weights: Sequence[float], channels: int, device: torch.device) -> None:
+    def __init__(self, names: Sequence[str], channels: int, device: torch.device) -> None:
         dtype = torch.float32 if device.type == "mps" else torch.float64
+        self.weights = torch.zeros(len(names), dtype=dtype, device=device)
         self.device = device
-        self.weights = torch.tensor(weights, dtype=dtype, device=device)
-        self.tally = self.weights.new_zeros(2, channels, len(weights))  # sums, then counts
+        self.tally = self.weights.new_zeros(2, channels, len(names))  # sums, then counts
+        self._names = names
+        # Ranks pool by name: rules that were built from a set have another order on each.
+        self._by_name = torch.tensor([names.index(name) for name in sorted(names)], device=device)
         self._is_sum = self.weights.new_tensor([1.0, 0.0]).view(2, 1, 1)
         self._is_count = 1 - self._is_sum
 
@@ -30,7 +33,7 @@ class Meter:
         """This meter's contents on `device`."""
         if device == self.device:
             return self
-        moved = Meter([0.0] * len(self.weights), self.tally.shape[1], device)
+        moved = Meter(self._names, self.tally.shape[1], device)
         moved.weights.copy_(self.weights)
         moved.tally.copy_(self.tally)
         return moved
@@ -51,7 +54,7 @@ class Meter:
     def send(self, group: "dist.ProcessGroup | None") -> "Parcel":
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(self.tally, group=group)
+            self._pool(group)
         parcel = Parcel(self.means())
         self.tally.zero_()
         return parcel
@@ -62,6 +65,13 @@ class Meter:
             self.weights.copy_(staged.pin_memory(), non_blocking=True)
         else:
             self.weights.copy_(staged)
+
+    def _pool(self, group: "dist.ProcessGroup | None") -> None:
+        packed = self.tally.index_select(2, self._by_name)
+        if packed.is_cpu and dist.get_backend(group) == "nccl":  # no term has come here yet
+            packed = packed.cuda()
+        dist.all_reduce(packed, group=group)
+        self.tally.index_copy_(2, self._by_name, packed.to(self.device))
 
 
 class Parcel:
@@ -83,6 +93,3 @@ class Parcel:
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._means
-
-    def __reduce__(self) -> tuple[type["Parcel"], tuple[Tensor]]:
-        return Parcel, (self.tensor().cpu(),)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.distributed import ProcessGroup
 
+PACKED = "_extra_state"
+
 
 class Objective(nn.Module):
     """A weighted sum of named terms, whose weights are steered by rules.
@@ -43,11 +45,8 @@ class Objective(nn.Module):
     def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
         super().__init__()
         self.process_group = process_group
-        roster = Roster(rules)
-        channels = GRADIENTS + GRADIENT_CHANNELS * roster.measures_gradients
-        self._steering = Steering(roster, channels)
-        self._meter = Meter(self._steering.weights, channels, torch.device("cpu"))
         self._usage = UsageWatch()
+        self._allocate(Roster(rules), torch.device("cpu"))
 
     def forward(self, terms: Terms, *, at: At = None) -> Tensor:
         """The weighted sum of `terms`, as a scalar of at least float32 precision.
@@ -106,6 +105,13 @@ class Objective(nn.Module):
         """A matplotlib figure of each term against its target, and its weight (`plot` extra)."""
         return plot_history(self._steering)
 
+    def _allocate(self, roster: Roster, device: torch.device) -> None:
+        channels = GRADIENTS + GRADIENT_CHANNELS * roster.measures_gradients
+        with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
+            self._steering = Steering(roster, channels)
+            self._meter = Meter(roster.names, channels, device)
+        self._meter.set_weights(self._steering.weights)
+
     def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
         steering = self._steering
@@ -133,12 +139,25 @@ class Objective(nn.Module):
         # Follow `.to(device)` and `.cuda()`, but no change of dtype.
         device = fn(torch.empty(0, device=self._meter.device)).device
         if device.type != "meta":
-            self._meter = self._meter.to(device)
+            with torch.inference_mode(False):
+                self._meter = self._meter.to(device)
         return super()._apply(fn, recurse)
 
+    def get_extra_state(self) -> Tensor:
+        """The whole state as one tensor, which is how a model's `state_dict()` holds it."""
+        return _checkpoint.pack(self.state_dict())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Restore what `get_extra_state` returned."""
+        _checkpoint.load(self._steering, self._meter, _checkpoint.unpack(state))
+
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
-        for key, tensor in _checkpoint.save(self._steering, self._meter).items():
-            destination[prefix + key] = tensor
+        # `torch.distributed.checkpoint` and `from_pretrained` look each key of a model up as an
+        # attribute. Besides parameters and buffers they know only the extra state.
+        if prefix:
+            destination[prefix + PACKED] = self.get_extra_state()
+        else:
+            destination.update(_checkpoint.save(self._steering, self._meter))
 
     def _load_from_state_dict(
         self,
@@ -151,13 +170,26 @@ class Objective(nn.Module):
         error_msgs: list[str],
     ) -> None:
         own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        if own:
+        if PACKED in own:
+            self.set_extra_state(own[PACKED])
+        elif own:
             _checkpoint.load(self._steering, self._meter, own)
         else:
             missing_keys.extend(self.state_dict(prefix=prefix))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"process_group": None}
+        # Live tensors would be shared among the ranks that `torch.multiprocessing` sends them to.
+        state = super().__getstate__() | {"process_group": None}
+        steering, meter = state.pop("_steering"), state.pop("_meter")
+        # The weights only mark the device, so that `map_location` applies to it.
+        state["_saved"] = steering.roster, meter.weights, bytes(self.get_extra_state().tolist())
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        roster, marker, packed = state.pop("_saved")
+        super().__setstate__(state)
+        self._allocate(roster, marker.device)
+        self.set_extra_state(torch.frombuffer(bytearray(packed), dtype=torch.uint8))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Objective":
         twin = memo[id(self)] = object.__new__(type(self))

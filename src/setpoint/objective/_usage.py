@@ -25,7 +25,8 @@ class UsageWatch:
             warnings.warn(
                 f"The objective was called {PATIENCE} times without objective.step(), so its "
                 "weights are not moving. Call objective.step() after each optimizer step, and "
-                "validate under objective.eval() or torch.no_grad().",
+                "validate under objective.eval() or torch.no_grad(). If one optimizer step does "
+                "take this many calls, all is well.",
                 SetpointWarning,
                 stacklevel=6,
             )
