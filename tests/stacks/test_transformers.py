@@ -1,0 +1,225 @@
+"""`ObjectiveTrainer` against the plain loop, and against the stock `Trainer`."""
+
+import pytest
+import torch
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+import setpoint as sp
+from setpoint.integrations.transformers import ObjectiveTrainer
+from tests.stacks.logs import tensorboard_scalars
+from tests.stacks.problem import (
+    LR,
+    STEPS,
+    assert_same,
+    make_batches,
+    make_model,
+    make_objective,
+    outcome,
+    reference,
+    terms_of,
+)
+from tests.stacks.ranks import assert_ranks_agree, on_two_ranks
+
+routes = pytest.mark.parametrize("route", ["compute_terms", "compute_loss_func", "forward"])
+
+
+class Regressor(nn.Module):
+    def __init__(self, objective=None):
+        super().__init__()
+        self.net, self.objective = make_model(), objective
+
+    def forward(self, x, labels=None, **kwargs):
+        pred = self.net(x)
+        if self.objective is None:
+            return {"pred": pred}
+        return {"loss": self.objective(terms_of(pred, labels)), "pred": pred}
+
+
+def dataset(batches):
+    return [{"x": row[:4], "labels": row[4:]} for row in batches.flatten(0, -2)]
+
+
+def arguments(folder, **options):
+    plain = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant"}
+    plain |= {"max_grad_norm": 0, "num_train_epochs": 1, "per_device_train_batch_size": 16}
+    plain |= {"train_sampling_strategy": "sequential", "use_cpu": True, "save_strategy": "no"}
+    return TrainingArguments(folder, disable_tqdm=True, **plain | options)
+
+
+def make_trainer(folder, route="compute_terms", batches=None, **options):
+    objective = make_objective()
+    wiring = {
+        "compute_terms": {
+            "objective": objective,
+            "compute_terms": lambda outputs, inputs: terms_of(outputs["pred"], inputs["labels"]),
+        },
+        "compute_loss_func": {
+            "objective": objective,
+            "compute_loss_func": lambda out, labels, **_: objective(terms_of(out["pred"], labels)),
+        },
+        "forward": {},
+    }[route]
+    return ObjectiveTrainer(
+        Regressor(objective if route == "forward" else None),
+        arguments(folder, **options),
+        train_dataset=dataset(make_batches() if batches is None else batches),
+        eval_dataset=dataset(10 * make_batches(1)),
+        **wiring,
+    )
+
+
+def run(trainer, checkpoint=None):
+    trainer.train(checkpoint and str(checkpoint))
+    return outcome(trainer.model.net, trainer.loss_objective)
+
+
+@routes
+def test_four_micro_batches_equal_one_batch_whatever_evaluation_sees(route, tmp_path):
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
+    trainer = make_trainer(tmp_path, route, eval_strategy="steps", eval_steps=2, **options)
+    assert_same(run(trainer), reference())
+    assert sum("eval_loss" in entry for entry in trainer.state.log_history) == STEPS // 2
+
+
+def test_a_short_and_uneven_last_window_equals_its_joined_batch(tmp_path):
+    rows = make_batches(4).flatten(0, 1)[:-9]  # the last window is of 4 and 3 rows
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
+    trainer = make_trainer(tmp_path, batches=rows, num_train_epochs=3, **options)
+    assert_same(run(trainer), reference(3 * rows.split(16)), 1e-5)  # counts are float32
+
+
+@routes
+def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(route, tmp_path):
+    options = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
+    options |= {"restore_callback_states_from_checkpoint": True}
+    run(make_trainer(tmp_path, route, save_strategy="steps", save_steps=7, **options))
+    resumed = run(make_trainer(tmp_path, route, **options), tmp_path / "checkpoint-7")
+    assert_same(resumed, reference())
+
+
+def test_a_checkpoint_without_the_objective_warns(tmp_path):
+    run(make_trainer(tmp_path, save_strategy="steps", save_steps=7, save_only_model=True))
+    with pytest.warns(sp.SetpointWarning, match="has no objective.pt"):
+        assert run(make_trainer(tmp_path), tmp_path / "checkpoint-7")["steps"] == STEPS - 7
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips_is_not_a_step(fused, tmp_path):
+    optim = "adamw_torch_fused" if fused else "adamw_torch"
+    trainer = make_trainer(tmp_path, batches=make_batches().float(), optim=optim)
+    net = trainer.model.float().net
+    net.forward = torch.autocast("cpu", torch.float16)(net.forward)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    assert 0 < run(trainer)["steps"] == trainer.optimizer.state[net[0].weight]["step"] < STEPS
+
+
+def test_each_new_model_gets_a_fresh_objective(tmp_path):
+    trainer = make_trainer(tmp_path)
+    trainer.model_init = lambda: Regressor()
+    run(trainer)
+    assert_same(run(trainer), reference())
+
+
+def test_metrics_reach_the_logger_and_the_history(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path))
+    trainer = make_trainer(tmp_path, report_to="tensorboard", logging_steps=4)
+    metrics, logged = run(trainer)["metrics"], tensorboard_scalars(tmp_path)
+    assert list(logged["train/size/weight"]) == [4, 8, 12]
+    assert {key: logged[f"train/{key}"][12] for key in metrics} == pytest.approx(metrics)
+    assert metrics.items() <= trainer.state.log_history[-2].items()
+
+
+def test_bad_wiring_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match="Regressor holds none"):
+        ObjectiveTrainer(Regressor(), arguments(tmp_path))
+    with pytest.raises(ValueError, match="holds several"):
+        ObjectiveTrainer(
+            Regressor(nn.ModuleList([make_objective(), make_objective()])), arguments(tmp_path)
+        )
+    with pytest.raises(ValueError, match="got label_smoothing_factor too"):
+        ObjectiveTrainer(
+            language_model(),
+            arguments(tmp_path, label_smoothing_factor=0.1),
+            objective=make_objective(),
+            compute_terms=dict,
+        )
+    trainer = make_trainer(tmp_path)
+    trainer.compute_terms = lambda outputs, inputs: outputs["pred"].mean()
+    with pytest.raises(TypeError, match="compute_terms must return a dict"):
+        trainer.train()
+
+
+def language_model():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 11, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    rest = {
+        "resid_pdrop": 0,
+        "embd_pdrop": 0,
+        "attn_pdrop": 0,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    return GPT2LMHeadModel(GPT2Config(**sizes, **rest))
+
+
+def train_language_model(folder, steered, size, **options):
+    """Sentences of 1 to 8 tokens, so that micro-batches and ranks have uneven label counts."""
+    model = language_model()
+    model.loss_type = "ForCausalLM"
+    tokens = torch.randint(11, (24, 8))
+    labels = tokens.masked_fill(torch.arange(8) > torch.arange(24)[:, None] * 3 % 8, -100)
+    data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    args = arguments(folder, per_device_train_batch_size=size, logging_steps=1, **options)
+    if steered:
+        wiring = {"objective": sp.Objective({"lm": 1.0})}
+        wiring["compute_terms"] = lambda outputs, inputs: {"lm": outputs.loss}
+        trainer = ObjectiveTrainer(model, args, train_dataset=data, **wiring)
+    else:
+        trainer = Trainer(model, args, train_dataset=data)
+    trainer.train()
+    key = "lm/value" if steered else "loss"
+    return model.state_dict(), [entry[key] for entry in trainer.state.log_history[:-1]]
+
+
+@pytest.mark.parametrize("size", [1, 2])  # a micro-batch of one sentence may have no label at all
+def test_uneven_token_counts_match_the_stock_trainer(size, tmp_path):
+    steered = train_language_model(tmp_path, True, size, gradient_accumulation_steps=8 // size)
+    assert_same(steered, train_language_model(tmp_path, False, 8), 1e-5)
+
+
+def test_from_pretrained_restores_an_objective_that_the_model_builds(tmp_path):
+    class Steered(GPT2LMHeadModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.objective = sp.Objective({"lm": 1.0, "kl.mean": sp.AtMost(0.1)})
+
+    language_model().save_pretrained(tmp_path / "base")
+    model = Steered.from_pretrained(tmp_path / "base").train()
+    for _ in range(5):
+        model.objective({"lm": torch.tensor(3.0), "kl.mean": torch.tensor(0.7)})
+        model.objective.step()
+    model.save_pretrained(tmp_path / "tuned")
+
+    loaded = Steered.from_pretrained(tmp_path / "tuned", dtype=torch.bfloat16)
+    assert loaded.objective.weights["kl.mean"] > 0
+    assert_same(loaded.objective.state_dict(), model.objective.state_dict(), 0)
+    plain = GPT2LMHeadModel.from_pretrained(tmp_path / "tuned")
+    assert torch.equal(plain.lm_head.weight, model.lm_head.weight)
+
+
+def train_on_rank(rank, folder, expected, expected_language_model):
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    for route in ("compute_terms", "compute_loss_func", "forward"):
+        run(make_trainer(folder / route, route, save_strategy="steps", save_steps=7, **options))
+        trainer = make_trainer(folder / route, route, **options)
+        assert trainer.args.world_size == 2
+        result = run(trainer, folder / route / "checkpoint-7")
+        assert_same(result, expected)
+        assert_ranks_agree(result["weights"])
+    steered = train_language_model(folder, True, 2, gradient_accumulation_steps=2)
+    assert_same(steered, expected_language_model, 1e-5)
+
+
+def test_two_ranks_that_resume_equal_the_joined_batch(tmp_path):
+    on_two_ranks(train_on_rank, tmp_path, reference(), train_language_model(tmp_path, False, 8))
