@@ -71,7 +71,8 @@ def _warn_if_stuck(steering: Steering, slot: int, subject: str) -> None:
         warnings.warn(
             f"No gradient of {subject} reaches `at`, so {steering.roster.rules[slot]!r} cannot "
             f"move the weight of {steering.roster.names[slot]!r}. Pass tensors that all these "
-            "terms depend on, such as at=model.parameters().",
+            "terms depend on, such as the model's parameters, and that are not inside FSDP or a "
+            "reentrant checkpoint.",
             SetpointWarning,
             stacklevel=2,
         )
@@ -87,6 +88,11 @@ def _as_tensors(at: At) -> list[Tensor]:
             raise (ValueError if at is None else TypeError)(
                 "at must be a tensor or several, where Share and GradNorm measure gradients, got "
                 f"{'None' if at is None else holder + type(item).__name__}. {remedy}"
+            )
+        if hasattr(item, "full_tensor"):
+            raise TypeError(
+                "at must hold ordinary tensors, got a sharded one (a DTensor). Under FSDP, call "
+                "objective(terms, at=output) with the model's output."
             )
     tensors = {id(x): x for x in given if isinstance(x, Tensor) and x.requires_grad}
     if not tensors:

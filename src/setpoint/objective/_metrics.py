@@ -5,14 +5,14 @@ import math
 from setpoint.objective._goals import Goal
 from setpoint.objective._meter import Meter
 from setpoint.objective._share import Share
-from setpoint.objective._steering import Steering, all_latest, unpack
+from setpoint.objective._steering import Steering, all_latest, split_means
 from setpoint.objective._targets import RelativeTarget
 
 
 def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
     """The newest measurements, with the weights that were applied to them."""
     losses, values = steering.losses, steering.values
-    unread = [unpack(steering.in_flight.tensor()), unpack(meter.means())]
+    unread = [split_means(steering.in_flight.tensor()), split_means(meter.means())]
     for new_losses, new_values, _ in unread:
         losses, values = all_latest(new_losses, losses), all_latest(new_values, values)
     called_since_step = not all(map(math.isnan, new_losses))

@@ -86,6 +86,11 @@ def _as_rule(key: object, given: object) -> Rule:
             f"rules[{key!r}] must be a number or a rule, got the bare target {given!r}. Use "
             "Hold(target) to steer the term to it, or Weight(target) to use it as the weight."
         )
+    if isinstance(given, type) and issubclass(given, Rule) and given.takes_group:
+        raise TypeError(
+            f"rules[{key!r}] must be a rule, got the class {given.__name__}. "
+            f"Write {given.__name__}()."
+        )
     if isinstance(given, type) or not hasattr(given, "__float__"):
         raise TypeError(
             f"rules[{key!r}] must be a number or a rule, got {given!r}. "

@@ -43,7 +43,7 @@ class Steering:
 
     def read(self) -> Reading:
         """Open the parcel in flight and ask the targets. A failing target changes nothing here."""
-        losses, values, gradients = unpack(self.in_flight.tensor())
+        losses, values, gradients = split_means(self.in_flight.tensor())
         main = 0.0
         for slot in self.roster.main_slots:
             if (loss := latest(losses[slot], self.losses[slot])) == loss:
@@ -80,7 +80,7 @@ class Steering:
         return targets
 
 
-def unpack(means: Tensor) -> tuple[list[float], list[float], list[list[float]]]:
+def split_means(means: Tensor) -> tuple[list[float], list[float], list[list[float]]]:
     """A meter's means as the losses, values and gradients of a `Reading`."""
     gradients = []
     if means.shape[0] > GRADIENTS:

@@ -2,7 +2,7 @@
 
 import math
 
-from setpoint.objective._balancing._group import GroupRule, softmax
+from setpoint.objective._balancing._group import WAITING, GroupRule, softmax
 from setpoint.objective._rule import Reading, State, positive_number, unit_interval
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8  # Adam's; its gradient here has no units
@@ -17,7 +17,8 @@ class FAMO(GroupRule):
 
     The paper finds `d` by a second forward pass on the same batch. Here it comes from successive
     batches, with `L` a moving average, so there is no second pass. The returned loss is the
-    weighted sum, which has the gradient of the paper's sum of logarithms.
+    weighted sum, which has the gradient of the paper's sum of logarithms. A term's weight is 1e-8
+    until its first loss has been read, normally for two steps.
 
     Args:
         lr: Adam's step size for `u`.
@@ -42,7 +43,7 @@ class FAMO(GroupRule):
         self.smoothing = unit_interval(smoothing, "smoothing", one=False)
 
     def initial_states(self, size: int) -> list[State]:
-        return [(1 / size, 0.0, 0.0, 0.0, 0.0, 0.0)] * size  # weight, L, u, Adam's three
+        return [(WAITING, 0.0, 0.0, 0.0, 0.0, 0.0)] * size  # weight, L, u, Adam's three
 
     def update(
         self, states: list[State], losses: list[float], reading: Reading, group: slice
@@ -63,8 +64,11 @@ class FAMO(GroupRule):
             for i, fall in falls.items():
                 optimizers[i] = self._adam(optimizers[i], z[i] * (fall - mean_fall))
 
-        # A term that has never been measured keeps its 1 / N.
-        weights = [state[0] for state in states]
+        # A term that has only ever been negative has no logarithm, and gets 1 / N.
+        weights = [
+            1 / len(states) if loss < 0 and not level else state[0]
+            for state, level, loss in zip(states, levels, reading.losses[group], strict=True)
+        ]
         if known := [i for i, level in enumerate(levels) if level]:
             logits = [optimizers[i][0] - math.log(levels[i]) for i in known]
             for i, weight in zip(known, softmax(logits, len(known) / len(states)), strict=True):

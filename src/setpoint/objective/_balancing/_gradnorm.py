@@ -2,9 +2,11 @@
 
 import math
 
-from setpoint.objective._balancing._group import GroupRule, softmax
+from setpoint.objective._balancing._group import WAITING, WIDEST, GroupRule, softmax
 from setpoint.objective._rule import NEVER, TERM_NORM, GradientRule, Reading, State, unit_interval
 from setpoint.objective._targets import as_finite
+
+RECENT = 10  # measurements for which a term's last one stands in, so that tasks may take turns
 
 
 class GradNorm(GroupRule, GradientRule):
@@ -23,22 +25,32 @@ class GradNorm(GroupRule, GradientRule):
         lr: The fraction of the way that one measurement moves the weights.
         every: Measure on one step in this many. A measurement costs one backward pass for each
             term, as far as `at`.
+        calibrate: Go all the way at the first measurement, with weights of 1e-8 until it has been
+            read. Use it if the terms' sizes differ by orders of magnitude.
         start: The step at which the terms switch on.
     """
 
     kind = "gradnorm"
 
     def __init__(
-        self, *, alpha: float = 1.5, lr: float = 0.05, every: int = 1, start: int = 0
+        self,
+        *,
+        alpha: float = 1.5,
+        lr: float = 0.05,
+        every: int = 1,
+        calibrate: bool = False,
+        start: int = 0,
     ) -> None:
         super().__init__(every=every, start=start)
+        self.calibrate = calibrate
         self.alpha = as_finite(alpha, "alpha")
         if self.alpha < 0:
             raise ValueError(f"alpha must not be negative, got {alpha!r}. The paper uses 0 to 3.")
         self.lr = unit_interval(lr, "lr", zero=False)
 
     def initial_states(self, size: int) -> list[State]:
-        return [(1.0, NEVER, 0.0, 0.0, 0.0)] * size  # weight, when measured, norm, L(0), last L
+        # The weight, the step and norm of the last gradient, and the first and last loss.
+        return [(WAITING if self.calibrate else 1.0, NEVER, 0.0, 0.0, 0.0)] * size
 
     def update(
         self, states: list[State], losses: list[float], reading: Reading, group: slice
@@ -53,17 +65,21 @@ class GradNorm(GroupRule, GradientRule):
             updated.append((weight, when, norm, first or loss, loss or last))
         if all(state[1] != reading.step for state in updated):
             return updated
+        rate = self.lr
+        if self.calibrate and all(state[1] == NEVER for state in states):
+            rate, updated = 1.0, [(1.0, *state[1:]) for state in updated]
 
-        # An absent term takes part with its last measurement, so tasks may take turns. One that
-        # never had a gradient keeps its 1, and one that never had a positive loss is average.
-        known = {i: state for i, state in enumerate(updated) if state[2]}
-        progress = {i: math.log(s[4]) - math.log(s[3]) for i, s in known.items() if s[3]}
+        # A term with no recent gradient keeps its weight. One with no positive loss is average.
+        oldest = max(reading.step - RECENT * self.every, 0)
+        active = {i: state for i, state in enumerate(updated) if state[1] >= oldest}
+        progress = {i: math.log(s[4]) - math.log(s[3]) for i, s in active.items() if s[3]}
         average = sum(progress.values()) / max(len(progress), 1)
         logits = [
-            (1 - self.lr) * math.log(state[0])
-            + self.lr * (self.alpha * progress.get(i, average) - math.log(state[2]))
-            for i, state in known.items()
+            (1 - rate) * math.log(state[0])
+            + rate * (self.alpha * progress.get(i, average) - math.log(state[2]))
+            for i, state in active.items()
         ]
-        for i, weight in zip(known, softmax(logits, len(known)), strict=True):
-            updated[i] = (weight, *updated[i][1:])
+        weights = softmax(logits, sum(state[0] for state in active.values()))
+        for i, weight in zip(active, weights, strict=True):
+            updated[i] = (max(weight, math.exp(-WIDEST)), *updated[i][1:])
         return updated

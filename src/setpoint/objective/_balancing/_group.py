@@ -1,5 +1,6 @@
 """What the rules for a group of terms share."""
 
+import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -7,6 +8,9 @@ from collections.abc import Sequence
 from setpoint.objective._rule import Reading, Rule, State
 
 WIDEST = 60.0  # the largest log-ratio of two weights: float32 can still tell the smaller from 0
+# A weight while its term's units are unknown. Even two steps at full weight can inflate the second
+# moments of the model's Adam for thousands of steps.
+WAITING = 1e-8
 
 
 class GroupRule(Rule):
@@ -31,7 +35,12 @@ class GroupRule(Rule):
         """The group's next states. `group` picks its terms out of the lists in `reading`."""
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+        options = [
+            f"{name}={getattr(self, name)!r}"
+            for name, parameter in inspect.signature(type(self)).parameters.items()
+            if getattr(self, name, parameter.default) != parameter.default
+        ]
+        return f"{type(self).__name__}({', '.join(options)})"
 
 
 def softmax(logits: list[float], total: float) -> list[float]:

@@ -1,0 +1,53 @@
+"""Two DDP ranks with different data against one process on the joined batch. One launch."""
+
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from tests.rules.cases import CASES, Run
+
+STEPS = 12
+
+
+def without_c(terms):
+    return terms | {"c": 0 * terms["c"].detach()}
+
+
+def work(rank, folder):
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", timedelta(seconds=60), rank=rank, world_size=2
+    )
+    rows, results = slice(16 * rank, 16 * rank + 16), {}
+
+    def train(key, rule, where, edit=dict, **options):
+        run = Run(rule, where, partial(DistributedDataParallel, **options))
+        results[key] = run.train(STEPS, rows=rows, micro_batches=2, edit=edit), run.parameters()
+
+    for case in CASES:
+        train(case, *case)
+        train(("lopsided", *case), *case, edit=without_c if rank else dict)
+    train("find_unused", "Share", "parameters", find_unused_parameters=True)
+    try:
+        train("static", "Share", "parameters", static_graph=True)
+    except RuntimeError as error:
+        results["static"] = str(error)
+    torch.save(results, f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_two_ranks_match_one_process(tmp_path):
+    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+
+    assert "static_graph" in first.pop("static")
+    for key, (weights, parameters) in first.items():
+        assert torch.equal(weights, second[key][0]), key
+        assert torch.equal(parameters, second[key][1]), key
+        assert (weights[-1] > 0).all(), key
+    for key, case in [*zip(CASES, CASES, strict=True), ("find_unused", ("Share", "parameters"))]:
+        run = Run(*case)
+        assert_close(first[key], (run.train(STEPS), run.parameters()), msg=str(key))
