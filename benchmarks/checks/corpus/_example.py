@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from setpoint.checks import check
+
 MAP = (4, 1, 16, 16)
 
 
@@ -16,13 +18,19 @@ class Example:
     inputs: Callable
     code: str | None
     name: str
+    is_factory: bool = False
 
     def build(self, seed=0):
         """A fresh loss, its positional inputs, and its keywords (a trailing dict of inputs)."""
         torch.manual_seed(seed)
         args = list(self.inputs())
         kwargs = args.pop() if len(args) > 1 and isinstance(args[-1], dict) else {}
-        return self.loss() if isinstance(self.loss, type) else self.loss, args, kwargs
+        needs_building = self.is_factory or isinstance(self.loss, type)
+        return self.loss() if needs_building else self.loss, args, kwargs
+
+    def check(self, seed=0):
+        loss, args, kwargs = self.build(seed)
+        return check(loss, *args, **kwargs)
 
 
 EXAMPLES: list[Example] = []

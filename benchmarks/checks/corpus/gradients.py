@@ -146,3 +146,8 @@ class _Huber(torch.autograd.Function):
 @faulty("wrong-gradient", images)
 def backward_wrong_in_one_branch(pred, target):
     return _Huber.apply(pred - target).mean()
+
+
+@faulty("no-gradient", depths)
+def clamp_before_log(pred, target):
+    return (pred.clamp(min=1e-3).log() - target.clamp(min=1e-3).log()).abs().mean()

@@ -162,3 +162,20 @@ def ssim_under_autocast(pred, target):
     mx, my, xx, yy, xy = (F.conv2d(t, window, groups=3) for t in (x, y, x * x, y * y, x * y))
     top = (2 * mx * my + 1e-4) * (2 * (xy - mx * my) + 9e-4)
     return 1 - (top / ((mx**2 + my**2 + 1e-4) * (xx - mx**2 + yy - my**2 + 9e-4))).mean()
+
+
+@faulty("mask-leak", masked)
+def median_of_zero_filled(pred, target, mask):
+    centre = torch.where(mask, pred, 0).median()
+    error = torch.where(mask, pred - centre - target, 0).float()
+    return error.abs().sum() / mask.sum().clamp(min=1)
+
+
+@faulty("mask-leak", masked)
+def inverted_mask(pred, target, mask):
+    return (pred - target).masked_fill(mask, 0).float().abs().sum() / (~mask).sum().clamp(min=1)
+
+
+@faulty("half-precision", maps)
+def casts_itself_to_half(pred, target):
+    return (pred.half() - target.half()).abs().sum() / pred.numel()

@@ -172,3 +172,19 @@ class Accumulates(nn.Module):
 @faulty("batch-dependence", maps)
 def divides_by_batch_twice(pred, target):
     return F.mse_loss(pred, target) / len(pred)
+
+
+@faulty("device", maps)
+class ModuleInAList(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = [nn.Conv2d(1, 2, 3).requires_grad_(False)]
+
+    def forward(self, pred, target):
+        return F.mse_loss(self.layers[0](pred), self.layers[0](target))
+
+
+@faulty("host-sync", maps)
+def slices_by_a_tensor(pred, target):
+    errors = (pred - target).abs().flatten().sort().values
+    return errors[: 1 + (target > 0).sum()].mean()

@@ -9,6 +9,7 @@ from benchmarks.checks.corpus._example import (
     binary_logits,
     depths,
     embeddings,
+    logits,
     maps,
     probabilities,
     sound,
@@ -112,7 +113,8 @@ def positional_float_mask(pred, target, m):
 
 @sound(lambda: (*maps(), {"padding_mask": torch.rand(MAP) < 0.3}))
 def true_is_padding(pred, target, padding_mask):
-    return (pred - target).masked_fill(padding_mask, 0).abs().mean()
+    error = (pred - target).masked_fill(padding_mask, 0).float()
+    return error.abs().sum() / (~padding_mask).sum().clamp(min=1)
 
 
 @sound(probabilities)
@@ -154,3 +156,41 @@ def gradient_penalty(critic, x):
     x = x.detach().requires_grad_()
     (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
     return (slope.norm(dim=1) - 1).square().mean()
+
+
+@sound(lambda: ((torch.randn(8, 4), 0.1 + torch.rand(8, 4)), torch.randn(8, 4)))
+def mean_and_variance(outputs, target):
+    mean, variance = outputs
+    return F.gaussian_nll_loss(mean, target, variance)
+
+
+@sound(lambda: (torch.distributions.Categorical(logits=logits()[0]), logits()[1]))
+def takes_a_distribution(policy, actions):
+    return -policy.log_prob(actions).mean()
+
+
+@sound(lambda: torch.randn(2, 8, 4, dtype=torch.complex64).unbind())
+def complex_inputs(pred, target):
+    return (pred - target).abs().mean()
+
+
+@sound(lambda: (torch.randn(8, 4), torch.eye(8).to_sparse()))
+def sparse_laplacian(features, laplacian):
+    return (torch.sparse.mm(laplacian, features) * features).mean()
+
+
+@sound(lambda: binary_logits()[:1])
+def recomputed_straight_through(scores):
+    return ((scores > 0).float() - scores.sigmoid().detach() + scores.sigmoid()).mean()
+
+
+@sound(maps)
+class MovesItsOwnWindow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.window = torch.ones(1, 1, 3, 3) / 9
+
+    def forward(self, pred, target):
+        if self.window.device != pred.device:
+            self.window = self.window.to(pred.device)
+        return F.conv2d(pred - target, self.window).abs().mean()

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from setpoint.checks._case import CannotProbe, Case
+from setpoint.checks._outcome import Inputs
 from setpoint.checks._report import Finding, Severity, finding
 from setpoint.checks._resize import narrow, tile
-from setpoint.checks._subject import Inputs
 
 CODE = "batch-dependence"
 
@@ -34,7 +34,7 @@ def probe_batch_dependence(case: Case) -> Iterator[Finding]:
     if math.isclose(whole, first + second, rel_tol=2e-5):
         message += ": the loss is a sum, so its gradient grows with the batch."
         fix = "Divide by the batch size, or scale the learning rate with it."
-    elif _halves_when_doubled(case, inputs, whole):
+    elif math.isclose(mean, 2 * whole, rel_tol=0.3) and _halves_when_doubled(case, inputs, whole):
         severity = "warning"
         message += ": the loss shrinks as the batch grows."
         fix = "Divide by the batch size once. `mean()` has done so already."

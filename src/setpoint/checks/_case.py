@@ -5,10 +5,11 @@ from functools import cached_property
 
 from setpoint.checks._dtypes import HALF
 from setpoint.checks._masks import Mask, find_masks
+from setpoint.checks._outcome import Inputs, Outcome, distance
 from setpoint.checks._report import GIVEN
 from setpoint.checks._resize import crop
 from setpoint.checks._roles import Role, bounds, find_roles
-from setpoint.checks._subject import Inputs, Outcome, Subject, distance
+from setpoint.checks._subject import Subject
 from setpoint.checks._trace import TooManyCalls, Trace
 
 _FEW_ELEMENTS, _FEW_CALLS = 16_384, 1_500
@@ -47,6 +48,8 @@ class Case:
             shorter = self._shrink(subject.inputs, [(4, 8), (2, 4), (2, 16), (2, 32)], None)
             self.given = shorter or self.sample(subject.inputs, limit=10**9)
             self.too_long = shorter is not None
+        if self.given.outcome.error is not None and not self.too_long:
+            self._retry_unwatched()
         self.working = self.given
         if self.given.outcome.error is None:
             self.masks = find_masks(
@@ -59,6 +62,13 @@ class Case:
     def sample(self, inputs: Inputs, *, backward: bool = True, limit: int = 10_000) -> Sample:
         trace = Trace(limit=limit)
         return Sample(inputs, self.run(inputs, trace=trace, backward=backward), trace)
+
+    def _retry_unwatched(self) -> None:
+        """A loss that fails only while it is watched is not at fault."""
+        outcome = self.run(self.given.inputs)
+        if outcome.error is None:
+            self.subject.watchable = False
+            self.given = Sample(self.given.inputs, outcome, Trace())
 
     def _find_working(self) -> None:
         inputs, broken = self.given.inputs, not self.given.outcome.healthy
@@ -135,8 +145,9 @@ class Case:
     def traced(self) -> Trace:
         """The trace of `given`, for probes that read nothing else."""
         trace = self.given.trace
-        if any(v.call is None and v.name is None and v.sources for v in trace.results.values()):
-            raise CannotProbe("the loss runs as TorchScript or C++, where it cannot be watched")
+        unseen = any(v.call is None and not v.name and v.sources for v in trace.results.values())
+        if unseen or not self.subject.watchable:
+            raise CannotProbe("the loss's operations cannot be watched, as in TorchScript")
         return trace
 
     def batched(self) -> None:

@@ -73,7 +73,7 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
 
     Raises:
         TypeError: If `loss` is a class or is not callable, or if there is no input tensor.
-        ValueError: If an input is on the meta device, and so has no values.
+        ValueError: If the prediction is empty, or an input is on the meta device.
 
     Example:
         ```python
@@ -107,6 +107,8 @@ def _validate(subject: Subject) -> None:
             "`check` needs example tensors for the loss, and got none. Pass them after the loss, "
             "with the prediction first: `check(my_loss, pred, target)`."
         )
+    if empty := [name for name in subject.predictions if not subject.inputs[name].numel()]:
+        raise ValueError(f"`{empty[0]}` is empty. Pass a prediction that has elements.")
     if meta := [name for name, tensor in subject.inputs.items() if tensor.is_meta]:
         raise ValueError(f"`{meta[0]}` is on the meta device. Pass a tensor that has values.")
 
@@ -135,23 +137,33 @@ def _report(name: str, subject: Subject) -> CheckReport:
     case = Case(subject)
     if (fault := failure(case)) is not None:
         return _did_not_run(name, fault)
-    results: list[Finding | Skipped] = []
+    findings: list[Finding] = []
+    skipped: list[Skipped] = []
     if case.too_long:
         shape = tuple(case.given.inputs[case.lead].shape)
         reason = f"the loss makes too many calls, so it was checked on a crop of shape {shape}"
-        results.append(Skipped("nonfinite", "the inputs at full size", reason))
-    blocked: dict[str, str] = {}
+        skipped.append(Skipped("nonfinite", "the inputs at full size", reason))
     for code in sorted(CODES, key=lambda code: code not in _CONSEQUENCES):
-        if code in blocked:
-            results.append(Skipped(code, "", f"fix the {blocked[code]} error first"))
-            continue
-        results += _run_probe(code, case)
-        if any(isinstance(r, Finding) and (r.code, r.severity) == (code, "error") for r in results):
-            blocked |= dict.fromkeys(_CONSEQUENCES.get(code, ()), code)
-    findings = _one_per_cause([item for item in results if isinstance(item, Finding)])
-    skipped = [item for item in results if isinstance(item, Skipped)]
-    passed = [code for code in CODES if all(item.code != code for item in results)]
-    return CheckReport(name, findings, skipped, passed)
+        errors = [item for item in findings if item.severity == "error"]
+        cause = next((item for item in errors if code in _CONSEQUENCES.get(item.code, ())), None)
+        for item in [_explained_by(cause, code)] if cause else _run_probe(code, case):
+            if isinstance(item, Skipped):
+                skipped.append(item)
+            elif cut := next((error for error in errors if _is_same_read(item, error)), None):
+                skipped.append(_explained_by(cut, code))
+            else:
+                findings.append(item)
+    return CheckReport(name, _without_repeats(findings), skipped)
+
+
+def _explained_by(error: Finding, code: str) -> Skipped:
+    return Skipped(code, "", f"fix the {error.code} error first")
+
+
+def _is_same_read(item: Finding, error: Finding) -> bool:
+    """The `.item()` or `.numpy()` that cuts a term off also takes it off the device."""
+    leaves_device = item.code in ("device", "host-sync") and error.code == "wrong-gradient"
+    return leaves_device and (item.file, item.line) == (error.file, error.line)
 
 
 def _run_probe(code: str, case: Case) -> Iterator[Finding | Skipped]:
@@ -166,14 +178,9 @@ def _run_probe(code: str, case: Case) -> Iterator[Finding | Skipped]:
         yield Skipped(code, "", f"the probe itself failed with {describe(error)}")
 
 
-def _one_per_cause(findings: list[Finding]) -> list[Finding]:
-    """Sort by severity, and drop repeats and the wait caused by an `.item()` that cuts a term."""
-    cuts = {
-        (f.file, f.line) for f in findings if (f.code, f.severity) == ("wrong-gradient", "error")
-    }
-    kept = [f for f in findings if f.code != "host-sync" or (f.file, f.line) not in cuts]
+def _without_repeats(findings: list[Finding]) -> list[Finding]:
     unique: dict[object, Finding] = {}
-    for item in kept:
+    for item in findings:
         unique.setdefault((item.code, item.file, item.line, item.message), item)
     return sorted(
         unique.values(), key=lambda f: (SEVERITIES.index(f.severity), CODES.index(f.code))
@@ -183,4 +190,4 @@ def _one_per_cause(findings: list[Finding]) -> list[Finding]:
 def _did_not_run(name: str, fault: Finding) -> CheckReport:
     reason = "the loss does not run on the given inputs"
     skipped = [Skipped(code, "", reason) for code in CODES if code != fault.code]
-    return CheckReport(name, [fault], skipped, [], ran=False)
+    return CheckReport(name, [fault], skipped, ran=False)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from setpoint.checks._case import Case, Sample
+from setpoint.checks._outcome import distance
 from setpoint.checks._roles import magnitude, noise
-from setpoint.checks._subject import distance
-from setpoint.checks._trace import HOST_READS, Call, Trace, Value, ancestors
+from setpoint.checks._trace import HOST_READS, Call, Trace, Value
 from setpoint.checks._tree import map_tensors
 
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "floordiv", "floor_divide", "heaviside"}
@@ -148,6 +148,20 @@ def straight_through(trace: Trace) -> Call | None:
 
 def _is_one_of(value: Value, softs: set[Value]) -> bool:
     """Whether `value` is in `softs`, or is one of them plus something without a gradient."""
+    if any(_same_expression(value, soft) for soft in softs):
+        return True
     call = value.call
-    shifted = call is not None and call.name in _SUMS and len(call.live) == 1
-    return value in softs or (shifted and bool(softs & ancestors(value)))
+    if call is None or call.name not in _SUMS or len(call.live) != 1:
+        return False
+    return _is_one_of(call.live[0], softs)
+
+
+def _same_expression(a: Value, b: Value) -> bool:
+    if a is b or a.call is None or b.call is None:
+        return a is b
+    first, second = a.call, b.call
+    return (
+        (first.name, repr(first.arguments)) == (second.name, repr(second.arguments))
+        and len(first.inputs) == len(second.inputs)
+        and all(map(_same_expression, first.inputs, second.inputs))
+    )

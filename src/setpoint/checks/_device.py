@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from setpoint.checks._case import Case
+from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._report import Finding, finding
 from setpoint.checks._trace import HOST_READS, Call, Trace, Value
 
@@ -21,30 +21,35 @@ _JOINS = {"stack", "cat"}
 
 def moved_values(case: Case, trace: Trace) -> set[Value]:
     """The values that would be on the GPU."""
-    state, pred = case.subject.state, case.given.inputs[case.lead]
-    owned = {id(t) for module in state.modules for t in (*module.parameters(), *module.buffers())}
-    follows = {
-        name
-        for key, (name, tensor) in state.tensors.items()
-        if key in owned
-        or tensor.device.type != "cpu"
-        # A function may close over a target or an activation, which comes with the batch.
-        or (not name.startswith("self.") and (tensor.requires_grad or _is_batch(tensor, pred)))
-    }
+    follows = _held_tensors_that_move(case)
     moved: set[Value] = set()
     devices: list[torch.device | None] = []
     for call in trace.calls:
         moved.update(v for v in call.inputs if v.call is None and (v.sources or v.name in follows))
         if call.name == "device":
             devices += [call.device] * (call.inputs[0] in moved)
+            # `if self.kernel.device != pred.device` moves it, in a branch that the CPU never takes.
+            moved.update(value for value in call.inputs if value.name)
         elif _result_moves(call, moved, devices):
             moved.update(call.outputs)
     return moved
 
 
-def _is_batch(tensor: torch.Tensor, pred: torch.Tensor) -> bool:
-    lazy = torch.nn.parameter.is_lazy(tensor)
-    return not lazy and tensor.ndim >= pred.ndim - 1 and tensor.shape[:1] == pred.shape[:1]
+def _held_tensors_that_move(case: Case) -> set[str]:
+    state, pred = case.subject.state, case.given.inputs[case.lead]
+    # A module moves its registered submodules only. Other holders leave that to the user.
+    in_module = "self" in state.modules
+    modules = [m for n, m in state.modules.items() if not (in_module and n.startswith("self."))]
+    owned = {id(t) for module in modules for t in (*module.parameters(), *module.buffers())}
+    follows = set()
+    for key, (name, tensor) in state.tensors.items():
+        if key in owned or tensor.device.type != "cpu" or tensor.layout != torch.strided:
+            follows.add(name)
+        elif not name.startswith("self."):
+            # A function may close over a target or an activation, which comes with the batch.
+            like_batch = tensor.ndim >= pred.ndim - 1 and tensor.shape[:1] == pred.shape[:1]
+            follows.update([name] * (tensor.requires_grad or like_batch))
+    return follows
 
 
 def _result_moves(call: Call, moved: set[Value], devices: list[torch.device | None]) -> bool:
@@ -85,6 +90,8 @@ def _stray(call: Call, moved: set[Value]) -> Value | None:
 
 def probe_device(case: Case) -> Iterator[Finding]:
     trace = case.traced()
+    if any(call.name == "is_cuda" for call in trace.calls):
+        raise CannotProbe("the loss takes another branch on a GPU")
     moved, reported = moved_values(case, trace), set()
     for call in trace.calls:
         if call.name in ("numpy", "array") and call.inputs[0] in moved and not call.arguments:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from setpoint.checks._case import CannotProbe
 from setpoint.checks._dtypes import cast, float64
+from setpoint.checks._outcome import Inputs
 from setpoint.checks._roles import magnitude, noise
-from setpoint.checks._subject import Inputs, Subject
+from setpoint.checks._subject import Subject
 
 _DIRECTIONS = 3
 

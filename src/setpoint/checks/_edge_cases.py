@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from setpoint.checks._case import Case
+from setpoint.checks._outcome import Inputs
 from setpoint.checks._roles import Role, bounds, magnitude
-from setpoint.checks._subject import Inputs
 
 _LARGE = 1e4
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from setpoint.checks._case import Case
 from setpoint.checks._dtypes import HALF, HalfKernels, cast
 from setpoint.checks._edge_cases import constant_prediction, perfect, zero_prediction, zero_target
 from setpoint.checks._origin import origin
+from setpoint.checks._outcome import Inputs, Outcome, distance
 from setpoint.checks._report import GIVEN, Finding, Skipped, describe, finding
 from setpoint.checks._resize import tile
-from setpoint.checks._subject import Inputs, Outcome
+from setpoint.checks._roles import bounds
 from setpoint.checks._trace import Call, Trace
 
 CODE = "half-precision"
@@ -30,77 +32,118 @@ _NO_AUTOCAST = (
 )
 
 
+@dataclass(frozen=True)
+class _Setting:
+    dtype: torch.dtype
+    autocast: bool
+
+    def __str__(self) -> str:
+        return str(self.dtype).removeprefix("torch.") + " autocast" * self.autocast
+
+    def lower(self, case: Case, inputs: Inputs) -> Inputs:
+        """Under autocast the network's output is in half precision, and the data is not."""
+        names = case.subject.predictions if self.autocast else inputs
+        return {**inputs, **cast({name: inputs[name] for name in names}, self.dtype)}
+
+    def context(self, case: Case) -> contextlib.AbstractContextManager[Any]:
+        device = case.given.inputs[case.lead].device
+        return torch.autocast(device.type, self.dtype, enabled=self.autocast)
+
+    def run(self, case: Case, inputs: Inputs, *, backward: bool) -> Outcome:
+        with HalfKernels():
+            return case.run(self.lower(case, inputs), backward=backward, context=self.context(case))
+
+
 def probe_half_precision(case: Case) -> Iterator[Finding | Skipped]:
     if case.repair == "float32":
-        call = origin(case, case.given.inputs)
+        call = origin(case, case.given.inputs, case.given.outcome)
         message = f"In half precision {case.given.outcome.defect}{_at(call)}; in float32 it is not."
         yield finding(CODE, "error", message, _UPCAST, call.place if call else None)
         return
-    lowered = [c for c in case.comparable().trace.calls if c.name.startswith(_AUTOCAST_LOWERS)]
-    settings = [(dtype, autocast) for autocast in {False, bool(lowered)} for dtype in HALF]
-    refused = set()
-    for name, inputs, backward in _probes(case):
+    inputs = case.comparable().inputs
+    settings = [_Setting(dtype, False) for dtype in HALF]
+    if _lowered_by_autocast(case):
+        settings += [_Setting(dtype, True) for dtype in HALF]
+    if any(max(map(abs, bounds(t))) > torch.finfo(torch.float16).max for t in inputs.values()):
+        yield Skipped(CODE, "float16", "the inputs themselves do not fit")
+        settings = [setting for setting in settings if setting.dtype != torch.float16]
+    for name, probe, is_large in _probes(case, inputs):
         # Rounding the inputs first keeps their own rounding error out of the comparison.
-        rounded = cast(cast(cast(inputs, torch.bfloat16), torch.float16), torch.float32)
-        rounded = _keep_in_range(rounded, inputs)
-        reference = case.run(rounded, backward=backward)
-        if not reference.healthy:
-            continue
-        for dtype, autocast in settings if backward else settings[:1]:
-            setting = str(dtype).removeprefix("torch.") + " autocast" * autocast
-            # Under autocast the network's output is in half precision and the data is not.
-            lower = case.subject.predictions if autocast else rounded
-            probe = {**rounded, **cast({key: rounded[key] for key in lower}, dtype)}
-            with HalfKernels():
-                outcome = case.run(
-                    probe, backward=backward, context=_autocast(case, dtype, autocast)
-                )
-                symptom = None if outcome.error else _symptom(case, reference, outcome, dtype)
-                if symptom and outcome.defect:
-                    call = origin(case, probe, _autocast(case, dtype, autocast))
-                else:
-                    call = lowered[0] if autocast else None
-            if symptom:
-                message = f"In {setting}{_at(call)}, {symptom}."
-                place = call.place if call else case.subject.place
-                fix = _NO_AUTOCAST if autocast else _UPCAST
-                yield finding(CODE, "warning", message, fix, place, name)
-                return
-            if outcome.error and name == GIVEN and setting not in refused:
-                refused.add(setting)
-                yield Skipped(CODE, setting, f"the loss raised {describe(outcome.error)}")
+        rounded = _rounded(probe)
+        reference = case.run(rounded, backward=not is_large)
+        if is_large and reference.defect and _casts_to_half(case):
+            yield _report(case, settings[0], rounded, reference, reference.defect, name)
+            return
+        for setting in (settings[:1] if is_large else settings) if reference.healthy else ():
+            outcome = setting.run(case, rounded, backward=not is_large)
+            if outcome.error is None:
+                if symptom := _symptom(case, reference, outcome, setting.dtype):
+                    yield _report(case, setting, rounded, outcome, symptom, name)
+                    return
+            elif probe is inputs:
+                yield Skipped(CODE, str(setting), f"the loss raised {describe(outcome.error)}")
 
 
-def _keep_in_range(rounded: Inputs, inputs: Inputs) -> Inputs:
-    """A value too large for float16 stays as it is: that is the data's limit, not the loss's."""
-    return {
-        name: tensor.where(tensor.isfinite(), inputs[name].to(tensor.dtype))
-        for name, tensor in rounded.items()
-    }
+def _casts_to_half(case: Case) -> bool:
+    return any(value.dtype in HALF for call in case.small.trace.calls for value in call.outputs)
+
+
+def _lowered_by_autocast(case: Case) -> Call | None:
+    return next((c for c in case.small.trace.calls if c.name.startswith(_AUTOCAST_LOWERS)), None)
+
+
+def _report(
+    case: Case, setting: _Setting, inputs: Inputs, outcome: Outcome, symptom: str, name: str
+) -> Finding:
+    if setting.autocast:
+        call = _lowered_by_autocast(case)
+    elif outcome.defect:
+        with HalfKernels():
+            call = origin(case, setting.lower(case, inputs), outcome, setting.context(case))
+    else:
+        call = None
+    message, fix = (
+        f"In {setting}{_at(call)}, {symptom}.",
+        _NO_AUTOCAST if setting.autocast else _UPCAST,
+    )
+    return finding(CODE, "warning", message, fix, call.place if call else case.subject.place, name)
+
+
+def _rounded(inputs: Inputs) -> Inputs:
+    """Values that both half types hold exactly. One too large for float16 stays as it is."""
+    coarse = cast(inputs, torch.bfloat16)
+    rounded = cast(cast(coarse, torch.float16), torch.float32)
+    return {name: t.where(t.isfinite(), coarse[name]) for name, t in rounded.items()}
 
 
 def _at(call: Call | None) -> str:
     return f", starting at `{call.name}`" if call else ""
 
 
-def _autocast(case: Case, dtype: torch.dtype, on: bool) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(case.small.inputs[case.lead].device.type, dtype, enabled=on)
-
-
-def _probes(case: Case) -> Iterator[tuple[str, Inputs, bool]]:
-    """Each probe's name and inputs, and whether it is small enough for a backward pass."""
-    inputs = case.small.inputs
-    yield GIVEN, inputs, True
-    if (large := _large(case)) is not inputs:
-        yield case.describe(large), large, False
+def _probes(case: Case, inputs: Inputs) -> Iterator[tuple[str, Inputs, bool]]:
+    """Each probe's name and inputs, and whether it is too large to be worth a backward pass."""
+    yield GIVEN, inputs, False
+    large = _large(case)
+    if large is not inputs and not (large is case.working.inputs and _agrees_at_full_size(case)):
+        yield case.describe(large), large, True
     if (target := case.roles[0].target) is not None:
-        yield "a perfect prediction", perfect(case, inputs), True
-        yield "a zero prediction and target", zero_prediction(case, zero_target(case, inputs)), True
+        yield "a perfect prediction", perfect(case, inputs), False
+        yield (
+            "a zero prediction and target",
+            zero_prediction(case, zero_target(case, inputs)),
+            False,
+        )
         flat, truth = constant_prediction(case, inputs), inputs[target]
         continuous = truth.is_floating_point() and not case.roles[0].probability
         if continuous and truth.shape == flat[case.lead].shape:
-            yield "a constant prediction and target", {**flat, target: flat[case.lead] * 0.9}, True
-    yield "a zero prediction", zero_prediction(case, inputs), True
+            yield "a constant prediction and target", {**flat, target: flat[case.lead] * 0.9}, False
+    yield "a zero prediction", zero_prediction(case, inputs), False
+
+
+def _agrees_at_full_size(case: Case) -> bool:
+    """A shortcut that needs no second float32 run."""
+    outcome = _Setting(torch.float16, False).run(case, case.working.inputs, backward=False)
+    return distance(case.working.outcome.terms, outcome.terms) < _DRIFT
 
 
 def _large(case: Case) -> Inputs:
@@ -132,7 +175,7 @@ def _symptom(case: Case, reference: Outcome, outcome: Outcome, dtype: torch.dtyp
     limit = torch.finfo(dtype).max
     if any(g.abs().max() > limit / 16 for g in reference.gradients.values() if g.numel()):
         # No implementation could return this gradient in that type.
-        outcome.gradients.clear()
+        outcome = replace(outcome, gradients={})
     if outcome.defect:
         return f"{outcome.defect}, where float32 gives a finite one"
     if outcome.terms.keys() != reference.terms.keys():

@@ -22,6 +22,7 @@ _SYNCS = {
     **{f"to_{name}": (f"`{name}()` of a tensor", _READ) for name in ("float", "int")},
     "array": ("Conversion to NumPy", _READ),
     "index": ("A tensor used as a Python integer", _READ),
+    **dict.fromkeys(("repr", "format"), ("Printing a tensor", _READ)),
     "to_bool": ("Branching on a tensor", _BRANCH),
     **{name: (f"`{name}`", _BRANCH) for name in ("equal", "allclose", "is_nonzero")},
     **{
@@ -46,7 +47,10 @@ def probe_host_sync(case: Case) -> Iterator[Finding]:
 
 def _kind(call: Call, moved: set[Value]) -> tuple[str, str] | None:
     if call.name in ("getitem", "setitem"):
-        assigns = call.name == "setitem"
+        assigns, key = call.name == "setitem", call.arguments.get(1)
+        slices = [s for s in (key if isinstance(key, tuple) else [key]) if isinstance(s, slice)]
+        if any(isinstance(end, torch.Tensor) for s in slices for end in (s.start, s.stop)):
+            return _SYNCS["index"]
         if assigns and (2 in call.arguments or not call.inputs[-1].shape):
             return None  # `x[mask] = 0` becomes `masked_fill_`.
         indices = call.inputs[1 : -1 if assigns else None]
@@ -59,6 +63,8 @@ def _kind(call: Call, moved: set[Value]) -> tuple[str, str] | None:
         return _SYNCS["nonzero"]
     if call.name == "repeat_interleave" and len(call.inputs) > 1:
         return None if "output_size" in call.arguments else ("`repeat_interleave`", _SIZE)
+    if call.name in ("topk", "kthvalue", "narrow") and len(call.inputs) > 1:
+        return _SYNCS["index"]
     if call.name == "one_hot" and not call.arguments:
         return "`one_hot`", _SIZE
     if call.name == "tensor" and len(call.inputs) > 1:

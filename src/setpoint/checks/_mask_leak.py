@@ -1,5 +1,6 @@
 """`mask-leak`: a masked-out element changes the value or the gradient."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor
 from setpoint.checks._case import Case
 from setpoint.checks._masks import Mask
 from setpoint.checks._origin import origin
+from setpoint.checks._outcome import Inputs, Outcome, distance
 from setpoint.checks._place import Place
 from setpoint.checks._report import Finding, Severity, Skipped, describe, finding
+from setpoint.checks._resize import tile
 from setpoint.checks._roles import bounds, is_binary, noise
-from setpoint.checks._subject import Inputs, Outcome, distance
 from setpoint.checks._trace import Call, Trace
 from setpoint.checks._tree import named_tensors
 
@@ -32,7 +34,7 @@ def probe_mask_leak(case: Case) -> Iterator[Finding | Skipped]:
     if not case.masks:
         yield Skipped(CODE, "", "no input is a mask")
     elif case.repair == "mask":
-        call = origin(case, case.given.inputs)
+        call = origin(case, case.given.inputs, case.given.outcome)
         message = f"Masked-out elements reach the result: {case.given.outcome.defect}."
         yield finding(CODE, "error", message, _MASK_FIRST, call.place if call else None)
     else:
@@ -72,7 +74,46 @@ def _probe_mask(case: Case, mask: Mask) -> Iterator[Finding | Skipped]:
             )
             if leaks[-1].severity == "error":
                 break
-    yield from [leak for leak in leaks if leak.severity == "error"] or leaks[:1]
+    errors = [leak for leak in leaks if leak.severity == "error"]
+    yield from errors or _counted(case, mask, inputs) or leaks[:1]
+
+
+def _counted(case: Case, mask: Mask, inputs: Inputs) -> list[Finding]:
+    """Masked-out elements that are zeroed still count in a mean or a median."""
+    shape, valid = inputs[case.lead].shape, mask.valid(inputs)
+    for axis in reversed(range(len(shape))):
+        padded = tile(inputs, case.lead, axis, 3)
+        wider = mask.valid(padded).shape
+        if wider != valid.shape and shape[axis] > 1:
+            break
+    else:
+        return []
+    # With the border off, a loss that pads the image sees the same windows at both sizes.
+    inner = tuple(
+        slice(size - (size != full)) for size, full in zip(valid.shape, wider, strict=True)
+    )
+    sums = []
+    for variant in (inputs, padded):
+        kept = torch.zeros_like(mask.valid(variant))
+        kept[inner] = valid[inner]
+        outcome = case.run(mask.replaced(variant, kept), backward=False)
+        if not outcome.healthy:
+            return []
+        sums.append(_sum(outcome))
+    before, after = sums
+    if math.isclose(before, after, rel_tol=0.1, abs_tol=1e-6):
+        return []
+    message = f"The number of masked-out elements moves the loss from {before:.6g} to {after:.6g}."
+    fix = (
+        "Divide by the count of valid elements, and take medians and quantiles over those alone: "
+        "an element set to 0 still counts."
+    )
+    where = f"the given inputs, padded along axis {axis} with masked-out elements"
+    return [finding(CODE, "warning", message, fix, case.subject.place, where)]
+
+
+def _sum(outcome: Outcome) -> float:
+    return sum(float(term.sum()) for term in outcome.terms.values())
 
 
 def _poisons(case: Case, mask: Mask, inputs: Inputs) -> Iterator[tuple[str, str, Any, Severity]]:
@@ -112,15 +153,14 @@ def _effect(base: Outcome, outcome: Outcome) -> str | None:
     if outcome.defect:
         return outcome.defect
     if distance(base.terms, outcome.terms) > 1e-4:
-        before, after = (sum(float(t.sum()) for t in o.terms.values()) for o in (base, outcome))
-        return f"the loss moves from {before:.6g} to {after:.6g}"
+        return f"the loss moves from {_sum(base):.6g} to {_sum(outcome):.6g}"
     return "the gradient changes" if distance(base.gradients, outcome.gradients) > 1e-3 else None
 
 
 def _where(case: Case, mask: Mask, inputs: Inputs, probe: Inputs, outcome: Outcome) -> Place | None:
     """Where masked-out elements are first pooled with others, or spread NaN."""
     if outcome.defect:
-        call = origin(case, probe)
+        call = origin(case, probe, outcome)
         return call.place if call else None
     results: list[dict[Call, Inputs]] = []
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from setpoint.checks._outcome import Inputs, Outcome
 from setpoint.checks._roles import is_binary, is_named_as_target, noise, words
-from setpoint.checks._subject import Inputs, Outcome, Subject
+from setpoint.checks._subject import Subject
 from setpoint.checks._trace import Call, Trace, ancestors
 
 _MASK_WORDS = {"mask", "masks", "valid", "validity", "keep"}
@@ -82,13 +83,14 @@ def find_masks(subject: Subject, inputs: Inputs, outcome: Outcome, trace: Trace)
         observed = _side_with_gradient(subject, inputs, outcome, name, pred)
         if (observed is None or not named) and _scores_both_sides(trace, name):
             continue
-        if observed is None and (
-            not named or (len(others) == 1 and _is_pulled_to(subject, inputs, name, pred))
-        ):
+        is_map = boolean and tensor.ndim == inputs[pred].ndim > 1
+        if observed is None and not (named or is_map):
+            continue
+        if observed is None and len(others) == 1 and _is_pulled_to(subject, inputs, name, pred):
             continue
         plain, expected = named and own <= _PLAIN_WORDS, not own & _NEGATING_WORDS
         keeps = expected if observed is None else observed
-        acts_so = observed is not None and (named or (boolean and tensor.ndim == inputs[pred].ndim))
+        acts_so = observed is not None and (named or is_map)
         masks.append(Mask(name, keeps, plain or acts_so, plain and keeps != expected))
     return masks
 

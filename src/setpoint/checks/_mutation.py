@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from setpoint.checks._case import Case
-from setpoint.checks._report import Finding, describe, finding
-from setpoint.checks._subject import distance
+from setpoint.checks._outcome import distance
+from setpoint.checks._report import NO_FIX, Finding, describe, finding
 
 CODE = "mutation"
 _TWICE = "two equal calls"
@@ -35,8 +35,7 @@ def _between_calls(case: Case) -> Iterator[Finding]:
     first = case.run(inputs)
     if subject.random.advanced():
         message = "The loss draws random numbers, so equal calls differ unless they are seeded."
-        fix = "Nothing, if that is what you meant."
-        yield finding(CODE, "note", message, fix, subject.place, _TWICE)
+        yield finding(CODE, "note", message, NO_FIX, subject.place, _TWICE)
     second = case.run(inputs, fresh=False)
     holders = subject.state.holding_graph()
     changed = [name for name in subject.state.restore() if name != "self"]

@@ -7,9 +7,9 @@ from torch import nn
 
 from setpoint.checks._case import Case
 from setpoint.checks._cuts import Cut, find_cuts, straight_through
+from setpoint.checks._outcome import Inputs, Outcome, distance
 from setpoint.checks._report import Finding, Severity, finding
-from setpoint.checks._roles import magnitude, noise, words
-from setpoint.checks._subject import Inputs, Outcome, distance
+from setpoint.checks._roles import bounds, magnitude, noise, words
 from setpoint.checks._trace import ancestors
 
 CODE = "no-gradient"
@@ -20,6 +20,12 @@ KEEP_GRAPH = (
 )
 _TOTAL_WORDS = {"loss", "total"}
 _METRIC_WORDS = {"acc", "accuracy", "metric", "psnr", "count"}
+_CLAMPS = {"clamp", "clamp_min", "clip", "relu", "max", "maximum", "hardtanh"}
+_STUCK = "The gradient is zero although the loss is not, so training cannot recover from here."
+_UNCLAMP = (
+    "A `clamp` or a saturated activation passes no gradient outside its range. Use `softplus`, "
+    "or `sp.losses.safe.log` in place of a clamped logarithm."
+)
 _SMOOTH = (
     "Use the probabilities (`softmax`, `sigmoid`) in place of the hard decision, or "
     "`sp.losses.safe.straight_through(hard, soft)` to keep the hard value."
@@ -28,18 +34,21 @@ _SMOOTH = (
 
 def probe_no_gradient(case: Case) -> Iterator[Finding]:
     outcome = case.working.outcome
+    yield from _parameters(case)
     if not outcome.terms:
         message = f"The loss returned a {outcome.returned}, not a tensor, so it has no gradient."
         cut = next((cut for cut in find_cuts(case, case.small)), None)
-        yield finding(CODE, "error", message, KEEP_GRAPH, cut.call.place if cut else None)
+        yield finding(
+            CODE, "error", message, KEEP_GRAPH, cut.call.place if cut else case.subject.place
+        )
     elif not outcome.connected:
         yield _disconnected(case)
     elif outcome.healthy and not _has_slope(case.working.inputs, outcome):
         yield _flat(case)
     elif outcome.healthy:
-        yield from _flat_terms(case)
         yield from _detached_terms(case)
-    yield from _parameters(case)
+        yield from _dead_below_zero(case)
+        yield from _flat_terms(case)
 
 
 def _has_slope(inputs: Inputs, outcome: Outcome) -> bool:
@@ -97,12 +106,7 @@ def _flat(case: Case) -> Finding:
         severity, message = "note", "The loss is at its minimum here, so the gradient is zero."
         fix = "Check again with a prediction that is off, so that the gradient can be tested."
     elif learns:
-        severity = "warning"
-        message = "The gradient is zero here although the loss is not, so training cannot recover."
-        fix = (
-            "A `clamp` or a saturated activation passes no gradient outside its range. Use "
-            "`softplus`, or `sp.losses.safe.log` in place of a clamped logarithm."
-        )
+        severity, message, fix = "warning", _STUCK, _UNCLAMP
     else:
         severity = "warning" if at_zero and not varies else "error"
         message = f"The gradient is zero for every `{case.lead}` that was tried."
@@ -127,6 +131,20 @@ def _flat_terms(case: Case) -> Iterator[Finding]:
             message = f"One term adds to the loss but not to its gradient: {cut.spelling} is flat."
             yield finding(CODE, "warning", message, _SMOOTH, cut.call.place)
             return
+
+
+def _dead_below_zero(case: Case) -> Iterator[Finding]:
+    """A clamp that guards a positive prediction leaves a negative one where it is."""
+    inputs, role = case.small.inputs, case.roles[0]
+    if role.probability or role.target is None or bounds(inputs[role.name])[0] < 0:
+        return
+    negative = case.sample({**inputs, role.name: -inputs[role.name]})
+    outcome = negative.outcome
+    is_worse = outcome.healthy and outcome.total > case.small.outcome.total
+    calls = (call for call in negative.trace.calls if call.name in _CLAMPS and call.live)
+    clamps = [call for call in calls if role.target not in call.live[0].sources]
+    if is_worse and clamps and not outcome.gradients[role.name].any():
+        yield finding(CODE, "warning", _STUCK, _UNCLAMP, clamps[0].place, "a negative prediction")
 
 
 def _detached_terms(case: Case) -> Iterator[Finding]:
@@ -156,7 +174,7 @@ def _detached_terms(case: Case) -> Iterator[Finding]:
 
 def _parameters(case: Case) -> Iterator[Finding]:
     loss = case.subject.loss
-    if not isinstance(loss, nn.Module):
+    if not isinstance(loss, nn.Module) or loss is case.subject.model:
         return
     names = [name for name, parameter in loss.named_parameters() if parameter.requires_grad]
     if names:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from setpoint.checks._case import Case
 from setpoint.checks._edge_cases import edge_cases, mask_cases, matched_target, perfect
 from setpoint.checks._origin import origin
+from setpoint.checks._outcome import Inputs, Outcome
 from setpoint.checks._place import is_deliberate, where_raised
 from setpoint.checks._report import GIVEN, Finding, Severity, Skipped, describe, finding
-from setpoint.checks._subject import Inputs, Outcome
 from setpoint.checks._trace import Call
+from setpoint.checks._tree import is_finite
 
 CODE = "nonfinite"
 _ROOT = "Use `sp.losses.safe.sqrt` or `sp.losses.safe.norm`; for RMSE, `sp.losses.rmse_loss`."
@@ -70,7 +71,7 @@ def probe_nonfinite(case: Case) -> Iterator[Finding | Skipped]:
             is_error = certain_mask or (name == "a perfect prediction" and _fails_at_optimum(case))
             fix = _EMPTY if certain_mask is not None and "empty" in name else None
             severity: Severity = "error" if is_error else "warning"
-            call = origin(case, probe)
+            call = origin(case, probe, outcome)
             # A single pixel has no neighbours, and no loss over neighbours is meant for one.
             if not (name.startswith("one element") and call and 0 in call.inputs[0].shape):
                 hits.append(_Hit(name, severity, outcome.defect, call, fix))
@@ -106,9 +107,9 @@ def _fails_at_optimum(case: Case) -> bool:
 
 def _on_given(case: Case) -> Finding:
     inputs, defect = case.working.inputs, case.working.outcome.defect or ""
-    call = origin(case, inputs)
+    call = origin(case, inputs, case.working.outcome)
     read = {name for value in (call.operands if call else ()) for name in value.sources}
-    if dirty := [name for name in sorted(read or inputs) if not inputs[name].isfinite().all()]:
+    if dirty := [name for name in sorted(read or inputs) if not is_finite(inputs[name])]:
         return finding(
             CODE,
             "error",

@@ -6,14 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from setpoint.checks._case import Case
-from setpoint.checks._subject import Inputs
+from setpoint.checks._outcome import Inputs, Outcome
 from setpoint.checks._trace import Call, Trace, Value
-from setpoint.checks._tree import named_tensors
-
-
-def _is_finite(tree: Any) -> bool:
-    tensors = named_tensors(tree).values()
-    return all(bool(t.isfinite().all()) for t in tensors if not t.is_sparse)
+from setpoint.checks._tree import is_finite, named_tensors
 
 
 class _Watcher:
@@ -24,11 +19,11 @@ class _Watcher:
         self.handles: list[Any] = []
 
     def __call__(self, call: Call, result: Any) -> Any:
-        if not _is_finite(result):
+        if not is_finite(result):
             self.forward.add(call)
 
         def hook(outgoing: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
-            if _is_finite(incoming) and not _is_finite(outgoing):
+            if is_finite(incoming) and not is_finite(outgoing):
                 self.backward.append(call)
 
         # One call can add several nodes to the graph.
@@ -43,17 +38,20 @@ class _Watcher:
 
 
 def origin(
-    case: Case, inputs: Inputs, context: contextlib.AbstractContextManager[Any] | None = None
+    case: Case,
+    inputs: Inputs,
+    seen: Outcome,
+    context: contextlib.AbstractContextManager[Any] | None = None,
 ) -> Call | None:
-    """Run the loss again on `inputs`, and return the call to blame."""
+    """Run the loss again on `inputs`, which gave `seen`, and return the call to blame."""
     watcher = _Watcher()
     trace = Trace(watcher, limit=10**9)
     try:
-        outcome = case.run(inputs, trace=trace, context=context)
+        outcome = case.run(inputs, trace=trace, backward=is_finite(seen.terms), context=context)
     finally:
         for handle in watcher.handles:
             handle.remove()
-    broken = (name for name, term in outcome.terms.items() if not _is_finite(term))
+    broken = (name for name, term in outcome.terms.items() if not is_finite(term))
     if (name := next(broken, None)) is not None:
         return _first_nonfinite(trace.results[name], watcher.forward)
     if watcher.backward:

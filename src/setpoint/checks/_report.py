@@ -1,9 +1,9 @@
 """What a check found, and how that is shown."""
 
-import dataclasses
 import linecache
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from setpoint.checks._place import Place
@@ -24,6 +24,7 @@ CODES = (
     "batch-dependence",
 )
 GIVEN = "the given inputs"
+NO_FIX = "Nothing, if that is what you meant."
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,10 @@ class Skipped:
     reason: str
 
 
-@dataclass(frozen=True, repr=False)
-class CheckReport:
+class CheckReport(str):
     """The result of `check`. Print it, or use it as an assertion's message.
+
+    It is a string, its own text, because pytest cuts any other kind of message short.
 
     Attributes:
         name: The name of the loss.
@@ -91,8 +93,23 @@ class CheckReport:
     findings: list[Finding]
     skipped: list[Skipped]
     passed: list[str]
-    ignored: tuple[str, ...] = ()
-    ran: bool = True
+    ignored: list[str]
+    ran: bool
+
+    def __new__(
+        cls,
+        name: str,
+        findings: list[Finding],
+        skipped: list[Skipped],
+        ignored: Sequence[str] = (),
+        ran: bool = True,
+    ) -> "CheckReport":
+        seen = {item.code for item in findings} | {item.code for item in skipped} | {*ignored}
+        passed = [code for code in CODES if code not in seen]
+        report = super().__new__(cls, _render(name, findings, skipped, passed, ignored))
+        report.name, report.findings, report.skipped = name, findings, skipped
+        report.passed, report.ignored, report.ran = passed, list(ignored), ran
+        return report
 
     @property
     def ok(self) -> bool:
@@ -122,35 +139,52 @@ class CheckReport:
         """
         if unknown := [code for code in codes if code not in CODES]:
             raise ValueError(f"Unknown code {unknown[0]!r}. Choose from: {', '.join(CODES)}.")
-        return dataclasses.replace(
-            self,
-            findings=[item for item in self.findings if item.code not in codes or not self.ran],
-            skipped=[item for item in self.skipped if item.code not in codes],
-            passed=[code for code in self.passed if code not in codes],
-            ignored=tuple(dict.fromkeys((*self.ignored, *codes))),
-        )
+        findings = [item for item in self.findings if item.code not in codes or not self.ran]
+        skipped = [item for item in self.skipped if item.code not in codes]
+        ignored = list(dict.fromkeys((*self.ignored, *codes)))
+        return CheckReport(self.name, findings, skipped, ignored, self.ran)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data, ready for `json.dumps`."""
-        return {"ok": self.ok, **dataclasses.asdict(self), "ignored": list(self.ignored)}
+        findings, skipped = (list(map(asdict, items)) for items in (self.findings, self.skipped))
+        return {"ok": self.ok, **vars(self), "findings": findings, "skipped": skipped}
 
     def __bool__(self) -> bool:
         # Otherwise `assert check(...)` would pass for every loss.
         return self.ok
 
+    def __contains__(self, text: object) -> bool:
+        # Every code appears in the text, if only as passed, so a code asks for a finding.
+        if text in CODES:
+            return any(finding.code == text for finding in self.findings)
+        return str(text) in str(self)
+
     def __repr__(self) -> str:
-        counts = [(sum(f.severity == kind for f in self.findings), kind) for kind in SEVERITIES]
-        tally = ", ".join(f"{count} {kind}{'s' * (count != 1)}" for count, kind in counts)
-        footer = [_wrap("passed:  ", ", ".join(self.passed))] if self.passed else []
-        by_reason: dict[str, list[str]] = {}
-        for item in self.skipped:
-            probe = f"{item.code} ({item.probe})" if item.probe else item.code
-            by_reason.setdefault(item.reason, []).append(probe)
-        footer += [_wrap("skipped: ", f"{', '.join(p)}: {why}") for why, p in by_reason.items()]
-        if self.ignored:
-            footer.append(_wrap("ignored: ", ", ".join(self.ignored)))
-        heading = f"{self.name}: {'ok' if self.ok else 'FAILED'} ({tally})"
-        return "\n\n".join([heading, *map(str, self.findings), "\n".join(footer)]).rstrip()
+        return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckReport, (self.name, self.findings, self.skipped, self.ignored, self.ran)
+
+
+def _render(
+    name: str,
+    findings: list[Finding],
+    skipped: list[Skipped],
+    passed: list[str],
+    ignored: Sequence[str],
+) -> str:
+    counts = {kind: sum(item.severity == kind for item in findings) for kind in SEVERITIES}
+    tally = ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in counts.items())
+    footer = [_wrap("passed:  ", ", ".join(passed))] if passed else []
+    by_reason: dict[str, list[str]] = {}
+    for item in skipped:
+        probe = f"{item.code} ({item.probe})" if item.probe else item.code
+        by_reason.setdefault(item.reason, []).append(probe)
+    footer += [_wrap("skipped: ", f"{', '.join(p)}: {why}") for why, p in by_reason.items()]
+    if ignored:
+        footer.append(_wrap("ignored: ", ", ".join(ignored)))
+    heading = f"{name}: {'FAILED' if counts['error'] else 'ok'} ({tally})"
+    return "\n\n".join([heading, *map(str, findings), "\n".join(footer)]).rstrip()
 
 
 def finding(

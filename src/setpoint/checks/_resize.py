@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from setpoint.checks._subject import Inputs
+from setpoint.checks._outcome import Inputs
 
 
 def _matching_axis(tensor: Tensor, pred: Tensor, axis: int) -> int | None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from setpoint.checks._subject import Inputs
+from setpoint.checks._outcome import Inputs
+from setpoint.checks._tree import is_finite
 
 _TARGET_WORDS = {"target", "targets", "label", "labels", "y", "gt", "true", "truth", "tgt"}
 
@@ -30,8 +31,8 @@ def noise(like: Tensor, seed: int = 0) -> Tensor:
 
 def bounds(tensor: Tensor) -> tuple[float, float]:
     """The least and greatest finite value."""
-    if tensor.is_floating_point() and not (finite := tensor.isfinite()).all():
-        tensor = tensor[finite]
+    if not is_finite(tensor):
+        tensor = tensor[tensor.isfinite()]
     return (float(tensor.min()), float(tensor.max())) if tensor.numel() else (0.0, 0.0)
 
 
@@ -83,19 +84,25 @@ class Role:
 def find_roles(inputs: Inputs, predictions: list[str], masks: set[str]) -> list[Role]:
     others = [name for name in inputs if name not in predictions and name not in masks]
     others.sort(key=lambda name: not is_named_as_target(name))
-    roles = []
+    roles: list[Role] = []
     for name in predictions:
-        pred = inputs[name]
-        target, class_axis = _find_target(pred, {other: inputs[other] for other in others})
-        if target is not None:
-            # Several predictions may share a target, but an unused one comes first.
-            others.append(others.pop(others.index(target)))
+        pred, taken = inputs[name], {role.target for role in roles}
         low, high = bounds(pred)
+        # Views or scales in a list share a target. A mean and a variance do not.
+        alike = (
+            name[-2:-1].isdigit() and (low < 0) == (bounds(inputs[predictions[0]])[0] < 0)
+            if roles
+            else False
+        )
+        free = [n for n in others if n not in taken] + (others if alike else [])
+        target, class_axis = _find_target(pred, {other: inputs[other] for other in free})
         logarithmic = high <= 0 and simplex_axis(pred.exp()) is not None
         simplex = simplex_axis(pred.exp() if logarithmic else pred)
         classifies = target is not None and (class_axis is not None or is_binary(inputs[target]))
         named = any(word.startswith("prob") for word in words(name))
-        probability = low >= 0 and high <= 1 and (classifies or named or simplex is not None)
+        heatmap = pred.ndim > 2 and simplex_axis(pred.flatten(-2)) is not None
+        is_distribution = simplex is not None or heatmap
+        probability = low >= 0 and high <= 1 and (classifies or named or is_distribution)
         roles.append(Role(name, target, class_axis, simplex, logarithmic, probability))
     return roles
 

@@ -5,59 +5,21 @@ import functools
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from setpoint.checks._place import MACHINERY, USER, author
-from setpoint.checks._tree import named_tensors
+from setpoint.checks._place import MACHINERY, PACKAGE, USER, author
+from setpoint.checks._tree import named_tensors, same_values
 
 _LARGE = 100_000
 
 # Puts one piece of state back, and says whether it had changed.
 Undo = Callable[[], bool]
-
-
-def same_values(first: Tensor, second: Tensor) -> bool:
-    """`torch.equal`, with NaN equal to NaN."""
-    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
-        return False
-    return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
-
-
-class RandomState:
-    """The global generators of torch, Python and NumPy, as they are now."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        # NumPy 2 loads `random` on first use, which may be inside the loss.
-        self._numpy = getattr(sys.modules.get("numpy"), "random", None)
-        self._devices = [device for device in devices if device.type != "cpu"]
-        self._states = self._read()
-
-    def _read(self) -> tuple[Any, Any, list[Tensor]]:
-        accelerators = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
-        numpy = self._numpy.get_state() if self._numpy else None
-        return random.getstate(), numpy, [torch.get_rng_state(), *accelerators]
-
-    def advanced(self) -> bool:
-        (python, numpy, tensors), (old_python, old_numpy, old_tensors) = self._read(), self._states
-        return (
-            python != old_python
-            or (numpy is not None and numpy[2:] != old_numpy[2:])
-            or not all(map(torch.equal, tensors, old_tensors))
-        )
-
-    def restore(self) -> None:
-        python, numpy, (cpu, *accelerators) = self._states
-        random.setstate(python)
-        if self._numpy:
-            self._numpy.set_state(numpy)
-        torch.set_rng_state(cpu)
-        for device, state in zip(self._devices, accelerators, strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
 
 
 class Snapshot:
@@ -67,16 +29,17 @@ class Snapshot:
 
     Attributes:
         tensors: Each reachable tensor with its name, by `id`.
-        modules: Each reachable module.
+        modules: Each reachable module, by name.
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self.tensors: dict[int, tuple[str, Tensor]] = {}
-        self.modules: list[nn.Module] = []
+        self.modules: dict[str, nn.Module] = {}
         self._undo: list[tuple[str, Undo]] = []
         self._large: list[tuple[Tensor, int, Undo]] = []
         self._lists: list[tuple[str, list[Any], int]] = []
         self._generators: list[Callable[[], object]] = []
+        self._packages: set[str] = set()
         self._roots = {id(getattr(root, "__self__", root)) for root in roots.values()}
         seen: dict[int, Any] = {}
         queue = deque(roots.items())
@@ -146,8 +109,8 @@ class Snapshot:
             yield name, type(item)
             namespaces = [vars(item)]
             if isinstance(item, nn.Module):
-                self.modules.append(item)
-                namespaces = [item._parameters, item._buffers, item._modules, *namespaces]  # type: ignore[list-item]
+                self.modules[name] = item
+                namespaces = [item._parameters, item._buffers, item._modules, *namespaces]
             for namespace in namespaces:
                 yield from ((f"{name}.{key}", value) for key, value in namespace.items())
             yield name, vars(item)
@@ -156,9 +119,13 @@ class Snapshot:
         """Loggers, trainers and the like belong to others, and may be in use by other threads."""
         if not hasattr(item, "__dict__") or isinstance(item, ModuleType):
             return False
+        if isinstance(item, LazyModuleMixin) and item.has_uninitialized_params():  # type: ignore[misc]
+            return False  # Its first call cannot be undone, and half undoing it would break it.
+        package, kind = type(item).__module__.partition(".")[0], _author_of(type(item))
         if isinstance(item, nn.Module | SimpleNamespace) or id(item) in self._roots:
+            self._packages.update([package] * (kind == PACKAGE))
             return True
-        return _author_of(type(item)) == USER
+        return kind == USER or package in self._packages
 
     def _save_numpy(self, name: str, item: Any) -> None:
         if hasattr(item, "bit_generator"):

@@ -18,7 +18,9 @@ from setpoint.checks._place import Place, blame
 from setpoint.checks._tree import map_tensors, named_tensors
 
 HOST_READS = {"item", "tolist", "numpy", "array", "to_float", "to_int", "to_bool", "index"}
-_RECORDED_WITHOUT_RESULT = HOST_READS | {"setitem", "device", "equal", "allclose", "is_nonzero"}
+_DEVICE_READS = {"device", "is_cuda"}
+_COMPARISONS = {"equal", "allclose", "is_nonzero"}
+_RECORDED_WITHOUT_RESULT = {*HOST_READS, *_DEVICE_READS, *_COMPARISONS, "setitem", "repr", "format"}
 # These take only a shape, dtype or device from their last tensor.
 _TEMPLATED = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _ALIASES = {
@@ -98,7 +100,7 @@ class Trace(TorchFunctionMode):
         self.functions: dict[Any, tuple[Any, ...]] = {}
         self.results: dict[str, Value] = {}
         self.writes: dict[str, Place | None] = {}
-        self._memory: dict[int, str] = {}
+        self._memory: dict[int | None, str] = {}
         self._observe, self._limit = observe, limit
         self._values = WeakIdKeyDictionary()
         self._predictions: frozenset[str] = frozenset()
@@ -125,8 +127,9 @@ class Trace(TorchFunctionMode):
             return value
         if tensor._base is not None and tensor._base in self._values:
             return self._remember(tensor, self._values[tensor._base].sources)
-        # TorchScript and C++ extensions compute unseen.
-        return self._remember(tensor, self._predictions if tensor.grad_fn else frozenset())
+        # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
+        is_computed = tensor.grad_fn is not None or _address(tensor) is None
+        return self._remember(tensor, self._predictions if is_computed else frozenset())
 
     def descendants(self, call: Call) -> Iterator[Call]:
         """The later calls that read what `call` produced, directly or not."""
@@ -153,7 +156,7 @@ class Trace(TorchFunctionMode):
         call = self._record(name, in_place, args, kwargs)
         if name == "device":
             call.device = result
-        if in_place and (written := self._memory.get(_address(args[0]))):
+        if in_place and args and (written := self._memory.get(_address(args[0]))):
             self.writes.setdefault(written, call.place)
         if self._observe is not None:
             result = self._observe(call, result)
@@ -167,7 +170,7 @@ class Trace(TorchFunctionMode):
     def _record(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Call:
         tensors = list(named_tensors([args, kwargs]).values())
         inputs = [self.value_of(tensor) for tensor in tensors]
-        if name.endswith("_like") or name.startswith("new") or name == "device":
+        if name.endswith("_like") or name.startswith("new") or name in _DEVICE_READS:
             used = slice(1, None)
         else:
             used = slice(1 if name in _TEMPLATED else None)
@@ -176,7 +179,7 @@ class Trace(TorchFunctionMode):
             for value, tensor in zip(inputs[used], tensors[used], strict=True)
             if tensor.requires_grad and value.sources & self._predictions
         ]
-        arguments = {
+        arguments: dict[Any, Any] = {
             key: item
             for key, item in (*enumerate(args), *kwargs.items())
             if not _holds_tensor(item)
@@ -219,9 +222,11 @@ def ancestors(value: Value) -> set[Value]:
     return found
 
 
-def _address(item: Any) -> int:
-    has_memory = isinstance(item, Tensor) and item.layout == torch.strided
-    return item.untyped_storage().data_ptr() if has_memory else -1
+def _address(item: Any) -> int | None:
+    try:
+        return item.untyped_storage().data_ptr()
+    except (AttributeError, RuntimeError):  # A list, a sparse tensor, or one inside `torch.func`.
+        return None
 
 
 def _holds_tensor(item: Any) -> bool:

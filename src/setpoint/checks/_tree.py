@@ -1,10 +1,12 @@
-"""Tensors inside nested lists, tuples, mappings and dataclasses."""
+"""Finding and comparing tensors inside nested lists, tuples, mappings and plain objects."""
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -22,13 +24,37 @@ def map_tensors(function: Callable[[str, Tensor], Any], tree: Any, path: str = "
         for key, item in tree.items():
             mapping[key] = map_tensors(function, item, f"{path}[{key!r}]")
         return mapping
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        record = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            item = map_tensors(function, getattr(tree, field.name), f"{path}.{field.name}")
-            object.__setattr__(record, field.name, item)
-        return record
-    return tree
+    if not (attributes := _attributes(tree)):
+        return tree
+    record = copy.copy(tree)
+    for key in attributes:
+        item = map_tensors(function, getattr(tree, key), f"{path}.{key}")
+        object.__setattr__(record, key, item)
+    return record
+
+
+def _attributes(item: Any) -> list[str]:
+    """A dataclass's fields, or the tensors held directly by an object such as a distribution."""
+    if callable(item):
+        return []
+    if dataclasses.is_dataclass(item):
+        return [field.name for field in dataclasses.fields(item)]
+    held = getattr(item, "__dict__", {})
+    return [key for key, value in held.items() if isinstance(value, Tensor)]
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """`torch.equal`, with NaN equal to NaN."""
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
+
+
+def is_finite(tree: Any) -> bool:
+    tensors = named_tensors(tree).values()
+    reals = (t for t in tensors if t.is_floating_point() and t.numel() and not t.is_sparse)
+    # The extremes carry any NaN or inf, and take one pass without a temporary.
+    return all(math.isfinite(extreme) for real in reals for extreme in real.detach().aminmax())
 
 
 def named_tensors(tree: Any, path: str = "") -> dict[str, Tensor]:

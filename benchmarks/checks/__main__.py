@@ -1,0 +1,8 @@
+"""Write every table of the checker's evidence: `python -m benchmarks.checks`."""
+
+from benchmarks.checks import accuracy, survey, timing
+
+if __name__ == "__main__":
+    accuracy.main()
+    survey.main()
+    timing.main()

@@ -1,0 +1,80 @@
+"""How many of the corpus's faults `check` and `gradcheck` find, and how often they cry wolf."""
+
+import contextlib
+import io
+import statistics
+import warnings
+
+import torch
+
+from benchmarks.checks.corpus import FAULTY, SOUND
+from benchmarks.checks.pages import table, write
+from setpoint.checks._report import CODES
+from setpoint.checks._tree import map_tensors, named_tensors
+
+
+def gradcheck_fails(example):
+    """`gradcheck` on the first input in float64; `None` if the loss cannot be given to it."""
+    loss, args, kwargs = example.build()
+    args, kwargs = map_tensors(
+        lambda _, t: t.double() if t.is_floating_point() else t, [args, kwargs]
+    )
+    leaves = {name: t.detach().requires_grad_() for name, t in named_tensors(args[0]).items()}
+    if not leaves:
+        return None
+    if isinstance(loss, torch.nn.Module):
+        loss.double()
+
+    def function(*tensors):
+        swapped = dict(zip(leaves, tensors, strict=True))
+        first = map_tensors(lambda name, _: swapped[name].clone(), args[0])
+        return tuple(named_tensors(loss(first, *args[1:], **kwargs)).values())
+
+    try:
+        function(*leaves.values())
+    except Exception:
+        # A float32 constant that refuses float64 is not the fault that the loss was written for.
+        loss, args, kwargs = example.build()
+        with contextlib.suppress(Exception):
+            function(
+                *(leaf.float() if leaf.is_floating_point() else leaf for leaf in leaves.values())
+            )
+            return None
+        return True
+    try:
+        return not torch.autograd.gradcheck(function, tuple(leaves.values()))
+    except Exception:
+        return True
+
+
+def _share(verdicts):
+    return f"{sum(map(bool, verdicts))} ({sum(map(bool, verdicts)) / len(verdicts):.0%})"
+
+
+def main():
+    reports = {example: example.check() for example in [*FAULTY, *SOUND]}
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        failures = {example: gradcheck_fails(example) for example in reports}
+    found = {e: e.code in {f.code for f in r.errors + r.warnings} for e, r in reports.items()}
+    groups = {f"`{code}`": [e for e in FAULTY if e.code == code] for code in CODES}
+    rows = [
+        [name, len(group), _share([found[e] for e in group]), _share([failures[e] for e in group])]
+        for name, group in {**groups, "**All faulty**": FAULTY}.items()
+    ]
+    warnings_each = statistics.mean(len(reports[example].warnings) for example in SOUND)
+    errors = sum(not reports[example].ok for example in SOUND)
+    rejected = sum(bool(failures[example]) for example in SOUND)
+    unfit = [sum(failures[example] is None for example in group) for group in (FAULTY, SOUND)]
+    write(
+        "accuracy",
+        table(["Fault", "Losses", "`sp.check` gives the code", "`gradcheck` fails"], rows),
+        f"Of {len(SOUND)} sound losses, {errors} get an error from `sp.check`, and they average "
+        f"{warnings_each:.2f} warnings each. `gradcheck` fails {rejected} of them. It could not "
+        f"be run on {unfit[0]} faulty and {unfit[1]} sound losses, which count as passing it. "
+        f"Measured with torch {torch.__version__}.",
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""`setpoint check`."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from setpoint.cli import main
+
+LOSSES = """\
+import torch
+from helper import SCALE
+
+print("importing")
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, power=2):
+        super().__init__()
+        self.power = power
+
+    def forward(self, pred, target):
+        return SCALE * (pred - target).abs().pow(self.power).mean()
+
+
+def rmse(pred, target):
+    return (pred - target).square().mean().sqrt()
+
+
+def leaky(pred, target, mask=None):
+    return (pred - target).abs().mean()
+
+
+def ranged(pred, target, *, data_range):
+    return (pred - target).abs().mean() / data_range
+"""
+
+
+@pytest.fixture(autouse=True)
+def _project(tmp_path, monkeypatch):
+    (tmp_path / "my_losses.py").write_text(LOSSES)
+    (tmp_path / "helper.py").write_text("SCALE = 2\n")
+    (tmp_path / "broken.py").write_text("def (\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("helper", "my_losses"):
+        sys.modules.pop(name, None)
+
+
+def status(arguments):
+    try:
+        return main(["check", *shlex.split(arguments)])
+    except SystemExit as stop:
+        return stop.code
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "text"),
+    [
+        ("my_losses.py:Scaled --shape 4,1,8,8", 0, "Scaled: ok"),
+        ("my_losses:Scaled --shape 4,8 --init power=0.5", 1, "[nonfinite]"),
+        ("my_losses.py:rmse --shape 4,8", 1, "my_losses.py:17"),
+        ("my_losses.py:rmse --shape 4,8 --ignore nonfinite", 0, "ignored: nonfinite"),
+        ("my_losses.py:leaky --shape 4,8", 1, "[mask-leak]"),
+        ("my_losses.py:leaky --shape 4,8 --input mask=4,8:bool", 1, "[mask-leak]"),
+        ("my_losses.py:Scaled --shape 8,1 --shape 8", 1, "[broadcast]"),
+        ("my_losses.py:ranged --shape 4,8 --keyword data_range=255", 0, "ok"),
+        ("torch.nn:CrossEntropyLoss --input 8,5:normal --input 8:int64", 0, "ok"),
+        ("torch.nn.functional:binary_cross_entropy --shape 8,5 --input 8,5:binary", 0, "ok"),
+    ],
+)
+def test_verdict(arguments, expected, text, capsys):
+    assert status(arguments) == expected
+    assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ("my_losses.py --shape 4", "file.py:name"),
+        ("absent.py:loss --shape 4", "cannot import absent.py"),
+        ("broken.py:loss --shape 4", "SyntaxError"),
+        ("my_losses.py:absent --shape 4", "has no 'absent'"),
+        ("my_losses.py:SCALE --shape 4", "not a function"),
+        ("my_losses.py:rmse", "--shape"),
+        ("my_losses.py:rmse --shape 4,x1,-2", "not a shape"),
+        ("my_losses.py:rmse --shape 4:float33", "not a torch dtype"),
+        ("my_losses.py:rmse --shape 4 --ignore typo", "invalid choice"),
+        ("my_losses.py:rmse --input 4", "missing a required argument: 'target'"),
+        ("my_losses.py:ranged --shape 4", "--keyword"),
+        ("my_losses.py:Scaled --shape 4 --init size=3", "--init"),
+    ],
+)
+def test_bad_usage(arguments, text, capsys):
+    assert status(arguments) == 2
+    assert text in capsys.readouterr().err
+
+
+def test_json_from_a_real_process():
+    command = [sys.executable, "-m", "setpoint", "check", "my_losses.py:rmse", "--shape", "4,8"]
+    done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    finding = json.loads(done.stdout)["findings"][0]
+    assert (finding["code"], finding["severity"], finding["line"]) == ("nonfinite", "error", 17)
