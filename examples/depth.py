@@ -13,7 +13,6 @@ import argparse
 import os
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -151,7 +150,6 @@ def main(argv=None):
         print(objective.report())
         args.output.parent.mkdir(parents=True, exist_ok=True)
         draw(model, test, objective).savefig(args.output, dpi=80)
-        plt.close()
         print(f"Saved {args.output}")
     if ranks > 1:
         dist.destroy_process_group()
