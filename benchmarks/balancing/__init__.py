@@ -1,0 +1,1 @@
+"""Compare the rules for terms that have no target, and time them."""
