@@ -24,26 +24,29 @@ class Row:
     function: float
     module: float
     peer: float
+    peer_module: float | None
     peer_name: str
     memory: int
     peer_memory: int
 
     @property
     def speedup(self):
-        """Of the slower of the function and the module."""
-        return self.peer / max(self.function, self.module)
+        """The lesser of the function's and the module's."""
+        return min(self.peer / self.function, (self.peer_module or self.peer) / self.module)
 
 
 def measure(workload, modes, device, clock):
     """The rows of one workload."""
     torch.compiler.reset()
-    peers = workload.peers
+    peers = dict(workload.peers)
     for mode in modes:
         callables = {
             "function": workload.function,
             "module": workload.module(**workload.options).to(device),
             **peers,
         }
+        if workload.peer_module:
+            callables["peer module"] = workload.peer_module()
         if mode == "compiled":
             callables = {name: torch.compile(loss) for name, loss in callables.items()}
         for holes in workload.holes:
@@ -57,23 +60,15 @@ def measure(workload, modes, device, clock):
                 step()
             if len(peers) > 1:
                 first = {name: _time(steps[name], clock) for name in peers}
-                peers = {
-                    name: peers[name]
-                    for name in peers
-                    if first[name] <= HOPELESS * min(first.values())
-                }
-            times = _race({name: steps[name] for name in ("function", "module", *peers)}, clock)
+                for name in first:
+                    if first[name] > HOPELESS * min(first.values()):
+                        del peers[name], callables[name], steps[name]
+            times = _race(steps, clock)
             best = min(peers, key=times.get)
             memory = [_peak_memory(steps[name], device) for name in ("function", best)]
+            ours = times["function"], times["module"]
             yield Row(
-                workload,
-                holes,
-                mode,
-                times["function"],
-                times["module"],
-                times[best],
-                best,
-                *memory,
+                workload, holes, mode, *ours, times[best], times.get("peer module"), best, *memory
             )
 
 

@@ -47,16 +47,19 @@ def _goals(rows):
     return _table(["Goal", "Eager", "Compiled", "Small, eager", "Small, compiled"], lines)
 
 
+def _milliseconds(seconds):
+    return f"{1e3 * seconds:.3g}" if seconds < 0.1 else f"{1e3 * seconds:.0f}"
+
+
 def measurement(row):
     speedup = f"{row.speedup:.2f}×"
     return line(
         f"`{row.workload.name}`",
         "×".join(map(str, row.workload.shape)),
         f"{row.holes:.0%}" if row.holes else "",
-        *[
-            f"{1e3 * seconds:.3g}" if seconds < 0.1 else f"{1e3 * seconds:.0f}"
-            for seconds in (row.function, row.module, row.peer)
-        ],
+        _milliseconds(row.function),
+        _milliseconds(row.module),
+        " / ".join(_milliseconds(time) for time in (row.peer, row.peer_module) if time),
         row.peer_name,
         speedup if row.speedup >= 1 else f"**{speedup}**",
         f"{row.memory / 2**20:.1f} / {row.peer_memory / 2**20:.1f}",
@@ -76,7 +79,8 @@ def markdown(rows, command, device):
     packages = ("torch", "kornia", "pytorch-msssim", "torchmetrics", "monai")
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     parts = [
-        f"Measured by `{command}` on {_hardware(device)}, with Python {platform.python_version()}, {versions}.",
+        f"Measured by `{command}` on {_hardware(device)}, "
+        f"with Python {platform.python_version()}, {versions}.",
         "### Goals",
         _goals(rows),
     ]

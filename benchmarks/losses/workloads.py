@@ -33,6 +33,7 @@ class Workload:
     shape: tuple[int, ...]
     holes: tuple[float, ...] = (0.0,)
     options: dict = field(default_factory=dict)
+    peer_module: Callable | None = None  # Where the peer has a module, ours is held to that.
     masked: bool = False  # The last argument is a mask, which setpoint takes by keyword.
 
 
@@ -102,7 +103,13 @@ def _general():
             inputs=images,
         )
         for size, shape in SIZES.items():
-            yield make(goal=goal if size == "large" else None, peers=peers, size=size, shape=shape)
+            yield make(
+                goal=goal if size == "large" else None,
+                peer_module=getattr(nn, module.__name__, None),
+                peers=peers,
+                size=size,
+                shape=shape,
+            )
         indexed = {f"{name}, indexed": published.masked(peer) for name, peer in peers.items()}
         yield make(
             goal=masked_goal,

@@ -40,6 +40,15 @@ def test_modules_compile_to_one_graph(case):
     )
 
 
+@each([case for case in CASES if case.name == "depth.scale_shift_invariant_loss"])
+def test_a_compiled_second_derivative_is_right(case):
+    (pred, target), mask = case.tensors(), some_mask()
+    slope = torch.func.grad(lambda x: case(x, target, mask=mask))
+    curvature = torch.func.grad(lambda x: slope(x).square().sum())
+    compiled = torch.compile(curvature, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(pred), curvature(pred))
+
+
 def test_many_formulas_compile_in_one_process():
     pred, target = torch.tensor([2.0]), torch.zeros(1)
     for power in range(1, 11):

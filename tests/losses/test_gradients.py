@@ -72,6 +72,17 @@ def test_vmap_gives_per_sample_gradients(case):
 
 
 @each()
+def test_forward_mode_agrees(case):
+    tensors, mask = case.tensors(), some_mask()
+    direction = torch.randn_like(tensors[0])
+    _, gradient = evaluate(case, tensors, mask=mask)
+    _, slope = torch.func.jvp(
+        lambda x: case(x, *tensors[1:], mask=mask), (tensors[0],), (direction,)
+    )
+    assert_close(slope, 2 * (gradient * direction).sum())
+
+
+@each()
 def test_backward_can_be_repeated_batched_and_checkpointed(case):
     pred, *rest = case.tensors()
     value = case(pred.requires_grad_(), *rest)
@@ -79,6 +90,10 @@ def test_backward_can_be_repeated_batched_and_checkpointed(case):
     upstream = torch.tensor([1.0, -3.0], dtype=torch.float64)
     batched = torch.vmap(lambda v: torch.autograd.grad(value, pred, v, retain_graph=True))(upstream)
     assert_close(batched[0], torch.stack([expected, -3 * expected]))
+    # With a gradient for every input, the plain formula runs.
+    leaves = [x.float().requires_grad_() for x in (pred, *rest)]
+    batched = torch.autograd.grad(case(*leaves), leaves, upstream.float(), is_grads_batched=True)
+    assert_close(batched[0][1], -3 * expected.float(), rtol=1e-3, atol=1e-5)
     replayed = checkpoint(case, pred, *rest, use_reentrant=False)
     assert_close(torch.autograd.grad(replayed, pred)[0], expected)
 

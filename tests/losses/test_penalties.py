@@ -58,6 +58,17 @@ def test_compiled_and_on_meta(penalty, formula):
     assert penalty(model.to("meta")).is_meta
 
 
+@each_penalty
+def test_autocast_changes_nothing_and_parameters_are_untouched(penalty, formula):
+    for tensors in ([torch.rand(100, 100)], [torch.rand(3)], [torch.rand(3), torch.rand(0)] * 2):
+        expected = sum(formula(x.requires_grad_()) for x in tensors)
+        with torch.autocast("cpu", torch.bfloat16):
+            value = penalty(tensors)
+            value.backward()
+        assert_close(value, expected)
+        assert not any(x._version for x in tensors)
+
+
 def test_mixed_and_complex_dtypes():
     tensors = [torch.tensor([2.0], dtype=torch.float64), torch.tensor([3 + 4j]), torch.ones(1)]
     assert losses.l2_penalty([x.requires_grad_() for x in tensors]) == 4 + 25 + 1

@@ -219,6 +219,39 @@ def test_integer_targets(case, dtype):
     assert_equal(results, evaluate(case, [pred, target, *rest]))
 
 
+@each([case for case in CASES if case.elementwise and "invariant" not in case.name])
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (2, 3), (2, 1, 3, 1, 2)], ids=str)
+def test_elementwise_losses_take_any_shape(case, shape):
+    tensors = case.tensors(shape=shape)
+    value, gradient = evaluate(case, [x.reshape(1, -1) for x in tensors])
+    for reduction in ("mean", "sample_mean"):
+        assert_close(evaluate(case, tensors, reduction=reduction), (value, gradient.view(shape)))
+
+
+@each([case for case in CASES if "ssim" not in case.name])
+@pytest.mark.parametrize("size", [(1, 1), (1, 4), (2, 1), (2, 2)], ids=str)
+def test_tiny_maps_are_finite(case, size):
+    for mask in (None, torch.tensor(True)):
+        assert_finite(evaluate(case, case.tensors(shape=(2, 1, *size)), mask=mask))
+
+
+@each()
+def test_the_result_can_be_changed_in_place(case):
+    pred, *rest = case.tensors()
+    _, expected = evaluate(case, [pred, *rest])
+    result = case(pred.requires_grad_(), *rest)
+    result /= 2
+    assert_close(torch.autograd.grad(result, pred)[0], expected)
+
+
+@each([case for case in CASES if case.inputs > 1])
+def test_a_target_from_inference_mode(case):
+    pred, *rest = case.tensors()
+    with torch.inference_mode():
+        teacher = [x.clone() for x in rest]
+    assert_close(evaluate(case, [pred, *teacher]), evaluate(case, [pred, *rest]))
+
+
 @each()
 def test_no_input_is_changed(case):
     tensors, mask, weight = case.tensors(), some_mask(), torch.rand(SHAPE, dtype=torch.float64)

@@ -27,16 +27,22 @@ class Fit(NamedTuple):
     residuals: Tensor
 
 
-def least_squares(images: Selection, pred: Tensor, target: Tensor) -> Fit:
-    """Fit each image, from centred moments, since the raw normal equations cancel in float32."""
-    pred, pred_mean = images.centred(images.keep(pred))
-    target, target_mean = images.centred(images.keep(target))
-    variance, covariance = images.average(pred * pred), images.average(pred * target)
+def least_squares(images: Selection, pred: Tensor, target: Tensor, *, frozen: bool = False) -> Fit:
+    """Fit each image, from centred moments, since the raw normal equations cancel in float32.
+
+    If `frozen`, no gradient flows through the scale or the means.
+    """
+    ours, pred_mean = images.centred(pred.detach() if frozen else pred)
+    theirs, target_mean = images.centred(target.detach() if frozen else target)
+    variance, covariance = images.average(ours * ours), images.average(ours * theirs)
     # Every scale fits a constant prediction equally well. With 1 it still gets a useful gradient.
     rounding = 4 * torch.finfo(pred.dtype).eps * pred_mean.detach()
     constant = variance <= rounding.square() + _NEGLIGIBLE
     scale = covariance.masked_fill(constant, 1) / variance.masked_fill(constant, 1)
-    return Fit(scale, pred_mean, target_mean, spread(scale, pred) * pred - target)
+    if frozen:
+        ours, theirs = pred - spread(pred_mean, pred), target - spread(target_mean, pred)
+    residuals = spread(scale, pred) * ours - theirs
+    return Fit(scale, pred_mean, target_mean, images.keep(residuals) if frozen else residuals)
 
 
 def median(images: Selection, values: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from setpoint.depth._alignment import ALIGNMENTS, Alignment, least_squares, stan
 from setpoint.depth._pixels import check_maps, select_pixels
 from setpoint.losses._arguments import Reduction, Weight, check_choice, check_count, check_fraction
 from setpoint.losses._fast import fast_path
+from setpoint.losses._modes import is_plain_compiled
 from setpoint.losses._module import Loss
 from setpoint.losses._selection import Selection, spread
 from setpoint.losses._variation import collect_parts, variation
@@ -76,25 +77,26 @@ def gradient_matching_loss(
         reduction: `"sum"` adds up all the pairs, and `"none"` gives each sample's value.
     """
     check_count("scales", scales)
-    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, neighbours=True)
     check_maps("pred", pred)
     residuals = pixels.keep(pred - target)
     return collect_parts(pixels, variation(pixels, residuals, scales=scales, per_pixel=True))
 
 
-def _half_squares(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
-    return least_squares(images, pred, target).residuals.square() / 2
+def _half_squares(images: Selection, pred: Tensor, target: Tensor, frozen: bool = False) -> Tensor:
+    return least_squares(images, pred, target, frozen=frozen).residuals.square() / 2
 
 
+# The fit minimises the very sum that these two take, so its first derivative needs no gradient
+# through the scale or the shift.
 def _plain(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
-    return images.sum(_half_squares(images, pred, target))
+    return images.sum(_half_squares(images, pred, target, frozen=is_plain_compiled()))
 
 
 def _fused(images: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    # The fit minimises this very sum, so no gradient flows through the scale or the shift.
     scale, _, _, residuals = least_squares(images, pred, target)
     totals = images.sum(residuals.square()) / 2
-    return totals, residuals.mul_(spread(scale, residuals))
+    return totals, residuals.mul_(spread(scale, pred))
 
 
 def _trimmed(images: Selection, losses: Tensor, trim: float) -> Tensor:

@@ -66,7 +66,7 @@ def metrics(
     pred, target, pixels = select_pixels(pred.clamp(low, high), target, mask, None, "none")
 
     pred, target = pixels.fill(pred, 1), pixels.fill(target, 1)
-    errors, logs = pred - target, log_errors(pixels, pred, target)
+    errors, logs = pred - target, pixels.keep(log_errors(pixels, pred, target))
     per_image = {
         "abs_rel": pixels.average(errors.abs() / target),
         "sq_rel": pixels.average(errors.square() / target),

@@ -39,7 +39,7 @@ def normal_loss(
         reduction: As for `setpoint.losses.mse_loss`, over normals. `"none"` gives a map with one
             row and one column fewer.
     """
-    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, neighbours=True)
     check_maps("pred", pred)
     camera = _camera(intrinsics, pred)
     assert pixels.valid is not None

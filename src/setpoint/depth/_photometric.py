@@ -16,10 +16,11 @@ from setpoint.losses._arguments import (
     matched,
 )
 from setpoint.losses._blur import window_taps
+from setpoint.losses._gates import gate, keep
 from setpoint.losses._module import Loss
 from setpoint.losses._regression import ABSOLUTE
 from setpoint.losses._residuals import residual_total
-from setpoint.losses._selection import Selection, gate, keep, select
+from setpoint.losses._selection import Selection, select
 from setpoint.losses._windows import Window, dissimilarity, erode, plane_totals, reflect
 
 Views = Tensor | Sequence[Tensor]

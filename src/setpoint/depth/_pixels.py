@@ -2,9 +2,11 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from setpoint.losses._arguments import Weight, broadcast, check_mask, matched, upcast
+from setpoint.losses._gates import stored
 from setpoint.losses._selection import Selection, select
 
 
@@ -31,12 +33,23 @@ def select_pixels(
     reduction: str,
     *,
     pooled: bool = False,
+    neighbours: bool = False,
 ) -> tuple[Tensor, Tensor, Selection]:
-    """The upcast inputs, and the pixels that have a measured depth and are not masked out."""
+    """The upcast inputs, and the pixels that have a measured depth and are not masked out.
+
+    `neighbours` says that the loss reads each pixel's validity several times.
+    """
     pred, target = matched(pred=pred, target=target)
-    # `valid` as ones and zeros. Kernels that read or write booleans are several times slower.
-    measured = target.detach().nan_to_num(0, 0, 0).relu_().sign_()
+    measured = _measured(target.detach())
+    measured = stored(measured) if neighbours else measured
     return pred, target, select(pred, mask, weight, reduction, valid=measured, pooled=pooled)
+
+
+def _measured(target: Tensor) -> Tensor:
+    """`valid` as a gate. Comparisons are slow in eager mode, and `nan_to_num` is when compiled."""
+    if torch.compiler.is_compiling():
+        return target.where(valid(target), 0).sign()
+    return target.nan_to_num(0, 0, 0).relu_().sign_()
 
 
 def check_maps(name: str, maps: Tensor) -> None:

@@ -11,8 +11,9 @@ from setpoint.depth._pixels import select_pixels
 from setpoint.losses import safe
 from setpoint.losses._arguments import Reduction, Weight, check_choice, check_fraction
 from setpoint.losses._fast import fast_path
+from setpoint.losses._gates import keep_
 from setpoint.losses._module import Loss
-from setpoint.losses._selection import Selection, keep_, spread
+from setpoint.losses._selection import Selection, spread
 
 Convention = Literal["bts", "adabins", "depth_anything"]
 
@@ -65,8 +66,8 @@ def silog_loss(
 
 
 def log_errors(pixels: Selection, pred: Tensor, target: Tensor) -> Tensor:
-    """`log(pred / target)`, with 0 at the invalid pixels."""
-    return pixels.keep(safe.log(pixels.keep(pred) / pixels.fill(target, 1), eps=_LEAST_RATIO))
+    """`log(pred / target)`, which is finite but meaningless at the invalid pixels."""
+    return safe.log(pixels.keep(pred) / pixels.fill(target, 1), eps=_LEAST_RATIO)
 
 
 def _form(lam: float, convention: str | None) -> _Form:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from setpoint.losses._arguments import constant
-from setpoint.losses._modes import without_autocast
+from setpoint.losses._modes import is_batched, is_transformed, without_autocast
 
 Taps = tuple[float, ...]
 
@@ -24,7 +24,7 @@ def window_taps(size: int, sigma: float | None) -> Taps:
 
 def blur(maps: Tensor, taps: Taps) -> Tensor:
     """The weighted mean of each window that fits inside `maps`. It is differentiable."""
-    return _Blur.apply(maps, taps, 0)
+    return shifted_sums(maps, taps, 0) if is_transformed() else _Blur.apply(maps, taps, 0)
 
 
 def convolve(maps: Tensor, taps: Taps, padding: int) -> Tensor:
@@ -82,18 +82,12 @@ class _Blur(torch.autograd.Function):
     """The blur is its own backward, which is far cheaper than autograd's sum of padded slices."""
 
     @staticmethod
-    def forward(maps: Tensor, taps: Taps, padding: int) -> Tensor:
+    def forward(ctx: Any, maps: Tensor, taps: Taps, padding: int) -> Tensor:
+        ctx.taps, ctx.padding = taps, padding
         return convolve(maps, taps, padding)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.taps, ctx.padding = inputs
-
-    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        transpose = convolve if torch.compiler.is_compiling() else _Blur.apply
+        direct = torch.compiler.is_compiling() or is_batched(grad)
+        transpose = shifted_sums if direct else _Blur.apply
         return transpose(grad, ctx.taps, len(ctx.taps) - 1 - ctx.padding), None, None
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, maps: Tensor, taps: Taps, padding: int) -> tuple[Tensor, int]:
-        return _Blur.apply(maps.movedim(in_dims[0], 0), taps, padding), 0

@@ -43,10 +43,12 @@ def may_fuse() -> bool:
 
 
 def plain_gradients(plain: Plain, inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of `plain(*inputs)` with a graph of their own, for a second derivative."""
+    """The gradients of `plain(*inputs)`, inside a backward. With grad on, they have a graph."""
     # Aliases, so that a hook on an input does not run twice.
-    aliases = [x.view_as(x) for x in inputs]
-    return torch.autograd.grad(plain(*aliases), aliases, grad, create_graph=True)
+    with torch.enable_grad():
+        aliases = [x.view_as(x) for x in inputs]
+        result = plain(*aliases)
+    return torch.autograd.grad(result, aliases, grad, create_graph=torch.is_grad_enabled())
 
 
 def _are_constant(tensors: Sequence[Tensor | None]) -> bool:

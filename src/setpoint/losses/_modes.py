@@ -7,9 +7,23 @@ import torch
 from torch import Tensor
 
 
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform is running. Custom autograd functions are then avoided."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_plain_eager() -> bool:
-    """Whether operations simply run: nothing compiles them, and no `torch.func` wraps them."""
-    return not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
+    return not torch.compiler.is_compiling() and not is_transformed()
+
+
+def is_plain_compiled() -> bool:
+    """Whether compiling with no transform, in which case no second derivative can follow."""
+    return torch.compiler.is_compiling() and not is_transformed()
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether an eager backward runs for many upstream gradients at once."""
+    return is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:

@@ -1,22 +1,27 @@
 """Penalties on a model's parameters."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from setpoint.losses import safe
 from setpoint.losses._arguments import Weight, broadcast, cast, check_tensor, check_weight
 from setpoint.losses._fast import may_fuse, plain_gradients
+from setpoint.losses._modes import is_batched
 from setpoint.losses._module import HoldsOptions
 from setpoint.losses._selection import nonzero
 
 Parameters = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 _Kind = Literal["absolute", "squared", "norm"]
 
-# On a CPU, torch's norms add up in sequence. Above these sizes a sum is faster or more precise.
-_NORM_UP_TO = {1: 4_096, 2: 262_144}
+# Tensors up to this size are joined into one, since each operation costs more than its arithmetic.
+_JOIN_UP_TO = 8_192
+# A dot product needs no temporary, but adds up in sequence and so loses precision beyond this.
+_DOT_UP_TO = 65_536
 
 
 def l2_penalty(
@@ -87,40 +92,48 @@ def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
     return (safe.sqrt(stacked) if kind == "norm" else stacked).sum()
 
 
-def _norms(tensors: Sequence[Tensor], order: int) -> Tensor:
-    limit = _NORM_UP_TO[order] if tensors[0].is_cpu else None
-    large = [limit is not None and x.numel() > limit for x in tensors]
-    rest = [x for x, is_large in zip(tensors, large, strict=True) if not is_large]
-    norms = iter(torch._foreach_norm(rest, order) if rest else ())
-    return torch.stack(
-        [
-            (x.abs().sum() if order == 1 else x.square().sum().sqrt()) if is_large else next(norms)
-            for x, is_large in zip(tensors, large, strict=True)
-        ]
-    )
-
-
 class _FusedPenalty(torch.autograd.Function):
     """One node in the graph, in place of three for each tensor."""
 
     @staticmethod
     def forward(ctx: Any, kind: _Kind, *tensors: Tensor) -> Tensor:
-        norms = _norms(tensors, 1 if kind == "absolute" else 2)
-        ctx.kind = kind
-        ctx.save_for_backward(norms, *tensors)
-        return (norms.square() if kind == "squared" else norms).sum()
+        joined = [kind != "norm" and 0 < x.numel() <= _JOIN_UP_TO for x in tensors]
+        # Joining a single tensor would give a view of it, which must not be overwritten.
+        ctx.kind, ctx.joined = kind, joined if sum(joined) > 1 else [False] * len(joined)
+        sums = [_sum(kind, x) for x, flag in zip(tensors, ctx.joined, strict=True) if not flag]
+        if any(ctx.joined):
+            flat = _flatten_dense_tensors(list(compress(tensors, ctx.joined)))
+            sums.append((flat.abs_() if kind == "absolute" else flat.square_()).sum())
+        parts = torch.stack(sums).sqrt_() if kind == "norm" else torch.stack(sums)
+        ctx.save_for_backward(parts, *tensors)
+        return parts.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        norms, *tensors = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        parts, *tensors = ctx.saved_tensors
+        if torch.is_grad_enabled() or is_batched(grad):
             return None, *plain_gradients(lambda *x: _plain(ctx.kind, x), tensors, grad)
-        if ctx.kind == "absolute":
-            return None, *[x.sign() * grad for x in tensors]
-        factors = (
-            (grad / nonzero(norms)).unbind() if ctx.kind == "norm" else [2 * grad] * len(tensors)
-        )
-        return None, *map(torch.mul, tensors, factors)
+        if ctx.kind == "norm":
+            return None, *map(torch.mul, tensors, (grad / nonzero(parts)).unbind())
+        absolute = ctx.kind == "absolute"
+        factor = grad if absolute else 2 * grad
+        small = list(compress(tensors, ctx.joined))
+        if small:
+            flat = _flatten_dense_tensors(small)
+            pieces = iter(
+                _unflatten_dense_tensors((flat.sign_() if absolute else flat).mul_(factor), small)
+            )
+        return None, *[
+            next(pieces) if flag else x.sign().mul_(factor) if absolute else x * factor
+            for x, flag in zip(tensors, ctx.joined, strict=True)
+        ]
+
+
+def _sum(kind: _Kind, tensor: Tensor) -> Tensor:
+    if kind == "absolute" or tensor.numel() > _DOT_UP_TO:
+        return (tensor.abs() if kind == "absolute" else tensor.square()).sum()
+    flat = tensor.reshape(-1)
+    return flat.dot(flat)
 
 
 class _Penalty(HoldsOptions):

@@ -46,14 +46,15 @@ _HUBER = Formula(_huber, _huber_fused)
 _PINBALL = Formula(_pinball, _pinball_fused)
 
 
-def _suits_torch(selection: Selection) -> bool:
-    """Whether torch's own kernel applies: it has no mask or weights, and is NaN when empty."""
+def _suits_torch(selection: Selection, target: Tensor) -> bool:
+    """Whether torch's own kernel applies. It has no mask, is NaN when empty, and saves target."""
     return (
         selection.valid is None
         and selection.weight is None
         and selection.reduction == "mean"
         and is_plain_eager()
-        and selection.like.numel() > 0
+        and target.numel() > 0
+        and not target.is_inference()
     )
 
 
@@ -81,7 +82,7 @@ def mse_loss(
     """
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction)
-    if _suits_torch(selection):
+    if _suits_torch(selection, target):
         return selection.collect(functional.mse_loss(pred, target))
     return reduce_residuals(SQUARED, selection, pred, target)
 
@@ -114,7 +115,7 @@ def huber_loss(
     check_positive("delta", delta)
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction)
-    if _suits_torch(selection):
+    if _suits_torch(selection, target):
         return selection.collect(functional.huber_loss(pred, target, delta=delta))
     return reduce_residuals(_HUBER, selection, pred, target, delta=delta)
 
@@ -152,6 +153,8 @@ def rmse_loss(
     """
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction, pooled=True)
+    if _suits_torch(selection, target):
+        return selection.pool(safe.sqrt(functional.mse_loss(pred, target)))
     squares = residual_total(SQUARED, selection, pred, target)
     return selection.pool(safe.sqrt(squares / selection.mass()))
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from setpoint.losses._arguments import Weight, matched
 from setpoint.losses._fast import fast_path
+from setpoint.losses._gates import keep_
 from setpoint.losses._modes import is_plain_eager
-from setpoint.losses._selection import Selection, keep_, select
+from setpoint.losses._selection import Selection, select
 
 # Below this many elements, a fused kernel saves less than it costs to enter.
 FUSE_FROM = 16_384

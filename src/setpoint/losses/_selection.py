@@ -6,32 +6,10 @@ from torch import Tensor
 from setpoint.losses._arguments import (
     Weight,
     broadcast,
-    check_mask,
     check_reduction,
     check_weight,
 )
-from setpoint.losses._modes import is_plain_eager
-
-
-def keep(values: Tensor, gate: Tensor | None) -> Tensor:
-    """`where(gate > 0, values, 0)`, which stops NaN and inf in both directions.
-
-    This is ReLU's backward kernel. Unlike `where` it is vectorised on a CPU, and unlike a custom
-    function it has every derivative and `torch.func` rule.
-    """
-    return values if gate is None else torch.ops.aten.threshold_backward.default(values, gate, 0)
-
-
-def keep_(values: Tensor, gate: Tensor | None) -> Tensor:
-    """`keep` in place, for the fast paths."""
-    if gate is None:
-        return values
-    return torch.ops.aten.threshold_backward.grad_input(values, gate, 0, grad_input=values)
-
-
-def times(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The product, where None stands for ones."""
-    return first if second is None else second if first is None else first * second
+from setpoint.losses._gates import gate, keep, times
 
 
 def sample_sums(values: Tensor) -> Tensor:
@@ -130,8 +108,8 @@ class Selection:
         return self.total(values) / self.mass()
 
     def centred(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Values that are 0 where invalid, less their average; and that average."""
-        average = self.average(values)
+        """`values` less their average, with 0 where invalid; and that average."""
+        average = self.average(self.keep(values))
         return self.keep(values - spread(average, values)), average
 
     def divisor(self) -> Tensor:
@@ -148,6 +126,8 @@ class Selection:
 
     def finish(self, total: Tensor) -> Tensor:
         """The result for a `total`."""
+        if self.valid is None and self.reduction == "mean":
+            return self.collect(total / max(self.like.numel(), 1))
         return self.collect(total / self.divisor())
 
     def pool(self, value: Tensor) -> Tensor:
@@ -164,15 +144,6 @@ class Selection:
         if self.reduction == "sample_mean":
             values = values.sum() / self.count().sign().sum().clamp_min(1)
         return values if self.factor == 1 else values * self.factor
-
-
-def gate(mask: Tensor, like: Tensor) -> Tensor:
-    """A caller's mask as ones and zeros, with the shape, dtype and device of `like`."""
-    check_mask(mask)
-    if is_plain_eager():
-        # Bytes convert six times as fast as booleans.
-        mask = mask.view(torch.uint8)
-    return broadcast("mask", mask.to(like), like.shape)
 
 
 def select(

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from setpoint.losses._arguments import Reduction, Weight, check_images, upcast
 from setpoint.losses._fast import fast_path
+from setpoint.losses._gates import stored, times
 from setpoint.losses._module import Loss
-from setpoint.losses._selection import Selection, sample_sums, select, spread, times
+from setpoint.losses._selection import Selection, sample_sums, select, spread
 
 _ALL, _BUT_LAST, _BUT_FIRST = slice(None), slice(None, -1), slice(1, None)
 _HORIZONTAL = (..., _BUT_LAST), (..., _BUT_FIRST)
@@ -57,16 +58,16 @@ def _directions(
         )
         gate = pairs.valid if weight is None else pairs.weight
         if guide is not None:
-            edges = (guide[second] - guide[first]).abs().sum(1, keepdim=pixels.like.ndim == 4)
+            edges = (guide[second] - guide[first]).abs_().sum(1, keepdim=pixels.like.ndim == 4)
             # exp(-mean), by way of exp2, which is several times faster on a CPU.
-            gate = times(gate, (edges * (-math.log2(math.e) / guide.shape[1])).exp2())
+            gate = times(gate, edges.mul_(-math.log2(math.e) / guide.shape[1]).exp2_())
         directions.append((first, second, gate, pairs.divisor() if divisor is None else divisor))
     return directions
 
 
 def _coarser(pixels: Selection, values: Tensor) -> tuple[Selection, Tensor]:
-    values = values[_EVERY_OTHER].contiguous()
-    valid = None if pixels.valid is None else pixels.valid[_EVERY_OTHER].contiguous()
+    values = stored(values[_EVERY_OTHER].contiguous())
+    valid = None if pixels.valid is None else stored(pixels.valid[_EVERY_OTHER].contiguous())
     weight = None if pixels.weight is None else pixels.weight[_EVERY_OTHER]
     return pixels.over(values, valid, weight), values
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from setpoint.losses._arguments import constant
 from setpoint.losses._blur import Taps, blur, convolve
 from setpoint.losses._fast import fast_path
+from setpoint.losses._gates import stored
 from setpoint.losses._selection import Selection
 
 # On a CPU, planes are taken about this many pixels at a time, so that they stay in the cache.
@@ -48,6 +49,7 @@ def erode(valid: Tensor, size: int) -> Tensor:
             length = valid.shape[dim] - step
             valid = valid.narrow(dim, 0, length) * valid.narrow(dim, step, length)
             reach += step
+        valid = stored(valid)
     return valid
 
 
@@ -65,8 +67,8 @@ def dissimilarity(pred: Tensor, target: Tensor, window: Window) -> Tensor:
     squared_means, variances = [], []
     for maps in (pred + target, pred - target):
         squared_means.append(blur(maps, window.taps).square())
-        # Rounding can take a variance below 0.
-        variances.append((blur(maps.square(), window.taps) - squared_means[-1]).relu())
+        # Rounding can take a variance below 0. Unlike a clamp, `abs` compiles without booleans.
+        variances.append((blur(maps.square(), window.taps) - squared_means[-1]).abs())
     for_means, for_variances = _stabilisers(window)
     similarity = _agreement(variances[0], variances[1], for_variances)
     if window.luminance:
@@ -116,7 +118,7 @@ def _fuse_planes(
     torch.mul(linear, linear, out=maps[2:])
     moments = convolve(maps, window.taps, 0)
     means = moments[:2].clone()
-    moments[2:].sub_(moments[:2].square_()).clamp_min_(0)
+    moments[2:].sub_(moments[:2].square_()).abs_()
 
     # From here axis 0 is (luminance, structure), and each of these is a view into `moments`.
     of_sum, of_difference = moments[0::2], moments[1::2]
