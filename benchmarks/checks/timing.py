@@ -63,7 +63,8 @@ def main():
     for name, loss in LOSSES.items():
         cells = []
         for batch in BATCHES:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            # A spawned process would start with this one's peak memory on its record.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
                 cells.append(pool.submit(measure, loss, batch).result())
         (t1, m1), (t10, m10) = cells
         times = [f"{t1:.2f} s", f"{t10:.2f} s", f"{t10 / t1:.1f}×"]

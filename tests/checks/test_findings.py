@@ -24,6 +24,7 @@ def verdicts(report):
     ("name", "severity", "source", "advice"),
     [
         ("rewrapped_item", "error", ".item()", "torch.stack"),
+        ("tensor_of_terms", "error", "torch.tensor(", "torch.stack"),
         ("through_numpy", "error", "pred.detach()", "torch operations"),
         ("rounded_dice", "error", "pred.round()", "straight_through"),
         ("entropy_plus_hard_dice", "warning", "argmax", "softmax"),

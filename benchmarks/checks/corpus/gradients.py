@@ -39,7 +39,7 @@ def python_float(pred, target):
 @faulty("no-gradient", maps)
 def tensor_of_terms(pred, target):
     terms = [F.l1_loss(pred, target), F.mse_loss(pred, target)]
-    return torch.tensor(terms).sum().requires_grad_()
+    return torch.tensor(terms, requires_grad=True).sum()
 
 
 @faulty("no-gradient", maps)

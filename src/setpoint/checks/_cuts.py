@@ -71,7 +71,8 @@ def _stops_gradient(call: Call) -> bool:
     if not call.live or call.in_function or call.name in _TESTS:
         return False
     stopped = any(not value.requires_grad for value in call.outputs)
-    return stopped or call.name in HOST_READS or call.name in _STEPS
+    # `torch.tensor(x, requires_grad=True)` starts a new graph.
+    return stopped or call.name in {*HOST_READS, *_STEPS, "tensor"}
 
 
 def _disturb(result: Any) -> Any:

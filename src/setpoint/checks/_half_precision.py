@@ -14,12 +14,13 @@ from setpoint.checks._edge_cases import constant_prediction, perfect, zero_predi
 from setpoint.checks._origin import origin
 from setpoint.checks._outcome import Inputs, Outcome, distance
 from setpoint.checks._report import GIVEN, Finding, Skipped, describe, finding
-from setpoint.checks._resize import tile
+from setpoint.checks._resize import narrow, tile
 from setpoint.checks._roles import bounds
 from setpoint.checks._trace import Call, Trace
 
 CODE = "half-precision"
 _OVERFLOWS_AT = 65_536
+_MOST_WORK = 50_000_000  # Elements written, over all calls.
 _DRIFT = 0.05
 _AUTOCAST_LOWERS = ("conv", "mm", "bmm", "addmm", "matmul", "linear", "einsum")
 _UPCAST = (
@@ -67,7 +68,12 @@ def probe_half_precision(case: Case) -> Iterator[Finding | Skipped]:
     if any(max(map(abs, bounds(t))) > torch.finfo(torch.float16).max for t in inputs.values()):
         yield Skipped(CODE, "float16", "the inputs themselves do not fit")
         settings = [setting for setting in settings if setting.dtype != torch.float16]
-    for name, probe, is_large in _probes(case, inputs):
+    large = _large(case)
+    if large[case.lead].numel() < case.working.inputs[case.lead].numel():
+        yield Skipped(
+            CODE, "the whole batch", f"it is costly, so {len(large[case.lead])} samples stood in"
+        )
+    for name, probe, is_large in _probes(case, inputs, large):
         # Rounding the inputs first keeps their own rounding error out of the comparison.
         rounded = _rounded(probe)
         reference = case.run(rounded, backward=not is_large)
@@ -120,11 +126,10 @@ def _at(call: Call | None) -> str:
     return f", starting at `{call.name}`" if call else ""
 
 
-def _probes(case: Case, inputs: Inputs) -> Iterator[tuple[str, Inputs, bool]]:
+def _probes(case: Case, inputs: Inputs, large: Inputs) -> Iterator[tuple[str, Inputs, bool]]:
     """Each probe's name and inputs, and whether it is too large to be worth a backward pass."""
     yield GIVEN, inputs, False
-    large = _large(case)
-    if large is not inputs and not (large is case.working.inputs and _agrees_at_full_size(case)):
+    if large is not inputs and not _is_fine(case, large):
         yield case.describe(large), large, True
     if (target := case.roles[0].target) is not None:
         yield "a perfect prediction", perfect(case, inputs), False
@@ -140,18 +145,21 @@ def _probes(case: Case, inputs: Inputs) -> Iterator[tuple[str, Inputs, bool]]:
     yield "a zero prediction", zero_prediction(case, inputs), False
 
 
-def _agrees_at_full_size(case: Case) -> bool:
-    """A shortcut that needs no second float32 run."""
-    outcome = _Setting(torch.float16, False).run(case, case.working.inputs, backward=False)
+def _is_fine(case: Case, large: Inputs) -> bool:
+    """A shortcut that needs no float32 run: float16 gives what the given inputs gave."""
+    outcome = _Setting(torch.float16, False).run(case, large, backward=False)
     return distance(case.working.outcome.terms, outcome.terms) < _DRIFT
 
 
 def _large(case: Case) -> Inputs:
-    """The given inputs, tiled until a sum over them can overflow, if that costs in proportion."""
+    """The given inputs, tiled until a sum can overflow, or cut to an affordable batch."""
     inputs, shape = case.working.inputs, case.working.inputs[case.lead].shape
     times = -(-_OVERFLOWS_AT // math.prod(shape))
-    if times == 1 or not shape or case.subject.model is not None:
+    if not shape or case.subject.model is not None:
         return inputs
+    if times == 1:
+        samples = max(1, shape[0] * _MOST_WORK // max(1, sum(_sizes(case.working.trace))))
+        return inputs if samples >= shape[0] else narrow(inputs, case.lead, 0, 0, samples)
     keeps_last = len(shape) - 1 in (case.roles[0].class_axis, case.roles[0].simplex)
     axis = len(shape) - 1 if len(shape) > 3 and not keeps_last else 0
     doubled = case.sample(tile(case.small.inputs, case.lead, axis, 2), backward=False)

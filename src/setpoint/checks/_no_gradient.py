@@ -43,9 +43,9 @@ def probe_no_gradient(case: Case) -> Iterator[Finding]:
         )
     elif not outcome.connected:
         yield _disconnected(case)
-    elif outcome.healthy and not _has_slope(case.working.inputs, outcome):
+    elif case.finite() and not _has_slope(case.working.inputs, outcome):
         yield _flat(case)
-    elif outcome.healthy:
+    else:
         yield from _detached_terms(case)
         yield from _dead_below_zero(case)
         yield from _flat_terms(case)

@@ -47,7 +47,9 @@ class Snapshot:
             name, item = queue.popleft()
             if id(item) not in seen:
                 seen[id(item)] = item
-                queue.extend(self._save(name, item))
+                # Proxies and the like may refuse to be inspected, which is no reason to stop.
+                with contextlib.suppress(Exception):
+                    queue.extend(self._save(name, item))
 
     def rewind_generators(self) -> None:
         """Put back the random generators that the loss owns."""
@@ -78,11 +80,12 @@ class Snapshot:
         """Remember `item` itself, and yield what it holds."""
         if isinstance(item, Tensor):
             self._save_tensor(name, item)
+            yield f"{name}.grad", item.grad if item.is_leaf else None
         elif isinstance(item, torch.Generator):
             self._generators.append(functools.partial(item.set_state, item.get_state()))
         elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
             self._generators.append(functools.partial(item.setstate, item.getstate()))
-        elif type(item).__module__.startswith("numpy"):
+        elif _package_of(type(item)) == "numpy":
             self._save_numpy(name, item)
         elif isinstance(item, dict | list | set | deque | tuple):
             if not isinstance(item, tuple):
@@ -121,7 +124,7 @@ class Snapshot:
             return False
         if isinstance(item, LazyModuleMixin) and item.has_uninitialized_params():  # type: ignore[misc]
             return False  # Its first call cannot be undone, and half undoing it would break it.
-        package, kind = type(item).__module__.partition(".")[0], _author_of(type(item))
+        package, kind = _package_of(type(item)), _author_of(type(item))
         if isinstance(item, nn.Module | SimpleNamespace) or id(item) in self._roots:
             self._packages.update([package] * (kind == PACKAGE))
             return True
@@ -134,8 +137,7 @@ class Snapshot:
         elif hasattr(item, "set_state"):
             self._generators.append(functools.partial(item.set_state, item.get_state()))
         elif getattr(item, "ndim", 0) and item.flags.writeable and item.dtype.kind in "fib":
-            with contextlib.suppress(TypeError, ValueError):  # No such layout in torch.
-                self._save_tensor(name, torch.from_numpy(item))
+            self._save_tensor(name, torch.from_numpy(item))
 
     def _save_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         code = function.__code__
@@ -180,8 +182,12 @@ class Snapshot:
             self._large.append((tensor, tensor._version, undo))
 
 
+def _package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
 def _author_of(kind: type) -> int:
-    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+    if _package_of(kind) in sys.stdlib_module_names:
         return MACHINERY
     return author(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
 
