@@ -2,6 +2,7 @@
 
 from setpoint import depth, losses
 from setpoint._messages import SetpointWarning
+from setpoint.checks import CheckReport, Finding, Skipped, check
 from setpoint.objective import (
     DWA,
     FAMO,
@@ -30,7 +31,9 @@ __all__ = [
     "FAMO",
     "AtLeast",
     "AtMost",
+    "CheckReport",
     "ConstantTarget",
+    "Finding",
     "FixedLossWeighter",
     "GradNorm",
     "Hold",
@@ -44,12 +47,14 @@ __all__ = [
     "Report",
     "SetpointWarning",
     "Share",
+    "Skipped",
     "SoftAdapt",
     "Target",
     "Term",
     "TermReport",
     "Uncertainty",
     "Weight",
+    "check",
     "depth",
     "losses",
 ]
