@@ -60,7 +60,8 @@ def test_changing_sizes_and_options_compile():
     def loss(pred, target, value):
         structure = losses.ssim_loss(pred, target, data_range=value, sigma=value, window_size=3)
         trimmed = depth.scale_shift_invariant_loss(pred, target, trim=value, weight=value)
-        return structure + trimmed + losses.huber_loss(pred, target, delta=value, mask=target > 0.5)
+        masked = losses.quantile_loss(pred, target, quantile=value, mask=target > 0.5)
+        return structure + trimmed + masked + losses.huber_loss(pred, target, delta=value)
 
     compiled = torch.compile(loss, fullgraph=True, backend="eager")
     for size, value in ((8, 0.2), (11, 0.4), (13, 0.7)):

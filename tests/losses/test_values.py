@@ -134,6 +134,12 @@ def test_log_cosh_is_precise_at_both_ends():
     assert_close(2 * gradient, errors.tanh(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("loss", [losses.log_cosh_loss, losses.huber_loss, losses.charbonnier_loss])
+def test_smooth_losses_have_unit_curvature_at_zero(loss):
+    zero = torch.zeros(1)
+    assert torch.func.hessian(loss)(zero, zero).item() == pytest.approx(1)
+
+
 def test_total_variation_is_kornias():
     image = torch.rand(2, 3, 7, 9)
     for reduction, over_planes in (("mean", torch.mean), ("sum", torch.sum)):

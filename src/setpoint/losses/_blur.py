@@ -24,7 +24,13 @@ def window_taps(size: int, sigma: float | None) -> Taps:
 
 def blur(maps: Tensor, taps: Taps) -> Tensor:
     """The weighted mean of each window that fits inside `maps`. It is differentiable."""
-    return shifted_sums(maps, taps, 0) if is_transformed() else _Blur.apply(maps, taps, 0)
+    if is_transformed():
+        return shifted_sums(maps, taps, 0)
+    blurred = _Blur.apply(maps, taps, 0)
+    if torch.compiler.is_compiling():
+        # The compiler takes sums to be free, and would blur again in backward. It saves a `cat`.
+        return torch.cat([blurred, _zeros(blurred, -2, 1)], -2)[..., :-1, :]
+    return blurred
 
 
 def convolve(maps: Tensor, taps: Taps, padding: int) -> Tensor:
@@ -41,15 +47,23 @@ def convolve(maps: Tensor, taps: Taps, padding: int) -> Tensor:
 
 def shifted_sums(maps: Tensor, taps: Taps, padding: int) -> Tensor:
     """Works everywhere, and compiles to one tight loop for each axis."""
-    if padding:
-        maps = functional.pad(maps, (padding,) * 4)
+    middle = len(taps) // 2
     for dim in (-2, -1):
-        length = maps.shape[dim] - len(taps) + 1
-        total = maps.narrow(dim, 0, length) * taps[0]
-        for shift in range(1, len(taps)):
-            total.add_(maps.narrow(dim, shift, length), alpha=taps[shift])
-        maps = total
+        if padding:
+            # Compiled, `pad` would test the bounds at every tap.
+            border = _zeros(maps, dim, padding)
+            maps = torch.cat([border, maps, border], dim)
+        shifts = [maps.narrow(dim, i, maps.shape[dim] - 2 * middle) for i in range(len(taps))]
+        maps = shifts[middle] * taps[middle]
+        for i in range(middle):
+            maps.add_(shifts[i] + shifts[-1 - i], alpha=taps[i])
     return maps
+
+
+def _zeros(like: Tensor, dim: int, length: int) -> Tensor:
+    shape = list(like.shape)
+    shape[dim] = length
+    return like.new_zeros(shape)
 
 
 def by_columns(planes: Tensor, taps: Tensor, padding: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from setpoint.losses import safe
 from setpoint.losses._arguments import Reduction, Weight, check_fraction, check_positive, matched
-from setpoint.losses._modes import is_plain_eager
+from setpoint.losses._modes import is_transformed
 from setpoint.losses._module import Loss
 from setpoint.losses._residuals import Formula, reduce_residuals, residual_loss, residual_total
 from setpoint.losses._selection import Selection, select
@@ -32,12 +32,16 @@ def _huber_fused(residuals: Tensor, delta: float) -> tuple[Tensor, Tensor]:
 
 
 def _pinball(residuals: Tensor, quantile: float) -> Tensor:
-    return (1 - quantile) * residuals.relu() + quantile * (-residuals).relu()
+    return residuals * _pinball_slope(residuals, quantile)
 
 
 def _pinball_fused(residuals: Tensor, quantile: float) -> tuple[Tensor, Tensor]:
-    slope = residuals.sign().clamp_(-quantile, 1 - quantile)
+    slope = _pinball_slope(residuals, quantile)
     return residuals.mul_(slope), slope
+
+
+def _pinball_slope(residuals: Tensor, quantile: float) -> Tensor:
+    return residuals.detach().sign().clamp(-quantile, 1 - quantile)
 
 
 SQUARED = Formula(torch.square, _squared_fused)
@@ -52,9 +56,9 @@ def _suits_torch(selection: Selection, target: Tensor) -> bool:
         selection.valid is None
         and selection.weight is None
         and selection.reduction == "mean"
-        and is_plain_eager()
+        and not is_transformed()
         and target.numel() > 0
-        and not target.is_inference()
+        and (torch.compiler.is_compiling() or not target.is_inference())
     )
 
 

@@ -29,8 +29,11 @@ def _charbonnier_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]
 
 
 def _log_cosh(residuals: Tensor) -> Tensor:
-    inner = functional.hardtanh(residuals, -_STRAIGHT_FROM, _STRAIGHT_FROM)
-    return (2 * (inner / 2).sinh().square()).log1p() + (residuals - inner).abs()
+    # Unlike `abs`, this keeps the curvature at 0.
+    sizes = residuals * torch.ones_like(residuals).copysign(residuals.detach())
+    inner = functional.hardtanh(sizes, -_STRAIGHT_FROM, _STRAIGHT_FROM)
+    e = inner.expm1()
+    return (e * e / (2 * e + 2)).log1p() + (sizes - inner)
 
 
 def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:

@@ -64,11 +64,14 @@ def whole_windows(pixels: Selection, size: int) -> Selection:
 
 def dissimilarity(pred: Tensor, target: Tensor, window: Window) -> Tensor:
     """`1 - SSIM` for each window that fits inside the images."""
-    squared_means, variances = [], []
-    for maps in (pred + target, pred - target):
-        squared_means.append(blur(maps, window.taps).square())
-        # Rounding can take a variance below 0. Unlike a clamp, `abs` compiles without booleans.
-        variances.append((blur(maps.square(), window.taps) - squared_means[-1]).abs())
+    # Blurring the images themselves spares backward a blur when the target has no gradient.
+    ours, theirs = blur(pred, window.taps), blur(target, window.taps)
+    squared_means = (ours + theirs).square(), (ours - theirs).square()
+    # Rounding can take a variance below 0. Unlike a clamp, `abs` compiles without booleans.
+    variances = [
+        (blur(maps.square(), window.taps) - squared_mean).abs()
+        for maps, squared_mean in zip((pred + target, pred - target), squared_means, strict=True)
+    ]
     for_means, for_variances = _stabilisers(window)
     similarity = _agreement(variances[0], variances[1], for_variances)
     if window.luminance:
