@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import setpoint as sp
 from tests.stacks.problem import (
@@ -37,6 +38,12 @@ def test_inductor_trains_like_eager_and_compiles_once():
     fast, counter = compiled(model, "inductor")
     assert_same(train(model, model.objective, make_batches(), fast), reference())
     assert compilations(counter) == 1
+
+
+def test_activation_checkpointing_around_the_model_inside_the_graph():
+    model, objective = make_model(), make_objective()
+    fast, _ = compiled(lambda x: objective(checkpoint(measure, model, x, use_reentrant=False)))
+    assert_same(train(model, objective, make_batches(), fast), reference())
 
 
 def test_the_objective_compiled_directly_survives_loading():

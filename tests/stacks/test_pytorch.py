@@ -35,7 +35,10 @@ def test_four_uneven_micro_batches_equal_one_batch():
     assert_same(outcome(model, objective), reference())
 
 
-def test_pooling_factors_give_each_term_its_own_mask():
+def test_pooling_factors_give_each_term_its_own_mask(request):
+    torch.set_default_dtype(torch.float64)  # of the factors
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+
     def run(parts):
         model, objective = make_model(), make_objective()
         optimizer = torch.optim.SGD(model.parameters(), lr=LR)
@@ -51,7 +54,7 @@ def test_pooling_factors_give_each_term_its_own_mask():
             objective.step()
         return outcome(model, objective)
 
-    assert_same(run(4), run(1), 1e-3)  # the factors are float32
+    assert_same(run(4), run(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

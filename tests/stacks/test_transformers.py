@@ -83,10 +83,10 @@ def test_four_micro_batches_equal_one_batch_whatever_evaluation_sees(route, tmp_
 
 
 def test_a_short_and_uneven_last_window_equals_its_joined_batch(tmp_path):
-    rows = make_batches(4).flatten(0, 1)[:-9]  # the last window is of 4 and 3 rows
-    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
+    rows = make_batches(4).flatten(0, 1)[:62]  # the last window is of 6 and 2 rows
+    options = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 3}
     trainer = make_trainer(tmp_path, batches=rows, num_train_epochs=3, **options)
-    assert_same(run(trainer), reference(3 * rows.split(16)), 1e-5)  # counts are float32
+    assert_same(run(trainer), reference(3 * rows.split(18)))
 
 
 @routes
@@ -119,6 +119,33 @@ def test_each_new_model_gets_a_fresh_objective(tmp_path):
     trainer.model_init = lambda: Regressor()
     run(trainer)
     assert_same(run(trainer), reference())
+
+
+def test_a_subclass_may_call_the_objective_in_compute_loss(tmp_path):
+    class Own(ObjectiveTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return self.loss_objective(terms_of(model(**inputs)["pred"], inputs["labels"]))
+
+    args = arguments(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=4)
+    data = dataset(make_batches())
+    trainer = Own(Regressor(), args, train_dataset=data, objective=make_objective())
+    assert_same(run(trainer), reference())
+
+
+def test_batches_without_labels_are_weighted_by_their_size(tmp_path):
+    def compute_terms(outputs, inputs):
+        return terms_of(outputs["pred"], inputs["y"])
+
+    rows = make_batches().flatten(0, 1)[:16]
+    options = {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 2}
+    trainer = ObjectiveTrainer(
+        Regressor(),
+        arguments(tmp_path, num_train_epochs=STEPS, remove_unused_columns=False, **options),
+        train_dataset=[{"x": row[:4], "y": row[4:]} for row in rows],
+        objective=make_objective(),
+        compute_terms=compute_terms,
+    )
+    assert_same(run(trainer), reference(STEPS * [rows]))
 
 
 def test_metrics_reach_the_logger_and_the_history(tmp_path, monkeypatch):
