@@ -89,6 +89,7 @@ def draw(images, runs):
     axes["loss"].axhline(D_LOSS, color="k", linestyle="--", label="target")
     axes["loss"].set(title="discriminator's loss", xlabel="% of the run")
     axes["weight"].set(title="its weight", xlabel="% of the run")
+    axes["weight"].set_yscale("log", nonpositive="mask")
     axes["loss"].legend(frameon=False)
     return figure
 
