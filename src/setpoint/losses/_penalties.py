@@ -81,15 +81,35 @@ def _widened(tensor: Tensor) -> Tensor:
     return cast(tensor, torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is not a subclass, such as the shard of a distributed tensor."""
+    return type(tensor) is nn.Parameter or type(tensor) is Tensor
+
+
 def _are_alike(tensors: Sequence[Tensor]) -> bool:
-    kinds = {(x.device, x.dtype, type(x) in (Tensor, nn.Parameter)) for x in tensors}
+    kinds = {(x.device, x.dtype, _is_ordinary(x)) for x in tensors}
     return kinds == {(tensors[0].device, tensors[0].dtype, True)}
 
 
+def _to_join(kind: _Kind, tensors: Sequence[Tensor]) -> list[bool]:
+    flags = [kind != "norm" and 0 < x.numel() <= _JOIN_UP_TO for x in tensors]
+    # Joining a single tensor would give a view of it, which must not be overwritten.
+    return flags if sum(flags) > 1 else [False] * len(flags)
+
+
 def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
-    sums = [(x.abs() if kind == "absolute" else x.square()).sum() for x in tensors]
-    stacked = torch.stack([total.to(sums[0].device) for total in sums])
-    return (safe.sqrt(stacked) if kind == "norm" else stacked).sum()
+    device, small, pieces = tensors[0].device, [], []
+    for tensor, flag in zip(tensors, _to_join(kind, tensors), strict=True):
+        if flag and _is_ordinary(tensor):
+            small.append(tensor.reshape(-1).to(device))
+        else:
+            pieces.append(tensor)
+    if small:
+        pieces.append(torch.cat(small))
+    sums = torch.stack(
+        [(x.abs() if kind == "absolute" else x.square()).sum().to(device) for x in pieces]
+    )
+    return (safe.sqrt(sums) if kind == "norm" else sums).sum()
 
 
 class _FusedPenalty(torch.autograd.Function):
@@ -97,9 +117,7 @@ class _FusedPenalty(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kind: _Kind, *tensors: Tensor) -> Tensor:
-        joined = [kind != "norm" and 0 < x.numel() <= _JOIN_UP_TO for x in tensors]
-        # Joining a single tensor would give a view of it, which must not be overwritten.
-        ctx.kind, ctx.joined = kind, joined if sum(joined) > 1 else [False] * len(joined)
+        ctx.kind, ctx.joined = kind, _to_join(kind, tensors)
         sums = [_sum(kind, x) for x, flag in zip(tensors, ctx.joined, strict=True) if not flag]
         if any(ctx.joined):
             flat = _flatten_dense_tensors(list(compress(tensors, ctx.joined)))
