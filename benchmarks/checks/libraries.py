@@ -59,91 +59,119 @@ def field():
     return (torch.randn(2, 2, 12, 12),)
 
 
-def _entry(loss, inputs, *args, **options):
-    """An `Example` whose module is built with these arguments."""
+def _entry(name, inputs, *args, **options):
+    """A loss, its inputs, and the arguments that its module is built with."""
+    return name, inputs, args, options
+
+
+def _example(library, name, inputs, args, options):
+    loss = getattr(library, name)
     built = (lambda: loss(*args, **options)) if isinstance(loss, type) else lambda: loss
-    return Example(built, inputs, None, loss.__name__, is_factory=True)
+    return Example(built, inputs, None, name, is_factory=True)
 
 
 KORNIA = [
-    _entry(kornia.BinaryFocalLossWithLogits, binary_logits, 0.25, reduction="mean"),
-    _entry(kornia.CauchyLoss, images, "mean"),
-    _entry(kornia.CharbonnierLoss, images, "mean"),
-    _entry(kornia.DiceLoss, segmentation),
-    _entry(kornia.FocalLoss, segmentation, 0.5, reduction="mean"),
-    _entry(kornia.GemanMcclureLoss, images, "mean"),
-    _entry(kornia.HausdorffDTLoss, lambda: classes(12, 12)),
-    _entry(kornia.HausdorffERLoss, lambda: classes(12, 12)),
-    _entry(kornia.HausdorffERLoss3D, lambda: classes(6, 6, 6)),
-    _entry(kornia.InverseDepthSmoothnessLoss, lambda: (torch.rand(2, 1, 24, 24), images()[0])),
-    _entry(kornia.LovaszHingeLoss, hinge),
-    _entry(kornia.LovaszSoftmaxLoss, segmentation),
-    _entry(kornia.MS_SSIMLoss, images),
-    _entry(kornia.PSNRLoss, images, 1.0),
-    _entry(kornia.SSIM3DLoss, volumes, 5),
-    _entry(kornia.SSIMLoss, images, 11),
-    _entry(kornia.TotalVariation, lambda: images()[:1]),
-    _entry(kornia.TverskyLoss, segmentation, 0.5, 0.5),
-    _entry(kornia.WelschLoss, images, "mean"),
-    _entry(kornia.js_div_loss_2d, heatmaps),
-    _entry(kornia.kl_div_loss_2d, heatmaps),
-    _entry(kornia.mutual_information_loss, signals(2, 100)),
-    _entry(kornia.mutual_information_loss_2d, signals(2, 10, 10)),
-    _entry(kornia.mutual_information_loss_3d, signals(2, 5, 5, 5)),
-    _entry(kornia.normalized_mutual_information_loss, signals(2, 100)),
-    _entry(kornia.normalized_mutual_information_loss_2d, signals(2, 10, 10)),
-    _entry(kornia.normalized_mutual_information_loss_3d, signals(2, 5, 5, 5)),
+    _entry("BinaryFocalLossWithLogits", binary_logits, 0.25, reduction="mean"),
+    _entry("CauchyLoss", images, "mean"),
+    _entry("CharbonnierLoss", images, "mean"),
+    _entry("DiceLoss", segmentation),
+    _entry("FocalLoss", segmentation, 0.5, reduction="mean"),
+    _entry("GemanMcclureLoss", images, "mean"),
+    _entry("HausdorffDTLoss", lambda: classes(12, 12)),
+    _entry("HausdorffERLoss", lambda: classes(12, 12)),
+    _entry("HausdorffERLoss3D", lambda: classes(6, 6, 6)),
+    _entry("InverseDepthSmoothnessLoss", lambda: (torch.rand(2, 1, 24, 24), images()[0])),
+    _entry("LovaszHingeLoss", hinge),
+    _entry("LovaszSoftmaxLoss", segmentation),
+    _entry("MS_SSIMLoss", images),
+    _entry("PSNRLoss", images, 1.0),
+    _entry("SSIM3DLoss", volumes, 5),
+    _entry("SSIMLoss", images, 11),
+    _entry("TotalVariation", lambda: images()[:1]),
+    _entry("TverskyLoss", segmentation, 0.5, 0.5),
+    _entry("WelschLoss", images, "mean"),
+    _entry("js_div_loss_2d", heatmaps),
+    _entry("kl_div_loss_2d", heatmaps),
+    _entry("mutual_information_loss", signals(2, 100)),
+    _entry("mutual_information_loss_2d", signals(2, 10, 10)),
+    _entry("mutual_information_loss_3d", signals(2, 5, 5, 5)),
+    _entry("normalized_mutual_information_loss", signals(2, 100)),
+    _entry("normalized_mutual_information_loss_2d", signals(2, 10, 10)),
+    _entry("normalized_mutual_information_loss_3d", signals(2, 5, 5, 5)),
 ]
 
 MONAI = [
-    _entry(monai.AUCMLoss, lambda: (torch.rand(16, 1), (torch.rand(16, 1) < 0.5).float())),
-    _entry(monai.AsymmetricUnifiedFocalLoss, two_classes),
-    _entry(monai.BarlowTwinsLoss, embeddings),
-    _entry(monai.BendingEnergyLoss, field),
-    _entry(monai.BoundaryLoss, one_hot_probabilities),
-    _entry(monai.BoxGIoULoss, boxes),
-    _entry(monai.ContrastiveLoss, embeddings),
+    _entry("AUCMLoss", lambda: (torch.rand(16, 1), (torch.rand(16, 1) < 0.5).float())),
+    _entry("AsymmetricUnifiedFocalLoss", two_classes),
+    _entry("BarlowTwinsLoss", embeddings),
+    _entry("BendingEnergyLoss", field),
+    _entry("BoundaryLoss", one_hot_probabilities),
+    _entry("BoxGIoULoss", boxes),
+    _entry("ContrastiveLoss", embeddings),
     _entry(
-        monai.DeepSupervisionLoss,
+        "DeepSupervisionLoss",
         lambda: ([one_hot()[0], torch.randn(2, 4, 6, 6)], one_hot()[1]),
         monai.DiceLoss(softmax=True),
     ),
-    _entry(monai.DiceCELoss, one_hot, softmax=True),
-    _entry(monai.DiceFocalLoss, one_hot, softmax=True),
-    _entry(monai.DiceLoss, one_hot_probabilities),
-    _entry(monai.DiffusionLoss, field),
-    _entry(monai.FocalLoss, one_hot),
-    _entry(monai.GeneralizedDiceFocalLoss, one_hot, softmax=True),
-    _entry(monai.GeneralizedDiceLoss, one_hot_probabilities),
-    _entry(monai.GeneralizedWassersteinDiceLoss, segmentation, 1 - torch.eye(4)),
-    _entry(monai.GlobalMutualInformationLoss, signals(2, 1, 12, 12)),
-    _entry(monai.HardL1ACELoss, one_hot_probabilities),
-    _entry(monai.HausdorffDTLoss, one_hot_probabilities),
-    _entry(monai.JukeboxLoss, images, 2),
-    _entry(monai.LocalNormalizedCrossCorrelationLoss, volumes),
-    _entry(monai.LogHausdorffDTLoss, one_hot_probabilities),
-    _entry(monai.MCCLoss, one_hot_probabilities),
-    _entry(monai.MaskedDiceLoss, masked_one_hot),
-    _entry(monai.MaskedLoss, masked_one_hot, monai.DiceLoss()),
-    _entry(monai.MultiScaleLoss, images, torch.nn.MSELoss(), [0, 1]),
-    _entry(monai.NACLLoss, segmentation, 4, 2),
-    _entry(monai.PatchAdversarialLoss, lambda: (torch.randn(2, 1, 8, 8), True, False)),
-    _entry(monai.SSIMLoss, images, 2),
-    _entry(monai.SURELoss, lambda: (torch.tanh, torch.randn(2, 1, 8, 8), torch.randn(2, 1, 8, 8))),
-    _entry(monai.SoftDiceclDiceLoss, one_hot_probabilities),
-    _entry(monai.SoftL1ACELoss, one_hot_probabilities),
-    _entry(monai.SoftclDiceLoss, one_hot_probabilities),
-    _entry(monai.TverskyLoss, one_hot_probabilities),
+    _entry("DiceCELoss", one_hot, softmax=True),
+    _entry("DiceFocalLoss", one_hot, softmax=True),
+    _entry("DiceLoss", one_hot_probabilities),
+    _entry("DiffusionLoss", field),
+    _entry("FocalLoss", one_hot),
+    _entry("GeneralizedDiceFocalLoss", one_hot, softmax=True),
+    _entry("GeneralizedDiceLoss", one_hot_probabilities),
+    _entry("GeneralizedWassersteinDiceLoss", segmentation, 1 - torch.eye(4)),
+    _entry("GlobalMutualInformationLoss", signals(2, 1, 12, 12)),
+    _entry("HardL1ACELoss", one_hot_probabilities),
+    _entry("HausdorffDTLoss", one_hot_probabilities),
+    _entry("JukeboxLoss", images, 2),
+    _entry("LocalNormalizedCrossCorrelationLoss", volumes),
+    _entry("LogHausdorffDTLoss", one_hot_probabilities),
+    _entry("MCCLoss", one_hot_probabilities),
+    _entry("MaskedDiceLoss", masked_one_hot),
+    _entry("MaskedLoss", masked_one_hot, monai.DiceLoss()),
+    _entry("MultiScaleLoss", images, torch.nn.MSELoss(), [0, 1]),
+    _entry("NACLLoss", segmentation, 4, 2),
+    _entry("PatchAdversarialLoss", lambda: (torch.randn(2, 1, 8, 8), True, False)),
+    _entry("SSIMLoss", images, 2),
+    _entry("SURELoss", lambda: (torch.tanh, torch.randn(2, 1, 8, 8), torch.randn(2, 1, 8, 8))),
+    _entry("SoftDiceclDiceLoss", one_hot_probabilities),
+    _entry("SoftL1ACELoss", one_hot_probabilities),
+    _entry("SoftclDiceLoss", one_hot_probabilities),
+    _entry("TverskyLoss", one_hot_probabilities),
 ]
 
 
-def psnr_of_equal_images():
+def psnr_is_infinite():
+    """`psnr_loss(x, x, 1.0)` is `-inf`"""
     image = torch.rand(1, 3, 4, 4)
-    return kornia.psnr_loss(image, image, 1.0)
+    return kornia.psnr_loss(image, image, 1.0) == -torch.inf
 
 
-# Each gives a value that is not finite. The survey fails on an error that is not listed here.
+def wasserstein_mixes_samples():
+    """Two copies of a sample give another loss than one"""
+    loss = monai.GeneralizedWassersteinDiceLoss(1 - torch.eye(4))
+    once = [tensor[:1] for tensor in segmentation()]
+    return not torch.isclose(loss(*once), loss(*(torch.cat([t, t]) for t in once)), rtol=0.05)
+
+
+def sure_fails_with_defaults():
+    """`SURELoss()(torch.tanh, x)` raises a `TypeError`"""
+    try:
+        monai.SURELoss()(torch.tanh, torch.randn(2, 1, 8, 8))
+    except TypeError:
+        return True
+    return False
+
+
+# Each says whether its docstring holds. The survey fails on an error that is not listed here.
 REPRODUCTIONS = {
-    ("kornia", "PSNRLoss", "nonfinite"): ("`psnr_loss(x, x, 1.0)`", psnr_of_equal_images),
+    ("kornia", "PSNRLoss", "nonfinite"): psnr_is_infinite,
+    ("monai", "GeneralizedWassersteinDiceLoss", "broadcast"): wasserstein_mixes_samples,
+    ("monai", "SURELoss", "no-gradient"): sure_fails_with_defaults,
 }
-LIBRARIES = {"kornia": KORNIA, "monai": MONAI}
+# The releases that install on Python 3.10 lack the newest losses.
+LIBRARIES = {
+    name: [_example(library, *entry) for entry in entries if hasattr(library, entry[0])]
+    for name, library, entries in (("kornia", kornia, KORNIA), ("monai", monai, MONAI))
+}

@@ -17,9 +17,9 @@ def main():
         totals.append([release, len(reports), sum(not r.ok for r in reports.values()), summary])
         for name, report in reports.items():
             for error in report.errors:
-                call, reproduce = REPRODUCTIONS[library, name, error.code]
+                reproduce = REPRODUCTIONS[library, name, error.code]
                 shown_by = error.input.partition(";")[0]
-                outcome = f"{call} is `{reproduce().item()}`"
+                outcome = reproduce.__doc__ if reproduce() else "Not reproduced"
                 errors.append([release, f"`{name}`", f"`{error.code}` at {shown_by}", outcome])
     write(
         "survey",

@@ -35,6 +35,18 @@ def leaky(pred, target, mask=None):
 
 def ranged(pred, target, *, data_range):
     return (pred - target).abs().mean() / data_range
+
+
+def scaled(pred, target, scale: float):
+    return scale * (pred - target).abs().mean()
+
+
+def padded(pred, target, padding_mask):
+    return torch.where(padding_mask, 0, pred - target).abs().mean()
+
+
+def tokens(scores, labels):
+    return torch.nn.functional.cross_entropy(scores.transpose(1, 2), labels)
 """
 
 
@@ -68,6 +80,9 @@ def status(arguments):
         ("my_losses.py:leaky --shape 4,8 --input mask=4,8:bool", 1, "[mask-leak]"),
         ("my_losses.py:Scaled --shape 8,1 --shape 8", 1, "[broadcast]"),
         ("my_losses.py:ranged --shape 4,8 --keyword data_range=255", 0, "ok"),
+        ("my_losses.py:padded --shape 4,8", 0, "padded: ok"),
+        ("my_losses.py:tokens --input 2,12,5:normal --input 2,12:int64", 0, "tokens: ok"),
+        ("torch.nn.functional:cosine_similarity --shape 8,5", 0, "ok"),
         ("torch.nn:CrossEntropyLoss --input 8,5:normal --input 8:int64", 0, "ok"),
         ("torch.nn.functional:binary_cross_entropy --shape 8,5 --input 8,5:binary", 0, "ok"),
     ],
@@ -91,6 +106,8 @@ def test_verdict(arguments, expected, text, capsys):
         ("my_losses.py:rmse --shape 4 --ignore typo", "invalid choice"),
         ("my_losses.py:rmse --input 4", "missing a required argument: 'target'"),
         ("my_losses.py:ranged --shape 4", "--keyword"),
+        ("my_losses.py:scaled --shape 4", "'scale'"),
+        ("my_losses.py:rmse --shape 4:qint8", "cannot make"),
         ("my_losses.py:Scaled --shape 4 --init size=3", "--init"),
     ],
 )

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.checks.corpus import FAULTY, SOUND
+from setpoint import losses
 from setpoint.checks import check
 
 EXAMPLES = {example.name: example for example in [*FAULTY, *SOUND]}
@@ -17,7 +18,13 @@ def report_on(name):
 
 
 def verdicts(report):
-    return [(finding.severity, finding.code) for finding in report.errors + report.warnings]
+    """Accepting a near miss is a cause of its own, which most short losses share."""
+    found = report.errors + report.warnings
+    return [(f.severity, f.code) for f in found if not f.message.startswith("A near miss")]
+
+
+def severities(report, code):
+    return [finding.severity for finding in report.findings if finding.code == code]
 
 
 @pytest.mark.parametrize(
@@ -29,8 +36,8 @@ def verdicts(report):
         ("rounded_dice", "error", "pred.round()", "straight_through"),
         ("entropy_plus_hard_dice", "warning", "argmax", "softmax"),
         ("item_term", "error", ".item()", "tensor"),
-        ("FrozenFeatures", "error", "self.features(sr)", "tensor"),
-        ("backward_without_incoming", "error", "staticmethod", "grad_output"),
+        ("FrozenFeatures", "error", "self.features(sr)", "requires_grad_(False)"),
+        ("backward_without_incoming", "error", "def backward", "grad_output"),
         ("rmse", "error", ".sqrt()", "safe.sqrt"),
         ("reciprocal_prediction", "warning", "1 / pred", "safe.divide"),
         ("log_of_softmax", "warning", ".log()", "log_softmax"),
@@ -44,13 +51,19 @@ def verdicts(report):
         ("branches_on_value", "warning", "if loss > 1", "torch.where"),
         ("loop_over_rows", "warning", "pred[:, :, row]", "dim="),
         ("subtracts_in_place", "error", "pred -= target", "out-of-place"),
+        ("focal_weight_of_another_shape", "error", "* picked", "squeeze"),
+        ("counts_in_half", "warning", "mask.to(", ".float()"),
+        ("fills_with_a_billion", "warning", "-1e9", "torch.finfo"),
+        ("mean_of_unequal_chunks", "warning", "/ 2", "count"),
+        ("penalises_padded_logits", "error", "logsumexp", "every term"),
+        ("pops_the_main_output", "warning", "def pops", "`pop`"),
         ("berhu", "warning", ".detach()", "threshold"),
     ],
 )
 def test_one_cause_gives_one_finding_at_its_line(name, severity, source, advice):
-    report = report_on(name)
-    assert verdicts(report) == [(severity, EXAMPLES[name].code or "wrong-gradient")], report
-    finding = report.findings[0]
+    report, code = report_on(name), EXAMPLES[name].code or "wrong-gradient"
+    assert verdicts(report) == [(severity, code)], report
+    finding = next(finding for finding in report.findings if finding.code == code)
     assert source in linecache.getline(finding.file, finding.line)
     assert advice in finding.fix
 
@@ -69,6 +82,8 @@ def test_one_cause_gives_one_finding_at_its_line(name, severity, source, advice)
         "chamfer",
         "pairwise_ranking",
         "Sobel",
+        "Steered",
+        "left_padded",
     ],
 )
 def test_common_idiom_gets_no_warning(name):
@@ -106,11 +121,71 @@ def test_overflow_on_given_half_inputs_is_an_error():
     assert verdicts(report) == [("error", "half-precision")], report
 
 
-def test_coupling_and_near_miss_are_notes():
-    report = check(lambda p, t: (p - t).abs().max(), torch.randn(8, 1), torch.randn(8, 1))
-    notes = [finding.code for finding in report.findings if finding.severity == "note"]
-    assert notes == ["broadcast", "batch-dependence"]
-    assert not verdicts(report)
+@pytest.mark.parametrize("shape", [(8,), (8, 1), (1, 1), (6, 6, 1), (2, 1, 5, 5)])
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (lambda p, t: (p - t).abs().mean(), ["warning"]),
+        (F.l1_loss, ["note"]),
+        (losses.l1_loss, []),
+    ],
+    ids=["silent", "announced", "refused"],
+)
+def test_near_miss_is_a_warning_if_it_is_silent(loss, expected, shape):
+    report = check(loss, torch.randn(shape), torch.randn(shape))
+    assert severities(report, "broadcast") == expected, report
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, t: (p - t).abs().max(),
+        lambda p, t: (p - t).abs().flatten().topk(4).values.mean(),
+        lambda p, t: losses.rmse_loss(p, t),
+        lambda p, t: F.l1_loss(p, t) / t.std(),
+        lambda p, t: (p @ t.T).logsumexp(1).mean(),
+    ],
+)
+def test_samples_that_interact_are_a_note(loss):
+    report = check(loss, torch.randn(8, 5), torch.randn(8, 5))
+    assert severities(report, "batch-dependence") == ["note"], report
+    assert "interact" in report.findings[-1].message
+
+
+@pytest.mark.parametrize("size", [16, 128], ids=["whole", "cropped"])
+@pytest.mark.parametrize(
+    ("sparse", "reduction", "expected"),
+    [
+        ([], "mean", ["note"]),
+        ([0], "mean", ["warning"]),
+        ([0, 2], "mean", ["warning"]),
+        ([0], "sample_mean", []),
+    ],
+)
+def test_mean_of_means_is_a_warning_if_the_masks_are_uneven(size, sparse, reduction, expected):
+    pred, target = torch.randn(2, 4, 1, size, size)
+    mask = torch.ones_like(pred, dtype=torch.bool)
+    mask[sparse, :, : size // 2] = False
+    report = check(losses.l1_loss, pred, target, mask=mask, reduction=reduction)
+    assert severities(report, "batch-dependence") == expected, report
+
+
+def test_mean_of_means_gives_both_values():
+    errors, mask = torch.tensor([[4.0, 0, 0], [0, 0, 0]]), torch.tensor([[1, 0, 0], [1, 1, 1]]) > 0
+    report = check(losses.l1_loss, errors, torch.zeros(2, 3), mask=mask)
+    assert "gives 1 and its parts average 2," in report.warnings[0].message
+
+
+def test_distributions_are_no_cut_and_only_their_validation_waits():
+    report = report_on("divergence_from_a_prior")
+    assert verdicts(report) == [("warning", "host-sync")], report
+    assert "validate_args" in report.warnings[0].fix
+
+
+def test_replaced_buffer_follows_the_device_and_is_named():
+    report = report_on("ReplacesItsQueue")
+    assert verdicts(report) == [("warning", "mutation")], report
+    assert "`self.queue`" in report.warnings[0].message
 
 
 def test_perfect_example_is_not_mistaken_for_a_flat_loss():

@@ -21,5 +21,5 @@ def test_every_error_is_real(library, example):
     report = example.check()
     for error in report.errors:
         assert (library, example.name, error.code) in REPRODUCTIONS, report
-        assert not REPRODUCTIONS[library, example.name, error.code][1]().isfinite()
+        assert REPRODUCTIONS[library, example.name, error.code]()
     assert not [item for item in report.skipped if "itself failed" in item.reason], report

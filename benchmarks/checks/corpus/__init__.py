@@ -6,6 +6,7 @@ Importing a module registers its losses.
 from benchmarks.checks.corpus import (  # noqa: F401
     gradients,
     numerics,
+    pitfalls,
     plain,
     research_faulty,
     research_sound,

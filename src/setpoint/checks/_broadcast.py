@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator
 
 from setpoint.checks._case import Case
+from setpoint.checks._outcome import Inputs
 from setpoint.checks._report import Finding, Severity, finding
 from setpoint.checks._resize import tile
 from setpoint.checks._roles import is_named_as_target, squeezed
@@ -30,6 +32,10 @@ _MATCH = (
     "Make the shapes equal with `squeeze` or `unsqueeze`, and refuse unequal ones, as the losses "
     "of `sp.losses` and `@sp.losses.pointwise` do."
 )
+_REFUSE = (
+    "Start with `assert {}.shape == {}.shape`. The losses of `sp.losses` and "
+    "`@sp.losses.pointwise` make that check."
+)
 
 
 def probe_broadcast(case: Case) -> Iterator[Finding]:
@@ -45,17 +51,31 @@ def probe_broadcast(case: Case) -> Iterator[Finding]:
             where = "a batch of two; a batch of one hides it"
             yield dataclasses.replace(fault, severity="warning", input=where)
             return
+    yield from _near_miss(case, inputs)
+
+
+def _near_miss(case: Case, inputs: Inputs) -> Iterator[Finding]:
+    """The target without the prediction's axis of length 1, or a vector's target as a column."""
     name, shape = case.roles[0].target, inputs[case.lead].shape
-    if name is not None and inputs[name].shape == shape and (len(shape) == 1 or shape[1] == 1):
-        near = inputs[name][:, None] if len(shape) == 1 else inputs[name][:, 0]
+    if name is None or inputs[name].shape != shape:
+        return
+    axis = next((axis for axis in (1, len(shape) - 1) if shape[axis : axis + 1] == (1,)), None)
+    if axis is None and len(shape) > 1:
+        return
+    near = inputs[name][:, None] if axis is None else inputs[name].squeeze(axis)
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always", UserWarning)
         miss = case.sample({**inputs, name: near}, backward=False)
-        if miss.outcome.error is None and (fault := _first_fault(case, miss.trace)):
-            yield dataclasses.replace(
-                fault,
-                severity="note",
-                message=f"A near miss in shape would not be refused. {fault.message}",
-                input=f"`{name}` of shape {tuple(near.shape)}",
-            )
+    if miss.outcome.error is None and (fault := _first_fault(case, miss.trace)):
+        announced = any("broadcast" in str(warning.message) for warning in raised)
+        treatment = "only draws a warning" if announced else "is accepted in silence"
+        yield dataclasses.replace(
+            fault,
+            severity="note" if announced else "warning",
+            message=f"A near miss in shape {treatment}: {fault.message}",
+            fix=_REFUSE.format(case.lead, name),
+            input=f"`{name}` of shape {tuple(near.shape)}",
+        )
 
 
 def _first_fault(case: Case, trace: Trace) -> Finding | None:
@@ -114,7 +134,8 @@ def _shaped_by(value: Value) -> Call | None:
     """The call that gave `value` its shape, or `None` if an input had it already."""
     while value.call is not None:
         parent = next((v for v in value.call.operands if v.shape == value.shape), None)
-        if parent is None:
+        # The column that `gather` returns is a by-product of the shape that its index needs.
+        if parent is None or value.call.name in ("gather", "take_along_dim"):
             return value.call
         value = parent
     return None

@@ -6,6 +6,7 @@ from functools import cached_property
 from setpoint.checks._dtypes import HALF
 from setpoint.checks._masks import Mask, find_masks
 from setpoint.checks._outcome import Inputs, Outcome, distance
+from setpoint.checks._place import Place
 from setpoint.checks._report import GIVEN
 from setpoint.checks._resize import crop
 from setpoint.checks._roles import Role, bounds, find_roles
@@ -78,11 +79,11 @@ class Case:
                 self.working, self.repair = wide, "float32" if broken else None
                 return
         if broken and self.masks:
-            clean = self.sample(self._without_masked_values(inputs))
+            clean = self.sample(self.without_masked_values(inputs))
             if clean.outcome.healthy:
                 self.working, self.repair = clean, "mask"
 
-    def _without_masked_values(self, inputs: Inputs) -> Inputs:
+    def without_masked_values(self, inputs: Inputs) -> Inputs:
         clean = dict(inputs)
         for mask in self.masks:
             for name, tensor in clean.items():
@@ -124,6 +125,12 @@ class Case:
         shape = tuple(inputs[self.lead].shape)
         resized = shape != self.subject.inputs[self.lead].shape
         return f"{what}, resized to {shape}" if resized else what
+
+    @property
+    def last_line(self) -> Place | None:
+        """Where the result is computed, which is where a loss reduces."""
+        calls = (value.call for value in self.small.trace.results.values() if value.call)
+        return next((call.place for call in calls if call.place), self.subject.place)
 
     @cached_property
     def repeatable(self) -> bool:

@@ -27,6 +27,23 @@ _SPELLINGS = {
     "tensor": "`torch.tensor()`",
     **dict.fromkeys(("gt", "ge", "lt", "le", "eq", "ne"), "a comparison"),
 }
+KEEP_GRAPH = (
+    "Keep the value a tensor from the prediction to the result: use torch operations, and "
+    "`torch.stack` or `sum` to join terms. `requires_grad=True` on a new tensor does not "
+    "reconnect it."
+)
+_SMOOTH = (
+    "Use the probabilities (`softmax`, `sigmoid`) in place of the hard decision, or "
+    "`sp.losses.safe.straight_through(hard, soft)` to keep the hard value."
+)
+_ATTACH = (
+    "Detach only the target or the teacher, and keep to torch operations from the prediction to "
+    "the result. `requires_grad=True` on a new tensor does not reconnect it."
+)
+_FREEZE = (
+    "Only the target's side belongs under `torch.no_grad()`. To freeze a network that the "
+    "prediction passes through, call `network.requires_grad_(False)`."
+)
 _SUMS = ("add", "sub", "rsub")
 _MOST_PLACES = 12
 
@@ -57,9 +74,21 @@ class Cut:
     @property
     def spelling(self) -> str:
         name = self.call.name
-        if self.flat or name in HOST_READS or name in ("detach", *_SPELLINGS):
-            return _SPELLINGS.get(name, f"`.{name}()`")
-        return f"`{name}` under `torch.no_grad()`"
+        if self._under_no_grad:
+            return f"`{name}` under `torch.no_grad()`"
+        return _SPELLINGS.get(name, f"`.{name}()`")
+
+    @property
+    def fix(self) -> str:
+        if self.flat:
+            return _SMOOTH
+        if self._under_no_grad:
+            return _FREEZE
+        return _ATTACH if self.call.name in ("detach", "data") else KEEP_GRAPH
+
+    @property
+    def _under_no_grad(self) -> bool:
+        return not self.flat and self.call.name not in {*HOST_READS, "detach", *_SPELLINGS}
 
 
 def _is_flat(call: Call) -> bool:
@@ -67,10 +96,15 @@ def _is_flat(call: Call) -> bool:
     return discrete or call.name in _STEPS or call.name == "to_int"
 
 
+def _is_stopped(call: Call, output: Value) -> bool:
+    """Whether `output` has no gradient, although it is computed from something that has one."""
+    return not output.requires_grad and any(live.sources <= output.sources for live in call.live)
+
+
 def _stops_gradient(call: Call) -> bool:
     if not call.live or call.in_function or call.name in _TESTS:
         return False
-    stopped = any(not value.requires_grad for value in call.outputs)
+    stopped = any(_is_stopped(call, value) for value in call.outputs)
     # `torch.tensor(x, requires_grad=True)` starts a new graph.
     return stopped or call.name in {*HOST_READS, *_STEPS, "tensor"}
 

@@ -5,6 +5,7 @@ which reads its values.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -37,6 +38,7 @@ def moved_values(case: Case, trace: Trace) -> set[Value]:
 
 def _held_tensors_that_move(case: Case) -> set[str]:
     state, pred = case.subject.state, case.given.inputs[case.lead]
+    state.restore()  # The last call may have replaced a buffer.
     # A module moves its registered submodules only. Other holders leave that to the user.
     in_module = "self" in state.modules
     modules = [m for n, m in state.modules.items() if not (in_module and n.startswith("self."))]
@@ -92,6 +94,23 @@ def probe_device(case: Case) -> Iterator[Finding]:
     trace = case.traced()
     if any(call.name == "is_cuda" for call in trace.calls):
         raise CannotProbe("the loss takes another branch on a GPU")
+    found = list(_strays(case, trace))
+    if found and any(call.name == "device" for call in trace.calls):
+        # The loss may compare devices, and move what it holds when they differ.
+        elsewhere = Trace(_claim_another_device)
+        if case.run(case.small.inputs, trace=elsewhere, backward=False).error is None:
+            found = list(_strays(case, elsewhere))
+    yield from found
+
+
+def _claim_another_device(call: Call, result: Any) -> Any:
+    """`cpu:1` works like the CPU, yet is unequal to it."""
+    if call.name == "device" and call.inputs[0].sources and result.type == "cpu":
+        call.device = result = torch.device("cpu", 1)
+    return result
+
+
+def _strays(case: Case, trace: Trace) -> Iterator[Finding]:
     moved, reported = moved_values(case, trace), set()
     for call in trace.calls:
         if call.name in ("numpy", "array") and call.inputs[0] in moved and not call.arguments:

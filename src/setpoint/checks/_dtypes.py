@@ -20,6 +20,11 @@ def cast(tree: Any, dtype: torch.dtype) -> Any:
     return map_tensors(lambda _, t: t.to(dtype) if t.is_floating_point() else t, tree)
 
 
+def is_overflow(error: Exception) -> bool:
+    """Whether torch refused a constant, such as a fill of -1e9, that its type cannot hold."""
+    return "without overflow" in str(error)
+
+
 class _Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -68,8 +73,11 @@ class HalfKernels(_Mode):
         if half is None or func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
         if not func.__name__.startswith(_ACCUMULATING):
-            with contextlib.suppress(RuntimeError):
+            try:
                 return func(*args, **kwargs)
+            except RuntimeError as error:
+                if is_overflow(error):
+                    raise
         result = func(*cast(cast(args, half), torch.float32), **kwargs)
         # Autocast keeps cross-entropy in float32, so its count of pixels cannot overflow.
         return result if func.__name__.startswith("nll_loss2d_forward") else cast(result, half)

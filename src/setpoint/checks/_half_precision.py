@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,24 +10,28 @@ from typing import Any
 import torch
 
 from setpoint.checks._case import Case
-from setpoint.checks._dtypes import HALF, HalfKernels, cast
+from setpoint.checks._dtypes import HALF, HalfKernels, cast, is_overflow
 from setpoint.checks._edge_cases import constant_prediction, perfect, zero_prediction, zero_target
 from setpoint.checks._origin import origin
 from setpoint.checks._outcome import Inputs, Outcome, distance
+from setpoint.checks._place import where_raised
 from setpoint.checks._report import GIVEN, Finding, Skipped, describe, finding
 from setpoint.checks._resize import narrow, tile
 from setpoint.checks._roles import bounds
 from setpoint.checks._trace import Call, Trace
 
 CODE = "half-precision"
-_OVERFLOWS_AT = 65_536
+_MANY = 2**18  # Elements of 0.25 or more then add up to inf in float16.
+_LARGEST = 2**21  # Elements in one tensor.
 _MOST_WORK = 50_000_000  # Elements written, over all calls.
+_TOTALS = re.compile("sum|norm|dot|mm|matmul|dist|trace|scatter|index_add|tensor|full")
 _DRIFT = 0.05
 _AUTOCAST_LOWERS = ("conv", "mm", "bmm", "addmm", "matmul", "linear", "einsum")
 _UPCAST = (
     "Convert the inputs with `.float()` at the start of the loss, as the losses of `sp.losses` "
     "and `@sp.losses.pointwise` do. In float16, 65,520 is inf and 1e-8 is 0."
 )
+_FINFO = "Take the constant from `torch.finfo(x.dtype)`, or convert the inputs with `.float()`."
 _NO_AUTOCAST = (
     "Compute the loss on `.float()` inputs inside `torch.autocast(pred.device.type, "
     "enabled=False)`. Autocast lowers convolutions and matrix products even on float32 inputs."
@@ -86,6 +91,10 @@ def probe_half_precision(case: Case) -> Iterator[Finding | Skipped]:
                 if symptom := _symptom(case, reference, outcome, setting.dtype):
                     yield _report(case, setting, rounded, outcome, symptom, name)
                     return
+            elif is_overflow(outcome.error):
+                message = f"In {setting}, the loss raises {describe(outcome.error)}."
+                yield finding(CODE, "warning", message, _FINFO, where_raised(outcome.error), name)
+                return
             elif probe is inputs:
                 yield Skipped(CODE, str(setting), f"the loss raised {describe(outcome.error)}")
 
@@ -103,11 +112,10 @@ def _report(
 ) -> Finding:
     if setting.autocast:
         call = _lowered_by_autocast(case)
-    elif outcome.defect:
+    else:
+        # A count that overflows gives a finite result too: 0.
         with HalfKernels():
             call = origin(case, setting.lower(case, inputs), outcome, setting.context(case))
-    else:
-        call = None
     message, fix = (
         f"In {setting}{_at(call)}, {symptom}.",
         _NO_AUTOCAST if setting.autocast else _UPCAST,
@@ -154,21 +162,47 @@ def _is_fine(case: Case, large: Inputs) -> bool:
 def _large(case: Case) -> Inputs:
     """The given inputs, tiled until a sum can overflow, or cut to an affordable batch."""
     inputs, shape = case.working.inputs, case.working.inputs[case.lead].shape
-    times = -(-_OVERFLOWS_AT // math.prod(shape))
     if not shape or case.subject.model is not None:
         return inputs
-    if times == 1:
-        samples = max(1, shape[0] * _MOST_WORK // max(1, sum(_sizes(case.working.trace))))
-        return inputs if samples >= shape[0] else narrow(inputs, case.lead, 0, 0, samples)
+    work = max(1, sum(_sizes(case.working.trace)))
+    if work > _MOST_WORK:
+        return narrow(inputs, case.lead, 0, 0, max(1, shape[0] * _MOST_WORK // work))
+    # Only valid elements are summed and counted, and labels are fewer than their logits.
+    counts = [math.prod(shape), *(int(mask.valid(inputs).sum()) for mask in case.masks)]
+    counts += [inputs[role.target].numel() for role in case.roles if role.target]
+    largest = max(math.prod(shape), *_sizes(case.working.trace), 1)
+    times = min(-(-_MANY // max(1, min(counts))), _MOST_WORK // work, _LARGEST // largest)
+    if times < 2 or not _accumulates(case):
+        return inputs
     keeps_last = len(shape) - 1 in (case.roles[0].class_axis, case.roles[0].simplex)
-    axis = len(shape) - 1 if len(shape) > 3 and not keeps_last else 0
+    for axis in (len(shape) - 1, 0) if len(shape) > 3 and not keeps_last else (0,):
+        if _grows_linearly(case, axis):
+            return tile(inputs, case.lead, axis, times)
+    return inputs
+
+
+def _accumulates(case: Case) -> bool:
+    """Whether a half-precision result can grow with the input. That of a mean cannot."""
+    setting, trace = _Setting(torch.float16, False), Trace()
+    with HalfKernels():
+        case.run(setting.lower(case, case.small.inputs), trace=trace, backward=False)
+    calls = [call for call in trace.calls if any(value.dtype in HALF for value in call.outputs)]
+    return not trace.calls or any(map(_is_total, calls))
+
+
+def _is_total(call: Call) -> bool:
+    """Whether `call` adds many elements up, or takes in a count or a sum of another type."""
+    reduction = call.arguments.get("reduction")
+    is_foreign = any(not value.shape and value.dtype not in HALF for value in call.operands)
+    return reduction in ("sum", "batchmean") or is_foreign or bool(_TOTALS.search(call.name))
+
+
+def _grows_linearly(case: Case, axis: int) -> bool:
     doubled = case.sample(tile(case.small.inputs, case.lead, axis, 2), backward=False)
     before, after = _sizes(case.small.trace), _sizes(doubled.trace)
-    linear = len(before) == len(after) and all(
+    return len(before) == len(after) and all(
         b < 3 * a or b < 64 for a, b in zip(before, after, strict=True)
     )
-    affordable = times * max(_sizes(case.working.trace), default=0) < 64 * _OVERFLOWS_AT
-    return tile(inputs, case.lead, axis, times) if linear and affordable else inputs
 
 
 def _sizes(trace: Trace) -> list[int]:

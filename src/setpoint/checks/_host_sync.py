@@ -11,7 +11,10 @@ from setpoint.checks._trace import Call, Value
 
 CODE = "host-sync"
 _READ = "Keep it a tensor. To log it, return `value.detach()` and read it after the step."
-_BRANCH = "Use `torch.where` or `clamp` in place of the branch, and check values outside the loss."
+_BRANCH = (
+    "Use `torch.where` or `clamp` in place of the branch, and check values outside the loss. "
+    "Build distributions with `validate_args=False`."
+)
 _SELECT = (
     "Keep the shape fixed: `torch.where(mask, x, 0).sum() / mask.sum().clamp(min=1)`, or pass "
     "`mask=` to a loss of `sp.losses`."

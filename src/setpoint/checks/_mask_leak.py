@@ -16,7 +16,7 @@ from setpoint.checks._report import Finding, Severity, Skipped, describe, findin
 from setpoint.checks._resize import tile
 from setpoint.checks._roles import bounds, is_binary, noise
 from setpoint.checks._trace import Call, Trace
-from setpoint.checks._tree import named_tensors
+from setpoint.checks._tree import is_finite, named_tensors
 
 CODE = "mask-leak"
 _MASK_FIRST = (
@@ -56,16 +56,20 @@ def _probe_mask(case: Case, mask: Mask) -> Iterator[Finding | Skipped]:
             return
     leaks = []
     for name, what, values, severity in _poisons(case, mask, inputs):
-        probe = {**inputs, name: inputs[name].where(mask.over(inputs, name), values)}  # type: ignore[arg-type]
+        probe = {**inputs, name: inputs[name].where(_in_use(case, mask, inputs, name), values)}
         outcome = case.run(probe)
         if outcome.error is not None:
             yield Skipped(CODE, f"{what} in {name}", f"the loss raised {describe(outcome.error)}")
         elif effect := _effect(base, outcome):
             place = _where(case, mask, inputs, probe, outcome)
+            if not mask.certain:
+                severity = "warning"
+            if name in case.subject.predictions and _stays_put(outcome, probe, name):
+                severity = "note"
             leaks.append(
                 finding(
                     CODE,
-                    severity if mask.certain else "warning",
+                    severity,
                     f"Masked-out elements of `{name}` reach the result: {effect}.",
                     _MASK_FIRST if outcome.defect else _MASK_ALL,
                     place or case.subject.place,
@@ -75,7 +79,25 @@ def _probe_mask(case: Case, mask: Mask) -> Iterator[Finding | Skipped]:
             if leaks[-1].severity == "error":
                 break
     errors = [leak for leak in leaks if leak.severity == "error"]
+    leaks.sort(key=lambda leak: leak.severity == "note")
     yield from errors or _counted(case, mask, inputs) or leaks[:1]
+
+
+def _in_use(case: Case, mask: Mask, inputs: Inputs, name: str) -> Tensor:
+    """The elements of the input `name` that the loss may read."""
+    valid = mask.over(inputs, name)
+    assert valid is not None
+    if any(role.name == name and role.class_axis == valid.ndim - 1 > 1 for role in case.roles):
+        # A language model's logits at a masked position predict the next, valid, token.
+        return valid | torch.cat([valid[..., 1:, :], valid[..., -1:, :]], dim=-2)
+    return valid
+
+
+def _stays_put(outcome: Outcome, probe: Inputs, name: str) -> bool:
+    """Whether a NaN in the prediction spoils only its own gradient, as under `ignore_index`."""
+    poisoned = ~probe[name].isfinite()
+    elsewhere = outcome.gradients[name].masked_fill(poisoned, 0)
+    return bool(poisoned.any()) and is_finite([outcome.terms, elsewhere])
 
 
 def _counted(case: Case, mask: Mask, inputs: Inputs) -> list[Finding]:
@@ -109,7 +131,7 @@ def _counted(case: Case, mask: Mask, inputs: Inputs) -> list[Finding]:
         "an element set to 0 still counts."
     )
     where = f"the given inputs, padded along axis {axis} with masked-out elements"
-    return [finding(CODE, "warning", message, fix, case.subject.place, where)]
+    return [finding(CODE, "warning", message, fix, case.last_line, where)]
 
 
 def _sum(outcome: Outcome) -> float:
@@ -118,14 +140,11 @@ def _sum(outcome: Outcome) -> float:
 
 def _poisons(case: Case, mask: Mask, inputs: Inputs) -> Iterator[tuple[str, str, Any, Severity]]:
     """What to put under the mask, in which input, and how bad it is if that shows."""
-    roles = {role.name: role for role in case.roles}
     targets = {role.target for role in case.roles}
     masks = {other.name for other in case.masks}
     covered = [n for n in inputs if n not in masks and mask.over(inputs, n) is not None]
-    # A language model's logits at a masked position predict the next, valid, token.
-    shifted = case.roles[0].class_axis == inputs[case.lead].ndim - 1 > 1
     for name in covered:
-        central = name in targets or (name in roles and not shifted)
+        central = name in targets or name in case.subject.predictions
         yield name, "other values", _other_values(inputs[name]), "error" if central else "warning"
     for name in sorted(covered, key=lambda name: name not in targets):
         if inputs[name].is_floating_point():

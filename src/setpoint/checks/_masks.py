@@ -10,7 +10,7 @@ from setpoint.checks._roles import is_binary, is_named_as_target, noise, words
 from setpoint.checks._subject import Subject
 from setpoint.checks._trace import Call, Trace, ancestors
 
-_MASK_WORDS = {"mask", "masks", "valid", "validity", "keep"}
+_MASK_WORDS = {"mask", "masks", "msk", "m", "valid", "validity", "keep"}
 _NEGATING_WORDS = {"pad", "padding", "ignore", "ignored", "invalid", "missing", "exclude"}
 # With any other word, as in `edge_mask`, it may mark a region that is only treated differently.
 _PLAIN_WORDS = _MASK_WORDS | _NEGATING_WORDS | {"loss", "is", "attention", "pixel", "depth"}

@@ -21,6 +21,10 @@ def probe_mutation(case: Case) -> Iterator[Finding]:
             "`torch.where` for `x[mask] = y`.",
             case.given.trace.writes.get(name) or case.subject.place,
         )
+    for name in case.given.outcome.displaced[:1]:
+        message = f"The loss removes or replaces `{name}` in the caller's container."
+        fix = "Read with an index in place of `pop`, and assign to a local variable."
+        yield finding(CODE, "warning", message, fix, case.subject.place)
     if case.small.outcome.terms:
         yield from _between_calls(case)
 

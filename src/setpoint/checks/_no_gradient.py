@@ -6,18 +6,13 @@ import torch
 from torch import nn
 
 from setpoint.checks._case import Case
-from setpoint.checks._cuts import Cut, find_cuts, straight_through
+from setpoint.checks._cuts import KEEP_GRAPH, Cut, find_cuts, straight_through
 from setpoint.checks._outcome import Inputs, Outcome, distance
 from setpoint.checks._report import Finding, Severity, finding
 from setpoint.checks._roles import bounds, magnitude, noise, words
 from setpoint.checks._trace import ancestors
 
 CODE = "no-gradient"
-KEEP_GRAPH = (
-    "Keep the value a tensor from the prediction to the result: use torch operations, and "
-    "`torch.stack` or `sum` to join terms. `requires_grad=True` on a new tensor does not "
-    "reconnect it."
-)
 _TOTAL_WORDS = {"loss", "total"}
 _METRIC_WORDS = {"acc", "accuracy", "metric", "psnr", "count"}
 _CLAMPS = {"clamp", "clamp_min", "clip", "relu", "max", "maximum", "hardtanh"}
@@ -25,10 +20,6 @@ _STUCK = "The gradient is zero although the loss is not, so training cannot reco
 _UNCLAMP = (
     "A `clamp` or a saturated activation passes no gradient outside its range. Use `softplus`, "
     "or `sp.losses.safe.log` in place of a clamped logarithm."
-)
-_SMOOTH = (
-    "Use the probabilities (`softmax`, `sigmoid`) in place of the hard decision, or "
-    "`sp.losses.safe.straight_through(hard, soft)` to keep the hard value."
 )
 
 
@@ -73,7 +64,7 @@ def _disconnected(case: Case) -> Finding:
         fix = f"Check that the loss uses `{case.lead}`, and that it is the prediction. {KEEP_GRAPH}"
         return finding(CODE, "error", message, fix, case.subject.place)
     message = f"No gradient reaches `{case.lead}`: {cut.spelling} cuts the graph."
-    return finding(CODE, "error", message, _SMOOTH if cut.flat else KEEP_GRAPH, cut.call.place)
+    return finding(CODE, "error", message, cut.fix, cut.call.place)
 
 
 def _elsewhere(case: Case) -> tuple[bool, bool]:
@@ -100,7 +91,7 @@ def _flat(case: Case) -> Finding:
     cut = None if learns else _culprit(case)
     if cut is not None and (cut.moves_loss or varies):
         message = f"The gradient is zero everywhere: {cut.spelling} makes the loss flat."
-        return finding(CODE, "error", message, _SMOOTH if cut.flat else KEEP_GRAPH, cut.call.place)
+        return finding(CODE, "error", message, cut.fix, cut.call.place)
     severity: Severity
     if learns and (at_zero or _is_perfect(case)):
         severity, message = "note", "The loss is at its minimum here, so the gradient is zero."
@@ -129,7 +120,7 @@ def _flat_terms(case: Case) -> Iterator[Finding]:
     for cut in find_cuts(case, sample, flat=True):
         if cut.is_lost_term:
             message = f"One term adds to the loss but not to its gradient: {cut.spelling} is flat."
-            yield finding(CODE, "warning", message, _SMOOTH, cut.call.place)
+            yield finding(CODE, "warning", message, cut.fix, cut.call.place)
             return
 
 

@@ -25,6 +25,10 @@ _EMPTY = (
     "Divide the masked sum by `mask.sum().clamp(min=1)`, or decorate the formula with "
     "`@sp.losses.pointwise`, which gives an attached 0 for an empty mask."
 )
+_IGNORED = (
+    'If every label can be ignored, use `reduction="sum"` and divide by the count of the others, '
+    "clamped to 1. Keep the score of the right class finite."
+)
 _FIXES = {
     **dict.fromkeys(("sqrt", "rsqrt", "hypot"), _ROOT),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "logit", "xlogy"), _LOG),
@@ -32,6 +36,7 @@ _FIXES = {
     **dict.fromkeys(("exp", "expm1", "cosh", "sinh"), _EXP),
     **dict.fromkeys(("std", "var"), _SPREAD),
     **dict.fromkeys(("mean", "median"), _EMPTY),
+    **dict.fromkeys(("cross_entropy", "nll_loss"), _IGNORED),
     **dict.fromkeys(("div", "reciprocal"), "Use `sp.losses.safe.divide`, which is 0 for x / 0."),
     "pow": "Keep the base of a fractional or negative power above 0; for a square root, use "
     "`sp.losses.safe.sqrt`.",

@@ -26,6 +26,7 @@ class Outcome:
         connected: Whether the graph reaches a prediction.
         reuses_graph: Whether it also reaches the prediction of the call before.
         written: The inputs written to in place, and whether their values changed.
+        displaced: The inputs that were removed from their list or dict, or replaced in it.
     """
 
     terms: dict[str, Tensor] = field(default_factory=dict)
@@ -35,6 +36,7 @@ class Outcome:
     connected: bool = False
     reuses_graph: bool = False
     written: dict[str, bool] = field(default_factory=dict)
+    displaced: list[str] = field(default_factory=list)
     returned: str = ""
     error: Exception | None = None
     failed_in_backward: bool = False

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import linecache
 import os
 import sysconfig
 import traceback
@@ -63,4 +64,10 @@ def where_defined(loss: Any) -> Place | None:
     loss = getattr(loss, "func", loss)
     function = loss if inspect.isroutine(loss) else getattr(loss, "forward", loss.__call__)
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return blame([Place(code.co_filename, code.co_firstlineno)]) if code else None
+    if code is None:
+        return None
+    # A decorated function starts at its first decorator.
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    headers = (i for i, line in enumerate(lines) if line.lstrip().startswith("def "))
+    below = next(headers, 0) if lines and code.co_name != "<lambda>" else 0
+    return blame([Place(code.co_filename, code.co_firstlineno + below)])

@@ -115,7 +115,11 @@ class Snapshot:
                 self.modules[name] = item
                 namespaces = [item._parameters, item._buffers, item._modules, *namespaces]
             for namespace in namespaces:
-                yield from ((f"{name}.{key}", value) for key, value in namespace.items())
+                for key, value in namespace.items():
+                    # Restoring the namespace would do, but could not name what changed.
+                    if isinstance(value, Tensor | int | float):
+                        self._undo.append((f"{name}.{key}", _undo_key(namespace, key)))
+                    yield f"{name}.{key}", value
             yield name, vars(item)
 
     def _is_part_of_loss(self, item: Any) -> bool:
@@ -153,7 +157,7 @@ class Snapshot:
             yield f"{function.__name__}.__kwdefaults__", function.__kwdefaults__
             yield function.__name__, vars(function)
             for name in sorted(_names_in(code) & function.__globals__.keys()):
-                self._undo.append((name, _undo_global(function.__globals__, name)))
+                self._undo.append((name, _undo_key(function.__globals__, name)))
                 yield name, function.__globals__[name]
 
     def _save_tensor(self, name: str, tensor: Tensor) -> None:
@@ -232,5 +236,5 @@ def _undo_attribute(owner: Any, key: str) -> Undo:
     return _undo_slot(read, functools.partial(setattr, owner, key))
 
 
-def _undo_global(namespace: dict[str, Any], key: str) -> Undo:
+def _undo_key(namespace: dict[str, Any], key: str) -> Undo:
     return _undo_slot(lambda: namespace.get(key), functools.partial(namespace.__setitem__, key))

@@ -103,7 +103,7 @@ class Subject:
         outcome = Outcome()
         try:
             with context or contextlib.nullcontext():
-                result = self._call(copies, trace)
+                result = self._call(copies, trace, outcome)
             for name, copy in copies.items():
                 changed = not same_values(copy.detach(), inputs[name])
                 if changed or copy._version != versions[name]:
@@ -120,14 +120,19 @@ class Subject:
             outcome.error = error
         return outcome
 
-    def _call(self, inputs: Inputs, trace: Trace | None) -> Any:
+    def _call(self, inputs: Inputs, trace: Trace | None, outcome: Outcome) -> Any:
         inputs = inputs | {name: torch.view_as_complex(inputs[name]) for name in self._complex}
         arguments = {n: map_tensors(inputs.get, item, n) for n, item in self._arguments.items()}
-        args = [arguments.pop(name) for name in self._positional]
+        args = [arguments[name] for name in self._positional]
+        kwargs = {name: arguments[name] for name in arguments if name in self.keywords}
 
         def call() -> Any:
+            before = _by_path(arguments)
             with trace if trace and self.watchable else contextlib.nullcontext():
-                return self.loss(*args, **arguments)
+                result = self.loss(*args, **kwargs)
+            after = _by_path(arguments)
+            outcome.displaced = [name for name in before if after.get(name) is not before[name]]
+            return result
 
         if trace is not None:
             trace.start(inputs, self.predictions, self.state.tensors.values(), call.__code__)
@@ -135,6 +140,10 @@ class Subject:
             return call()
         parameters = {name: inputs[name] for name in self.predictions}
         return torch.func.functional_call(_Caller(self.model), parameters, (call,))
+
+
+def _by_path(arguments: dict[str, Any]) -> Inputs:
+    return {p: t for name, item in arguments.items() for p, t in named_tensors(item, name).items()}
 
 
 def _dense_tensors(tree: Any, path: str) -> Inputs:

@@ -23,6 +23,8 @@ _COMPARISONS = {"equal", "allclose", "is_nonzero"}
 _RECORDED_WITHOUT_RESULT = {*HOST_READS, *_DEVICE_READS, *_COMPARISONS, "setitem", "repr", "format"}
 # These take only a shape, dtype or device from their last tensor.
 _TEMPLATED = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+# Each output of these is one of their inputs, reshaped.
+_ONE_TO_ONE = {"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"}
 _ALIASES = {
     **{f"__{name}__": f"to_{name}" for name in ("float", "int", "bool")},
     **{f"__r{name}__": name for name in ("add", "mul", "pow", "matmul")},
@@ -161,8 +163,11 @@ class Trace(TorchFunctionMode):
         if self._observe is not None:
             result = self._observe(call, result)
         sources = frozenset().union(*(value.sources for value in call.operands))
-        for tensor in named_tensors(args[0] if name == "setitem" else result).values():
-            call.outputs.append(self._remember(tensor, sources, call))
+        for i, tensor in enumerate(
+            named_tensors(args[0] if name == "setitem" else result).values()
+        ):
+            own = call.operands[i].sources if name in _ONE_TO_ONE else sources
+            call.outputs.append(self._remember(tensor, own, call))
             if in_place and tensor._base is not None:
                 self.value_of(tensor._base).sources |= sources
         return result

@@ -10,7 +10,6 @@ from setpoint.checks._case import CannotProbe, Case, Sample
 from setpoint.checks._custom_backward import check_backward
 from setpoint.checks._cuts import find_cuts, straight_through
 from setpoint.checks._differences import Disagreement, disagreement
-from setpoint.checks._no_gradient import KEEP_GRAPH
 from setpoint.checks._report import NO_FIX, Finding, finding
 
 CODE = "wrong-gradient"
@@ -61,9 +60,7 @@ def _cuts(case: Case, sample: Sample, gap: Disagreement | None) -> Iterator[Find
             f"One term counts in the loss but not in its gradient: {lost.spelling} cuts it off."
         )
         # Beside an estimator, it can be the exact value that the estimator stands in for.
-        yield finding(
-            CODE, "warning" if estimator else "error", message, KEEP_GRAPH, lost.call.place
-        )
+        yield finding(CODE, "warning" if estimator else "error", message, lost.fix, lost.call.place)
     elif cuts and gap:
         message = f"The gradient takes the result of {cuts[0].spelling} for a constant: {gap}."
         fix = (

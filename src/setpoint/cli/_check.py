@@ -17,8 +17,10 @@ from torch import Tensor
 
 from setpoint.checks import check
 from setpoint.checks._report import CODES, describe
+from setpoint.checks._roles import words
 
 _VALUES = ("uniform", "normal", "positive", "binary", "simplex")
+_PLAIN = (bool, int, float, str)
 _EPILOG = """\
 An input is [NAME=]SHAPE[:DTYPE][:VALUES]. One with a NAME is passed by keyword.
   DTYPE   float32 (default), float16, bfloat16, float64, int64, bool, or another torch dtype
@@ -178,8 +180,9 @@ def _arguments(loss: Any, args: argparse.Namespace) -> tuple[list[Tensor], dict[
     keywords.update(args.keyword)
     try:
         signature = inspect.signature(getattr(loss, "forward", loss))
-    except ValueError:  # Built-in functions have no signature.
-        return positional, keywords
+    except ValueError:  # Built-in functions have no signature, and take a target.
+        target = [_build(inputs[0], inputs[0])] if inputs == args.shape[:1] else []
+        return positional + target, keywords
     if len(args.shape) == 1:
         for parameter in list(signature.parameters.values())[len(positional) :]:
             if parameter.name not in keywords and (like := _implied(parameter, inputs[0])):
@@ -202,20 +205,35 @@ def _implied(parameter: inspect.Parameter, first: Input) -> Input | None:
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         return None
     required = parameter.default is parameter.empty
-    if parameter.name in ("mask", "valid", "valid_mask") and (
-        required or parameter.default is None
-    ):
+    if parameter.name in ("mask", "valid", "valid_mask") and parameter.default is None:
         return Input(None, first.shape, torch.bool)
-    return first if required and parameter.kind is not parameter.KEYWORD_ONLY else None
+    if not required or parameter.annotation in (*_PLAIN, *(kind.__name__ for kind in _PLAIN)):
+        return None
+    if words(parameter.name) & {"mask", "valid"}:
+        return Input(None, first.shape, torch.bool)
+    return None if parameter.kind is parameter.KEYWORD_ONLY else first
+
+
+def _classes(labels: tuple[int, ...], pred: tuple[int, ...]) -> str:
+    """Labels index the axis of the prediction that they lack: axis 1, or else the last."""
+    if len(pred) <= len(labels):
+        return "binary"
+    return str(pred[-1] if labels == pred[:-1] != (pred[0], *pred[2:]) else pred[1])
 
 
 def _build(item: Input, first: Input) -> Tensor:
+    try:
+        return _draw(item, first)
+    except RuntimeError as error:
+        raise UsageError(f"cannot make a {item.dtype} {item.shape}: {describe(error)}") from error
+
+
+def _draw(item: Input, first: Input) -> Tensor:
     values = item.values
     if item.dtype == torch.bool:
         return torch.rand(item.shape) < 0.8
     if values is None and not item.dtype.is_floating_point:
-        # Labels index axis 1 of a prediction that has one axis more.
-        values = str(first.shape[1]) if len(first.shape) > len(item.shape) else "binary"
+        values = _classes(item.shape, first.shape)
     if values == "normal":
         tensor = torch.randn(item.shape)
     elif values == "simplex":
