@@ -49,7 +49,9 @@ def scale_shift_invariant_loss(
     elif trim or reduction == "none" or pixels.weight is not None:
         losses = _half_squares(images, pred, target)
     else:
-        return pixels.finish(pixels.sum(fast_path(_plain, _fused, images, pred, target)))
+        totals = fast_path(_plain, _fused, images, pred, target)
+        # Each image stands for its valid pixels, which the fit has counted already.
+        return pixels.over(totals, images.count(), None).reduce(totals)
     return pixels.reduce(_trimmed(images, losses, trim) if trim else losses)
 
 

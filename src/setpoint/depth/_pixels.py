@@ -48,7 +48,8 @@ def select_pixels(
 def _measured(target: Tensor) -> Tensor:
     """`valid` as a gate. Comparisons are slow in eager mode, and `nan_to_num` is when compiled."""
     if torch.compiler.is_compiling():
-        return target.where(valid(target), 0).sign()
+        # Ones that depend on the target make the compiler save that instead of booleans.
+        return (target - target + 1).where(valid(target), 0)
     return target.nan_to_num(0, 0, 0).relu_().sign_()
 
 

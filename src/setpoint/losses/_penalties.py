@@ -92,9 +92,7 @@ def _are_alike(tensors: Sequence[Tensor]) -> bool:
 
 
 def _to_join(kind: _Kind, tensors: Sequence[Tensor]) -> list[bool]:
-    flags = [kind != "norm" and 0 < x.numel() <= _JOIN_UP_TO for x in tensors]
-    # Joining a single tensor would give a view of it, which must not be overwritten.
-    return flags if sum(flags) > 1 else [False] * len(flags)
+    return [kind != "norm" and 0 < x.numel() <= _JOIN_UP_TO for x in tensors]
 
 
 def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
@@ -118,33 +116,30 @@ class _FusedPenalty(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kind: _Kind, *tensors: Tensor) -> Tensor:
         ctx.kind, ctx.joined = kind, _to_join(kind, tensors)
-        sums = [_sum(kind, x) for x, flag in zip(tensors, ctx.joined, strict=True) if not flag]
+        pieces = [x for x, flag in zip(tensors, ctx.joined, strict=True) if not flag]
         if any(ctx.joined):
-            flat = _flatten_dense_tensors(list(compress(tensors, ctx.joined)))
-            sums.append((flat.abs_() if kind == "absolute" else flat.square_()).sum())
-        parts = torch.stack(sums).sqrt_() if kind == "norm" else torch.stack(sums)
-        ctx.save_for_backward(parts, *tensors)
+            pieces.append(_flatten_dense_tensors(list(compress(tensors, ctx.joined))))
+        parts = torch.stack([_sum(kind, x) for x in pieces])
+        parts = parts.sqrt_() if kind == "norm" else parts
+        ctx.save_for_backward(parts, pieces[-1], *tensors)
         return parts.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts, *tensors = ctx.saved_tensors
+        parts, flat, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled() or is_batched(grad):
             return None, *plain_gradients(lambda *x: _plain(ctx.kind, x), tensors, grad)
         if ctx.kind == "norm":
             return None, *map(torch.mul, tensors, (grad / nonzero(parts)).unbind())
-        absolute = ctx.kind == "absolute"
-        factor = grad if absolute else 2 * grad
+        factor = grad if ctx.kind == "absolute" else 2 * grad
+
+        def gradient(x: Tensor) -> Tensor:
+            return x.sign().mul_(factor) if ctx.kind == "absolute" else x * factor
+
         small = list(compress(tensors, ctx.joined))
-        if small:
-            flat = _flatten_dense_tensors(small)
-            pieces = iter(
-                _unflatten_dense_tensors((flat.sign_() if absolute else flat).mul_(factor), small)
-            )
-        return None, *[
-            next(pieces) if flag else x.sign().mul_(factor) if absolute else x * factor
-            for x, flag in zip(tensors, ctx.joined, strict=True)
-        ]
+        split = iter(_unflatten_dense_tensors(gradient(flat), small) if small else ())
+        pairs = zip(tensors, ctx.joined, strict=True)
+        return None, *[next(split) if flag else gradient(x) for x, flag in pairs]
 
 
 def _sum(kind: _Kind, tensor: Tensor) -> Tensor:
