@@ -1,0 +1,87 @@
+site_name: setpoint
+site_description: Steer PyTorch loss weights to targets, compute masked losses, and check your own.
+use_directory_urls: false # so that the built site can be read from disk
+
+nav:
+  - Start:
+      - Quick start: index.md
+      - Which rule should I use?: choosing.md
+      - The demo: demo.md
+      - Examples: examples.md
+      - Moving from Cooper: from-cooper.md
+      - Two-loss weighters: weighters.md
+  - Steer:
+      - Steering to targets: steering.md
+      - The control law: control-law.md
+      - Steering compared: steering-benchmark.md
+      - Terms that have no target: balancing.md
+      - Balancing compared: balancing-benchmark.md
+  - Compute:
+      - Losses: losses.md
+      - Writing your own loss: custom-losses.md
+      - Speed: loss-speed.md
+  - Check:
+      - Checking a loss: checker.md
+      - Evidence: checker-evidence.md
+  - Stacks:
+      - Overview: stacks/index.md
+      - PyTorch: stacks/pytorch.md
+      - DDP and FSDP2: stacks/distributed.md
+      - Lightning: stacks/lightning.md
+      - Hugging Face Trainer: stacks/transformers.md
+      - Accelerate: stacks/accelerate.md
+      - Loggers: stacks/logging.md
+  - Reference:
+      - Objective: api/objective.md
+      - Rules: api/rules.md
+      - Targets: api/targets.md
+      - Weighters: api/weighters.md
+      - Losses: api/losses.md
+      - Safe operations: api/safe.md
+      - Depth: api/depth.md
+      - Checker: api/checker.md
+      - Integrations: api/integrations.md
+  - Contributing: contributing.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.tabs]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      base_path: !relative $config_dir
+      check_paths: true
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
