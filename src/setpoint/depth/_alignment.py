@@ -93,8 +93,7 @@ def align(
             theirs.masked_fill(vanishing, 1) / ours.masked_fill(vanishing, 1), pred
         )
     else:
-        scale, pred_mean, target_mean = [
-            spread(x, pred) for x in least_squares(images, pred, target)[:3]
-        ]
-        aligned = scale * (clean - pred_mean) + target_mean
+        fit = least_squares(images, pred, target)
+        centred = clean - spread(fit.pred_mean, pred)
+        aligned = spread(fit.scale, pred) * centred + spread(fit.target_mean, pred)
     return aligned.where(finite, pred)

@@ -118,7 +118,7 @@ def _as_number(value: object, argument: str, like: Tensor) -> Tensor:
     """A `Term`'s `measured` or `count` as a 0-d tensor with the dtype and device of `like`."""
     if isinstance(value, Tensor):
         return _as_scalar(value, argument).detach().to(like)
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):  # torch 2.6 cannot compile `int | float`
         return like.new_ones(()) * value
     if isinstance(value, Real):
         return like.new_full((), float(value))
