@@ -1,29 +1,131 @@
-"""Judges each goal from its history."""
+"""Gives each goal its status, and says what to try when it is missed."""
 
+from setpoint.objective import _law
 from setpoint.objective._goals import Goal
-from setpoint.objective._history import TARGET, VALUE
-from setpoint.objective._report import Report, TermReport
-from setpoint.objective._steering import Steering
+from setpoint.objective._history import RECENT
+from setpoint.objective._report import Report, Status, TermReport
+from setpoint.objective._steering import Steering, split_means
+from setpoint.objective._trace import TOLERANCE, Estimate, Point, Trace
+
+STEPS_AT_LIMIT = 100  # before a goal that is not closing counts as unreachable
+STRAIN = 0.25  # weight × gap, as a share of its usual limit, from which goals are in conflict
 
 
 def diagnose(steering: Steering) -> Report:
-    means = steering.history.recent().nanmean(0)
-    rows = []
-    for slot, name in enumerate(steering.roster.names):
-        rule, weight = steering.roster.rules[slot], steering.weights[slot]
-        value, target = float(means[VALUE, slot]), float(means[TARGET, slot])
-        kind = type(rule).__name__
-        if not isinstance(rule, Goal):
-            rows.append(TermReport(name, kind, value, weight))
-        elif abs(value - target) <= 0.05 * abs(target):
-            rows.append(TermReport(name, kind, value, weight, target, "met"))
-        elif rule.side * (value - target) < 0 and weight == 0:
-            rows.append(TermReport(name, kind, value, weight, target, "slack"))
-        else:
-            rows.append(TermReport(name, kind, value, weight, target, "approaching"))
+    """A row for every term."""
+    _, values, _ = split_means(steering.in_flight.tensor())
+    newest = map(Point, values, steering.applied, steering.targets)
+    rows = [
+        _row(steering, slot, Trace(steering.history, slot, point))
+        for slot, point in enumerate(newest)
+    ]
     return Report(rows, steering.steps)
 
 
 def new_warnings(steering: Steering) -> list[str]:
-    """Messages about goals that have just turned out to be unreachable."""
-    return []
+    """Messages about goals that have turned out to be unreachable, once for each goal."""
+    if steering.history.steps % RECENT:
+        return []
+    messages = []
+    for slot, rule in enumerate(steering.roster.rules):
+        if steering.warned[slot] or not isinstance(rule, Goal):
+            continue
+        law = _law.Variables(*steering.states[slot])
+        if law.at_limit >= STEPS_AT_LIMIT or law.strain >= STRAIN:
+            row = _row(steering, slot, Trace(steering.history, slot))
+            if row.status == "unreachable":
+                steering.warned[slot] = True
+                messages.append(
+                    f"The target {row.target:.4g} of {row.name!r} looks unreachable. {row.advice}"
+                )
+    return messages
+
+
+def _row(steering: Steering, slot: int, trace: Trace) -> TermReport:
+    name, rule = steering.roster.names[slot], steering.roster.rules[slot]
+    kind, weight = type(rule).__name__, steering.weights[slot]
+    if not isinstance(rule, Goal):
+        return TermReport(name, kind, trace.mean_value(), weight)
+    value = trace.mean_value()
+    trace.keep_targeted()
+    if not trace.recent and not trace.blocks:
+        advice = "It, or its target's reference, has had no finite value yet." * bool(trace.steps)
+        return TermReport(name, kind, value, weight, steering.targets[slot], "approaching", advice)
+    now = trace.estimate()
+    status, advice = _judge(steering, slot, rule, trace, now)
+    return TermReport(name, kind, now.value, weight, now.target, status, advice)
+
+
+def _judge(
+    steering: Steering, slot: int, goal: Goal, trace: Trace, now: Estimate
+) -> tuple[Status, str]:
+    weight, scale = steering.weights[slot], trace.scale()
+    at_limit = _law.Variables(*steering.states[slot]).at_limit
+    pushing = weight * now.gap > 0 and abs(now.gap) > 2 * now.uncertainty
+    stuck = pushing and at_limit >= STEPS_AT_LIMIT and not trace.is_closing(at_limit)
+    if stuck or (
+        _is_straining(steering, slot)
+        and any(_is_straining(steering, other) for other in _rivals(steering, slot))
+    ):
+        return "unreachable", _unreachable_advice(steering, slot, goal, trace)
+    if (swing := trace.swing()) > TOLERANCE * scale:
+        return "oscillating", (
+            f"It oscillates about its target by {swing:.2g}. Try a lower learning rate or less "
+            "momentum, a larger batch, or a max_weight near the weight's mean."
+        )
+    holds = goal.side != 0 and goal.side * now.gap <= 0
+    if holds and weight == 0:
+        return "slack", ""
+    if abs(now.gap) + min(now.uncertainty, 0.02 * scale) <= TOLERANCE * scale:
+        return "met", ""
+    if holds:
+        return "slack", "The bound holds with room to spare, and its weight is fading."
+    if not steering.switched_on[slot]:
+        return "approaching", f"It switches on at step {goal.start}."
+    return "approaching", _no_effect_advice(trace)
+
+
+def _unreachable_advice(steering: Steering, slot: int, goal: Goal, trace: Trace) -> str:
+    weight = steering.weights[slot]
+    limit = "max_weight" if abs(weight) > 0.7 * goal.max_weight else "its limit"
+    sentences = [
+        f"The best value seen is {trace.best_value():.4g}, and the weight has reached {limit} "
+        f"({weight:.3g}). Relax the target{' or raise max_weight' * (limit == 'max_weight')}."
+    ]
+    if rivals := [steering.roster.names[other] for other in _rivals(steering, slot)]:
+        sentences.append(
+            f"It may conflict with {', '.join(map(repr, rivals))}, which pushes as hard: "
+            "relax one of these goals."
+        )
+    return " ".join([*sentences, _no_effect_advice(trace)]).strip()
+
+
+def _is_straining(steering: Steering, slot: int) -> bool:
+    """Whether the goal has long been missed under a heavy weight, at its limit or not."""
+    if _law.Variables(*steering.states[slot]).strain < STRAIN:
+        return False
+    trace = Trace(steering.history, slot)
+    trace.keep_targeted()
+    return trace.steps > 4 * RECENT and trace.is_missing() and not trace.is_closing(trace.steps / 2)
+
+
+def _rivals(steering: Steering, slot: int) -> list[int]:
+    """The other goals whose weighted terms are comparable with this one's weighted gap."""
+    push = abs(steering.weights[slot] * (steering.values[slot] - steering.targets[slot]))
+    rivals = []
+    for other, rule in enumerate(steering.roster.rules):
+        if other != slot and isinstance(rule, Goal):
+            size = max(abs(steering.values[other]), abs(steering.targets[other]))
+            if abs(steering.weights[other]) * size > push / 3 or _is_straining(steering, other):
+                rivals.append(other)
+    return rivals
+
+
+def _no_effect_advice(trace: Trace) -> str:
+    if not (growth := trace.futile_growth()):
+        return ""
+    return (
+        f"Raising the weight {float(f'{growth:.2g}'):.0f}-fold had no effect. Check that the term "
+        "has a gradient that reaches the optimizer's parameters. If no other term reaches them, "
+        "Adam cancels the weight: change their learning rate instead."
+    )

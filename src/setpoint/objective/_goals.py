@@ -57,7 +57,9 @@ class Goal(Rule):
 
     def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
         slot = slots[0]
-        if reading.step >= self.start:
+        if reading.step < self.start:
+            states[slot] = _law.wait(states[slot], reading.main)
+        else:
             states[slot] = _law.update(
                 states[slot],
                 reading.values[slot],

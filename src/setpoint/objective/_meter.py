@@ -23,6 +23,7 @@ class Meter:
         self.weights = torch.zeros(len(names), dtype=dtype, device=device)
         self.device = device
         self.tally = self.weights.new_zeros(2, channels, len(names))  # sums, then counts
+        self._sums, self._counts = self.tally[0], self.tally[1]
         self._names = names
         # Ranks pool by name: rules that were built from a set have another order on each.
         self._by_name = torch.tensor([names.index(name) for name in sorted(names)], device=device)
@@ -49,7 +50,7 @@ class Meter:
 
     def means(self) -> Tensor:
         """What this process recorded since the last `send`: (channels, terms), NaN for nothing."""
-        return torch.div(*self.tally.unbind())
+        return torch.div(self._sums, self._counts)
 
     def send(self, group: "dist.ProcessGroup | None") -> "Parcel":
         """Pool the tally over ranks, start its means towards the host, and clear it."""

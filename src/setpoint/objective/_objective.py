@@ -92,8 +92,9 @@ class Objective(nn.Module):
         Returns:
             `"<term>/value"`, `"<term>/loss"` (which differs only under `Term.measured`) and
             `"<term>/weight"`, the weight that was applied to that loss. A goal adds
-            `"<term>/target"` and `"<term>/error"`, the value minus the target. An absent term
-            keeps its last value, and a key is left out until it has one.
+            `"<term>/target"` and `"<term>/error"`, the value minus the target, and a `Share`
+            adds `"<term>/share"`. An absent term keeps its last value, and a key is left out
+            until it has one.
         """
         return latest_metrics(self._steering, self._meter)
 

@@ -76,7 +76,7 @@ class Report(Mapping[str, TermReport]):
 
 def printable(name: str) -> str:
     """`name`, with line breaks and terminal codes spelled out."""
-    return name if name.isprintable() else repr(name)[1:-1]
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
 
 
 def _number(value: float | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from setpoint.objective._rule import GradientRule, Rule
-from setpoint.objective._targets import RelativeTarget, Target, as_finite
+from setpoint.objective._targets import ConstantTarget, RelativeTarget, Target, as_finite
 from setpoint.objective._weight import Fixed
 
 # Keys are names or tuples of names; `Mapping` is invariant in its key type, hence `Any`.
@@ -42,10 +42,13 @@ class Roster:
         self.measures_gradients = bool(self.gradient_entries)
         self._check_shares()
         self.references = [self._reference(slot) for slot in range(len(self.names))]
+        self._constants = [
+            rule.target if type(rule.target) is ConstantTarget else None for rule in self.rules
+        ]
         # A target that several terms share is still asked only once a step.
         shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
         for slot, rule in enumerate(self.rules):
-            if rule.target is not None:
+            if rule.target is not None and type(rule.target) is not ConstantTarget:
                 question = (rule.target, rule.lookahead, list[int]())
                 shared.setdefault((id(rule.target), rule.lookahead), question)[2].append(slot)
         self.questions = list(shared.values())
@@ -59,6 +62,10 @@ class Roster:
                     f"rules[{self.names[slots[0]]!r}] is {rule!r}, a fraction of the fixed terms' "
                     "gradient, but there is no fixed term. Give the main loss a weight such as 1.0."
                 )
+
+    def constant_targets(self) -> list[float]:
+        """The targets that need no asking, and NaN in the other slots."""
+        return [math.nan if constant is None else constant.target for constant in self._constants]
 
     def _reference(self, slot: int) -> int | None:
         """The slot that this slot's `RelativeTarget` refers to."""

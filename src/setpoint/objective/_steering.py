@@ -9,7 +9,7 @@ from setpoint.objective._meter import GRADIENTS, LOSS, VALUE, Parcel
 from setpoint.objective._roster import Roster
 from setpoint.objective._rule import Reading, State
 from setpoint.objective._sketch import pooled_squares
-from setpoint.objective._targets import ConstantTarget, as_finite
+from setpoint.objective._targets import as_finite
 
 
 class Steering:
@@ -26,10 +26,7 @@ class Steering:
         self.history = History(size)
         self.losses = [math.nan] * size  # the last that were measured, as are `values`
         self.values = [math.nan] * size
-        self.targets = [
-            rule.target.get_target() if type(rule.target) is ConstantTarget else math.nan
-            for rule in roster.rules
-        ]
+        self.targets = roster.constant_targets()
         self.warned = [False] * size
         self.refresh()
         self.applied = self.weights  # to the measurements in flight
@@ -37,9 +34,13 @@ class Steering:
     def refresh(self) -> None:
         """Derive the weights, and which terms are switched on, from the states."""
         self.switched_on = [self.steps >= start for start in self.roster.starts]
-        self.weights = [
-            state[0] if on else 0.0 for state, on in zip(self.states, self.switched_on, strict=True)
-        ]
+        self.waiting = [slot for slot, on in enumerate(self.switched_on) if not on]
+        self._derive_weights()
+
+    def _derive_weights(self) -> None:
+        self.weights = [state[0] for state in self.states]
+        for slot in self.waiting:
+            self.weights[slot] = 0.0
 
     def read(self) -> Reading:
         """Open the parcel in flight and ask the targets. A failing target changes nothing here."""
@@ -61,10 +62,13 @@ class Steering:
         self.targets = reading.targets
         self.in_flight, self.applied = parcel, self.weights
         self.steps += 1
-        self.refresh()
+        if self.waiting:
+            self.refresh()
+        else:
+            self._derive_weights()
 
     def _ask_targets(self, values: list[float]) -> list[float]:
-        targets = [math.nan] * len(values)
+        targets = self.roster.constant_targets()
         for target, lookahead, slots in self.roster.questions:
             step, of = self.steps + lookahead, self.roster.references[slots[0]]
             if of is None:

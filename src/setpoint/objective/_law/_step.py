@@ -1,0 +1,108 @@
+"""One step of the law: a pure function from a goal's state and a measurement to its next state."""
+
+from math import asinh, copysign, sinh
+
+from setpoint.objective._law._limit import NEAR, back_off, tune_limit, watch_main
+from setpoint.objective._law._pace import BRAKE, HASTE, HORIZON, tune_pace, tune_unit
+from setpoint.objective._law._signal import tune_filter
+from setpoint.objective._law._variables import GAINS, MEMORY, RETUNE, Variables, as_state
+from setpoint.objective._rule import State
+
+TREND_GAIN = 0.27
+PROPORTIONAL = 2.0  # the most that the proportional part adds to the position
+LEAD = 10.0  # steps that it looks ahead, against the optimizer's momentum
+
+
+def update(
+    state: State,
+    value: float,
+    target: float,
+    loss: float,
+    main: float,
+    side: int,
+    max_weight: float,
+) -> State:
+    """The state after one measurement. Its first element is the new weight.
+
+    Args:
+        value: The measurement. NaN, here or in `target`, leaves the state as it is.
+        loss: The loss that the weight multiplies, which may have other units than `value`.
+        main: The size of the loss that the goal is traded against.
+        side: The sign that the weight may take, or 0 for either.
+    """
+    gap = value - target
+    if gap != gap:
+        return state
+    if not state[1] % RETUNE:
+        if not (state[1] or value or target):
+            return state  # nothing has a size yet
+        state = _retune(Variables(*state), value, target, loss, main, side, max_weight)
+    # This runs for every goal at every step, so it works on plain local floats.
+    (
+        weight, age, level, trend, surprises, baseline, position,
+        scale, size, smoothing, forgetting, rate, band, damping, unit, budget, outlier, jolt,
+    ) = state[:MEMORY]  # fmt: skip
+
+    surprise = (gap - level - trend) / size
+    if surprise * copysign(1.0, weight) > jolt:
+        v = Variables(*state)
+        back_off(v)
+        state, position, budget = as_state(v), v.position, v.budget
+        surprise = copysign(jolt, surprise)
+    elif not -outlier < surprise < outlier:
+        surprise = copysign(outlier, surprise)
+    surprises += surprise * surprise
+    correction = smoothing * surprise * size
+    level += trend + correction
+    trend += TREND_GAIN * smoothing * correction
+    distance = abs(level)
+
+    error = asinh(level / scale)
+    baseline += (error - baseline) * forgetting
+    if error:
+        urgency = 1.0 + HORIZON * (error - baseline) / error
+        urgency = BRAKE if urgency < BRAKE else HASTE if urgency > HASTE else urgency
+        position += rate * urgency * error / (band + abs(error))
+        if position * side < 0.0:
+            position = 0.0
+
+    ahead = error + LEAD * trend / (scale + distance)
+    weight = unit * sinh(position + PROPORTIONAL * ahead / (damping + abs(ahead)))
+    if weight * side < 0.0:
+        weight = 0.0
+
+    limit = budget / (distance + NEAR * scale)
+    if limit > max_weight or weight * level < 0.0:
+        limit = max_weight
+    if not -limit <= weight <= limit:
+        weight = copysign(limit, weight)
+        position -= copysign(rate * HASTE + 0.02, weight)  # faster than it can wind up
+    loop = (weight, age + 1.0, level, trend, surprises, baseline, position)
+    return loop + state[GAINS:]
+
+
+def wait(state: State, main: float) -> State:
+    """The state after a step before the goal's `start`, when it only learns the main loss."""
+    v = Variables(*state)
+    watch_main(v, main)
+    return as_state(v)
+
+
+def _retune(
+    v: Variables,
+    value: float,
+    target: float,
+    loss: float,
+    main: float,
+    side: int,
+    max_weight: float,
+) -> State:
+    exchange = tune_filter(v, value, target, loss)
+    error = asinh(v.level / v.scale)
+    if not v.age:
+        v.baseline = error
+    watch_main(v, main)
+    dominance = tune_limit(v, exchange, max_weight)
+    tune_pace(v, error, dominance, side)
+    tune_unit(v, exchange, max_weight)
+    return as_state(v)

@@ -1,0 +1,50 @@
+"""Tiny problems, and a loop that trains them."""
+
+import torch
+
+import setpoint as sp
+
+
+class Run:
+    """Trains the parameter `x` on `terms(x, step)`, and logs the term `"goal"` and its weight."""
+
+    def __init__(self, rules, terms, start=0.0, optimizer=torch.optim.SGD, lr=0.05, **options):
+        self.x = torch.nn.Parameter(torch.tensor(start, dtype=torch.float64))
+        self.objective = sp.Objective(rules)
+        self.optimizer = optimizer([self.x], lr=lr, **options)
+        self.terms = terms
+        self.values, self.weights = [], []
+
+    def train(self, steps):
+        for _ in range(steps):
+            loss = self.objective(self.terms(self.x, len(self.values)))
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            self.objective.step()
+            self.values.append(self.objective.metrics().get("goal/value"))
+            self.weights.append(self.objective.weights["goal"])
+        return self
+
+    @property
+    def row(self):
+        return self.objective.report()["goal"]
+
+
+def bowl(x, step):
+    """At a weight of w the optimum is x = 2 / (1 + w), so the goal term is 4 / (1 + w)²."""
+    return {"main": (x - 2) ** 2, "goal": x**2}
+
+
+def steered(rule, terms=bowl, **options):
+    return Run({"main": 1.0, "goal": rule}, terms, **options)
+
+
+def feed(objective, **values):
+    """One call and one step on given numbers."""
+    objective({name: x if x is None else torch.tensor(x) for name, x in values.items()})
+    objective.step()
+
+
+def assert_same_state(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -1,0 +1,156 @@
+"""Closed-form solutions, and the invariances of the law."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import setpoint as sp
+from setpoint.objective import _law
+from tests.objective.problems import Run, bowl, steered
+
+OPTIMIZERS = {
+    "sgd": {},
+    "momentum": {"lr": 0.01, "momentum": 0.9},
+    "adam": {"optimizer": torch.optim.Adam, "lr": 0.02},
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("rule", "target"), [(sp.AtMost, 1.0), (sp.AtLeast, 9.0), (sp.Hold, 0.25), (sp.Hold, 9.0)]
+)
+def test_solution_and_weight_reach_the_closed_form(rule, target, optimizer):
+    run = steered(rule(target), **OPTIMIZERS[optimizer]).train(1500)
+    assert run.x.item() == pytest.approx(math.sqrt(target), rel=5e-3)
+    assert run.weights[-1] == pytest.approx(2 / math.sqrt(target) - 1, rel=2e-2)
+    assert run.row.status == "met"
+
+
+@pytest.mark.parametrize("target", [0.0, -1.0, 1e-9])
+@pytest.mark.parametrize("rule", [sp.AtMost, sp.Hold])
+def test_zero_and_negative_targets(rule, target):
+    run = steered(rule(target), lambda x, _: {"main": (x - 2) ** 2, "goal": x}, start=1.0)
+    run.train(1500)
+    assert run.x.item() == pytest.approx(target, abs=0.02)
+    assert run.weights[-1] == pytest.approx(2 * (2 - target), rel=0.05)
+
+
+def test_term_and_target_that_both_start_at_zero():
+    run = steered(sp.Hold(0.0), lambda x, _: {"main": (x - 2) ** 2, "goal": x}).train(1000)
+    assert run.x.item() == pytest.approx(0, abs=0.02)
+
+
+def test_main_loss_that_starts_at_its_optimum():
+    run = steered(sp.AtMost(1.0), start=2.0).train(1000)
+    assert run.values[-1] == pytest.approx(1, rel=0.02)
+
+
+def test_goal_without_a_main_loss():
+    run = Run({"goal": sp.Hold(3.0)}, lambda x, _: {"goal": x**2}, start=1.0).train(1000)
+    assert run.values[-1] == pytest.approx(3, rel=0.02)
+
+
+def test_relative_target():
+    run = steered(sp.Hold(sp.RelativeTarget(4.0, of="main"))).train(1000)
+    assert run.x.item() == pytest.approx(4 / 3, rel=5e-3)
+
+
+def test_moving_target_is_followed():
+    run = steered(sp.Hold(sp.LinearTrajectoryTarget(3.0, 1.0, 1000))).train(1300)
+    for step in (500, 800, 1299):
+        assert run.values[step] == pytest.approx(max(3 - step / 500, 1), rel=0.05)
+
+
+def test_hold_changes_the_sign_of_its_weight():
+    def terms(x, step):
+        return {"main": (x - (2 if step < 800 else 0.5)) ** 2, "goal": x**2}
+
+    run = steered(sp.Hold(1.0), terms).train(2000)
+    assert run.weights[799] == pytest.approx(1, rel=0.05)
+    assert run.weights[-1] == pytest.approx(-0.5, rel=0.05)
+
+
+def test_measured_value_is_what_reaches_the_target():
+    def terms(x, _):
+        return {"main": (x - 2) ** 2, "goal": sp.Term(x**2, measured=round(1000 * x.item()))}
+
+    assert steered(sp.AtMost(500), terms).train(1200).x.item() == pytest.approx(0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("noise", ["mostly zero", "heavy tails"])
+def test_noise_does_not_bias_the_mean(noise):
+    rng = random.Random(0)
+    draw = {
+        "mostly zero": lambda: 5.0 * (rng.random() < 0.2),
+        "heavy tails": lambda: rng.lognormvariate(-0.5, 1),
+    }[noise]
+    run = steered(
+        sp.Hold(1.0), lambda x, _: {"main": (x - 2) ** 2, "goal": draw() * x**2}, lr=0.01
+    ).train(5000)
+    assert torch.tensor(run.values[1000:]).mean() == pytest.approx(1, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_units_scale_the_weight_and_change_nothing_else(seed):
+    rng = random.Random(seed)
+    term_unit, main_unit = (10 ** rng.choice([-6, 6, rng.uniform(-6, 6)]) for _ in range(2))
+    rule, target = rng.choice([(sp.AtMost, 1.0), (sp.AtLeast, 6.0), (sp.Hold, 0.5), (sp.Hold, 0.0)])
+
+    def train(term_unit, main_unit):
+        noise = random.Random(seed)
+
+        def terms(x, _):
+            goal = (x**2 - 0.3) * noise.gauss(1, 0.2)
+            return {"main": main_unit * (x - 2) ** 2, "goal": term_unit * goal}
+
+        return steered(rule(target * term_unit), terms, start=1.0, lr=0.02 / main_unit).train(300)
+
+    plain, scaled = train(1.0, 1.0), train(term_unit, main_unit)
+    weights = [weight * term_unit / main_unit for weight in scaled.weights]
+    assert weights == pytest.approx(plain.weights, rel=1e-6, abs=1e-9)
+    assert scaled.x.item() == pytest.approx(plain.x.item(), rel=1e-6)
+    assert scaled.row.status == plain.row.status
+
+
+def test_the_weight_moves_with_the_relative_error_and_at_a_bounded_rate():
+    def growth(value):
+        state = _law.initial_state(1.0)
+        weights = []
+        for _ in range(30):
+            state = _law.update(state, value, 1.0, value, 1e6, 1, 50.0)
+            weights.append(state[0])
+        return weights[-1] / weights[9]
+
+    assert 1 < growth(1.0001) < growth(1.01) < 3
+    assert growth(101.0) < 3
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_measurements_leave_a_finite_weight_on_its_side(seed):
+    rng = random.Random(seed)
+    side, max_weight = rng.choice([-1, 0, 1]), rng.choice([math.inf, 3.0, 1e-9])
+    wild = [0.0, math.nan, 1e-30, -1e30, 1e30, 1.0, -1.0]
+    state, numbers = _law.initial_state(0.0), [1.0] * 4
+    for _ in range(1500):
+        if rng.random() < (0.9, 0.02)[seed % 2]:
+            numbers = [rng.choice([*wild, rng.gauss(0, 3)]) for _ in range(4)]
+        value, target, loss, main = numbers
+        main = 0.0 if math.isnan(main) else abs(main)
+        state = _law.update(state, value, target, loss, main, side, max_weight)
+        assert math.isfinite(state[0]) and abs(state[0]) <= max_weight and state[0] * side >= 0
+
+
+def test_initial_weight_is_applied_at_once_and_kept_near():
+    run = steered(sp.AtMost(1.0, initial_weight=1.0), start=1.0)
+    assert run.objective.weights["goal"] == 1
+    assert run.train(50).weights == pytest.approx([1] * 50, rel=0.01)
+    assert sp.Objective({"goal": sp.AtLeast(1.0, initial_weight=2.0)}).weights["goal"] == -2
+
+
+def test_start_delays_the_weight():
+    run = steered(sp.AtMost(1.0, start=100)).train(900)
+    assert not any(run.weights[:99])
+    assert run.values[99] == pytest.approx(bowl(2.0, 0)["goal"], rel=1e-3)
+    assert run.values[-1] == pytest.approx(1, rel=0.02)

@@ -1,0 +1,250 @@
+"""The call, the step, bad input and checkpoints."""
+
+import math
+import pickle
+import random
+import tracemalloc
+
+import pytest
+import torch
+
+import setpoint as sp
+from tests.objective.problems import Run, assert_same_state, bowl, feed, steered
+
+ONE = torch.tensor(1.0)
+
+
+class Counting(sp.Target):
+    def __init__(self):
+        self.asked = []
+
+    def get_target(self, *, step):
+        self.asked.append(step)
+        return 1 + 1 / len(self.asked)
+
+    def state_dict(self):
+        return {"asked": self.asked}
+
+    def load_state_dict(self, state):
+        self.asked = list(state["asked"])
+
+
+def test_call_returns_the_weighted_sum_and_changes_no_weight():
+    objective = sp.Objective({"a": 2.0, "b": sp.AtLeast(9.0, initial_weight=0.5), "c": 3})
+    a, b = torch.tensor(3.0, requires_grad=True), torch.tensor(4.0, requires_grad=True)
+    for _ in range(3):
+        loss = objective({"b": b, "c": None, "a": a})
+    loss.backward()
+    assert (loss.item(), a.grad.item(), b.grad.item()) == (4.0, 2.0, -0.5)
+    assert objective.weights == {"a": 2.0, "b": -0.5, "c": 3.0}
+
+
+def test_logged_weights_and_terms_rebuild_the_total():
+    run = steered(sp.AtMost(1.0)).train(60)
+    loss = run.objective(bowl(run.x, 0)).item()
+    for _ in ("before the step", "after it"):
+        logged = run.objective.metrics()
+        total = sum(logged[f"{n}/weight"] * logged[f"{n}/value"] for n in ("main", "goal"))
+        assert total == pytest.approx(loss, rel=1e-12)
+        assert logged["goal/error"] == logged["goal/value"] - logged["goal/target"]
+        run.objective.step()
+
+
+@pytest.mark.parametrize("rule", [0, sp.AtMost(1.0, start=5), sp.Weight(1.0, start=5)], ids=repr)
+def test_switched_off_term_reaches_neither_sum_nor_gradient(rule):
+    objective = sp.Objective({"main": 1.0, "off": rule})
+    x = torch.tensor(-1.0, requires_grad=True)
+    loss = objective({"main": x**2, "off": x.sqrt()})
+    loss.backward()
+    assert (loss.item(), x.grad.item()) == (1.0, -2.0)
+    feed(objective, main=1.0, off=7.0)
+    assert objective.metrics()["off/value"] == objective.report()["off"].value == 7
+
+
+def test_scheduled_weight():
+    objective = sp.Objective({"a": sp.Weight(sp.LinearTrajectoryTarget(0.0, 1.0, 4))})
+    applied = []
+    for _ in range(6):
+        applied.append(objective({"a": ONE}).item())
+        objective.step()
+    assert applied == [0, 0.25, 0.5, 0.75, 1, 1]
+
+
+def test_target_is_asked_once_a_step_even_when_shared():
+    target = Counting()
+    objective = sp.Objective({"a": sp.Hold(target), "b": sp.AtMost(target)})
+    for _ in range(4):
+        objective({"a": ONE, "b": ONE})
+        feed(objective, a=1.0, b=1.0)
+        objective.report(), objective.metrics()
+    assert target.asked == [0, 1, 2, 3]
+
+
+def test_micro_batches_pool_by_count_and_skip_absent_and_non_finite_terms():
+    objective = sp.Objective({"a": sp.Hold(1.0)})
+    for value, count in [(4.0, 1), (0.0, torch.tensor(3)), (9.0, 0), (math.inf, 2), (math.nan, 1)]:
+        objective({"a": sp.Term(torch.tensor(value), count=count)})
+    feed(objective, a=None)
+    assert objective.metrics()["a/value"] == 1
+
+
+def test_eval_and_no_grad_record_nothing():
+    objective = steered(sp.AtMost(1.0)).train(20).objective
+    before = objective.state_dict()
+    with torch.no_grad():
+        objective(bowl(ONE, 0))
+    objective.eval()(bowl(ONE, 0))
+    assert_same_state(objective.state_dict(), before)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, 1e30])
+@pytest.mark.parametrize("name", ["main", "goal"])
+def test_one_bad_batch_does_no_lasting_damage(name, bad):
+    run = steered(sp.AtMost(1.0)).train(600)
+    loss = run.objective(bowl(run.x, 0) | {name: torch.tensor(bad)})
+    assert loss.isfinite() == math.isfinite(bad)
+    run.objective.step()
+    run.train(800)
+    assert run.values[-1] == pytest.approx(1, rel=0.02)
+    if not math.isfinite(bad):
+        assert run.weights[600:] == pytest.approx([1] * 800, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("terms", "error", "message"),
+    [
+        ({"a": ONE}, ValueError, r"missing \['b'\].*Pass None"),
+        ({"a": ONE, "bb": ONE}, ValueError, r"unknown names \['bb'\].*Correct the name"),
+        ({"a": ONE, "b": torch.ones(3)}, ValueError, r"terms\['b'\].*shape \(3,\).*mean"),
+        ({"a": ONE, "b": 1.0}, TypeError, r"terms\['b'\].*float.*item"),
+        ({"a": ONE, "b": sp.Term(ONE, torch.ones(2))}, ValueError, r"measured.*\(2,\)"),
+        ({"a": ONE, "b": sp.Term(ONE, count="3")}, TypeError, r"count.*str"),
+        ([ONE, ONE], TypeError, "terms must be a dict.*list"),
+    ],
+)
+def test_bad_terms_are_named_and_change_nothing(terms, error, message):
+    objective = sp.Objective({"a": 1.0, "b": sp.Hold(2.0)})
+    feed(objective, a=1.0, b=1.0)
+    before = objective.state_dict()
+    with pytest.raises(error, match=message):
+        objective(terms)
+    assert_same_state(objective.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: sp.Hold(math.nan), "target.*nan"),
+        (lambda: sp.AtMost("1"), "target.*'1'"),
+        (lambda: sp.AtMost(1, initial_weight=-1), "initial_weight.*-1"),
+        (lambda: sp.Hold(1, initial_weight=3, max_weight=2), "within max_weight"),
+        (lambda: sp.Hold(1, max_weight=0), "max_weight must be positive"),
+        (lambda: sp.Hold(1, start=-1), "start.*-1"),
+        (lambda: sp.Weight(sp.RelativeTarget(1, of="a")), "schedule.*Hold"),
+        (lambda: sp.Objective({}), "at least one term"),
+        (lambda: sp.Objective({"a": math.inf}), r"rules\['a'\].*inf"),
+        (lambda: sp.Objective({"a": sp.ConstantTarget(1)}), r"Hold\(target\).*Weight\(target\)"),
+        (lambda: sp.Objective({"a": sp.Hold}), "must be a number or a rule"),
+        (lambda: sp.Objective({"a": 1, "b": sp.Hold(sp.RelativeTarget(1))}), r"one of \['a'\]"),
+    ],
+)
+def test_bad_rules_are_named(build, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        build()
+
+
+def test_target_that_turns_non_finite_raises_and_changes_nothing():
+    class Broken(sp.Target):
+        def get_target(self, *, step):
+            return 1.0 if step < 3 else math.nan
+
+    objective = steered(sp.Hold(Broken())).train(3).objective
+    objective(bowl(ONE, 0))
+    before = objective.state_dict()
+    with pytest.raises(ValueError, match=r"rules\['goal'\].target.*nan"):
+        objective.step()
+    assert_same_state(objective.state_dict(), before)
+
+
+def test_forgetting_step_warns_once_at_the_users_line():
+    objective = sp.Objective({"a": sp.Hold(1.0)})
+    with pytest.warns(sp.SetpointWarning, match=r"without objective.step\(\)") as caught:
+        for _ in range(1000):
+            objective({"a": ONE})
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_stepping_an_objective_left_in_eval_warns_once():
+    objective = sp.Objective({"a": sp.Hold(1.0)}).eval()
+    with pytest.warns(sp.SetpointWarning, match="nothing recorded") as caught:
+        for _ in range(500):
+            feed(objective, a=2.0)
+    assert len(caught) == 1
+
+
+def resumable(reverse=False):
+    def terms(x, step):
+        noise = random.Random(step).gauss(1, 0.1)
+        extra = {"ratio": x.abs() if step % 3 else None, "ramp": x, "late": x**4}
+        return {"main": (x - 2) ** 2, "goal": noise * x**2, **extra}
+
+    rules = {
+        "main": 1.0,
+        "goal": sp.Hold(Counting()),
+        "ratio": sp.AtLeast(sp.RelativeTarget(0.1, of="main")),
+        "ramp": sp.Weight(sp.LinearTrajectoryTarget(0, 0.1, 150)),
+        "late": sp.AtMost(2.0, start=120),
+    }
+    return Run(dict(reversed(rules.items())) if reverse else rules, terms)
+
+
+@pytest.mark.parametrize("split", [0, 1, 100, 257])
+def test_resumed_run_equals_an_unbroken_one(split, tmp_path):
+    straight = resumable().train(split + 100)
+    first, second = resumable().train(split), resumable()
+    torch.save(first.objective.state_dict(), tmp_path / "objective.pt")
+    second.objective.load_state_dict(torch.load(tmp_path / "objective.pt"))
+    second.x.data, second.values, second.weights = first.x.data, first.values, first.weights
+    assert second.train(100).weights == straight.weights
+    assert_same_state(second.objective.state_dict(), straight.objective.state_dict())
+
+
+def test_checkpoint_is_keyed_by_name_not_by_order():
+    saved, reordered = resumable().train(50).objective, resumable(reverse=True).objective
+    reordered.load_state_dict(saved.state_dict())
+    assert reordered.weights == saved.weights
+
+
+@pytest.mark.parametrize(
+    ("rules", "change", "message"),
+    [
+        ({"main": 1.0, "kl": sp.Hold(1.0)}, {}, r"for the terms \['goal', 'main'\].*'kl'"),
+        ({"main": 1.0, "goal": 0.5}, {}, "kinds of rule"),
+        ({"main": 1.0, "goal": sp.Hold(1.0)}, {"format": torch.tensor(99)}, "99.*upgrade"),
+    ],
+)
+def test_wrong_checkpoint_is_refused_and_changes_nothing(rules, change, message):
+    saved = steered(sp.Hold(1.0)).train(10).objective.state_dict() | change
+    objective = sp.Objective(rules)
+    before = objective.state_dict()
+    with pytest.raises(ValueError, match=message):
+        objective.load_state_dict(saved)
+    assert_same_state(objective.state_dict(), before)
+
+
+def test_memory_does_not_grow_with_the_run():
+    objective = sp.Objective({"main": 1.0, "goal": sp.Hold(1.0)})
+
+    def measure(steps):
+        for _ in range(steps):
+            objective({"main": ONE, "goal": ONE})
+            objective.step()
+        return tracemalloc.get_traced_memory()[0], len(pickle.dumps(objective))
+
+    tracemalloc.start()
+    try:
+        measure(128)
+        early, late = measure(128), measure(5120)
+    finally:
+        tracemalloc.stop()
+    assert late[0] - early[0] < 20_000 and late[1] == early[1]
