@@ -6,9 +6,12 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from setpoint import losses
+from tests.stacks.ranks import on_two_ranks
 
 PENALTIES = {
     "squared": (losses.l2_penalty, lambda x: x.square().sum()),
@@ -67,6 +70,48 @@ def test_autocast_changes_nothing_and_parameters_are_untouched(penalty, formula)
             value.backward()
         assert_close(value, expected)
         assert not any(x._version for x in tensors)
+
+
+@each_penalty
+def test_a_tensor_that_is_not_a_parameter_is_never_taken_for_frozen(penalty, formula):
+    rows = torch.randn(2, 3, requires_grad=True)
+    assert_close(torch.vmap(penalty)(rows), torch.vmap(formula)(rows))
+    point = (rows[0].detach(),), (rows[1].detach(),)
+    assert_close(torch.func.jvp(penalty, *point), torch.func.jvp(formula, *point))
+    with torch.no_grad():
+        assert_close(penalty(2 * rows), formula(2 * rows))
+    mixed = penalty([rows, torch.ones(1)])
+    assert_close(mixed, formula(rows) + 1)
+    assert_close(
+        torch.autograd.grad(mixed, rows, create_graph=True),
+        torch.autograd.grad(formula(rows), rows),
+    )
+
+
+def penalise_shards(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    for penalty, _ in PENALTIES.values():
+        for dtype in (torch.float32, torch.bfloat16):
+            torch.manual_seed(0)
+            whole, inputs = network(5).to(dtype), torch.rand(2, 3, dtype=dtype)
+            sharded = copy.deepcopy(whole)
+            # The last layer has one row. The middle one belongs to the root, and is whole after
+            # a forward.
+            for module in (sharded[0], sharded[2], sharded):
+                fully_shard(module, mesh=mesh)
+            values = [model(inputs).sum() + penalty(model) for model in (sharded, whole)]
+            assert_close(*values)
+            for value in values:
+                value.backward()
+            for shard, expected in list(zip(sharded.parameters(), whole.parameters(), strict=True))[
+                1:
+            ]:
+                assert shard.grad.placements == shard.placements
+                assert_close(shard.grad.full_tensor(), expected.grad)
+
+
+def test_fsdp2_gives_the_whole_models_value_and_gradient():
+    on_two_ranks(penalise_shards)
 
 
 def test_mixed_and_complex_dtypes():

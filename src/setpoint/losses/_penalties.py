@@ -30,8 +30,8 @@ def l2_penalty(
     """The sum of the squares of the trainable parameters.
 
     Args:
-        model_or_parameters: A module, a tensor, or an iterable or dict of tensors. Those that do
-            not require grad are left out.
+        model_or_parameters: A module, a tensor, or an iterable or dict of tensors. Frozen
+            parameters are left out. Sharded ones count in full, so every rank must make the call.
         squared: If False, sum each tensor's Euclidean norm instead (the group lasso).
         weight: A number or scalar tensor to multiply by.
     """
@@ -48,10 +48,12 @@ def _penalty(source: Parameters, kind: _Kind, weight: Weight) -> Tensor:
     if isinstance(weight, Tensor):
         broadcast("weight", weight, ())
     given = _tensors(source)
-    tensors = [x if x.dtype == torch.float32 else _widened(x) for x in given if x.requires_grad]
+    # Only a parameter can be frozen. Other tensors also lose `requires_grad` under `no_grad`,
+    # `vmap` and `jvp`.
+    tensors = [_prepared(x) for x in given if x.requires_grad or not isinstance(x, nn.Parameter)]
     if not tensors:
         total = torch.zeros((), device=given[0].device if given else None)
-    elif may_fuse() and _are_alike(tensors):
+    elif may_fuse() and _can_fuse(tensors):
         total = _FusedPenalty.apply(kind, *tensors)
     else:
         total = _plain(kind, tensors)
@@ -75,7 +77,13 @@ def _tensors(source: Parameters) -> Sequence[Tensor]:
     return tensors
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _prepared(tensor: Any) -> Tensor:
+    if not _is_ordinary(tensor) and _mesh(tensor) is not None:
+        # This moves nothing, but its backward shards the gradient as the parameter is. Otherwise
+        # one with fewer rows than there are ranks gets a replicated gradient, which FSDP2 rejects.
+        tensor = tensor.redistribute(placements=tensor.placements)
+    if tensor.dtype == torch.float32:
+        return tensor
     if tensor.dtype.is_complex:
         return tensor.abs()
     return cast(tensor, torch.promote_types(tensor.dtype, torch.float32))
@@ -86,8 +94,13 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) is nn.Parameter or type(tensor) is Tensor
 
 
-def _are_alike(tensors: Sequence[Tensor]) -> bool:
-    kinds = {(x.device, x.dtype, _is_ordinary(x)) for x in tensors}
+def _mesh(tensor: Tensor) -> object:
+    """The device mesh of a distributed tensor, or None."""
+    return getattr(tensor, "device_mesh", None)
+
+
+def _can_fuse(tensors: Sequence[Tensor]) -> bool:
+    kinds = {(x.device, x.dtype, x.requires_grad and _is_ordinary(x)) for x in tensors}
     return kinds == {(tensors[0].device, tensors[0].dtype, True)}
 
 
@@ -104,10 +117,20 @@ def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
             pieces.append(tensor)
     if small:
         pieces.append(torch.cat(small))
-    sums = torch.stack(
-        [(x.abs() if kind == "absolute" else x.square()).sum().to(device) for x in pieces]
-    )
-    return (safe.sqrt(sums) if kind == "norm" else sums).sum()
+    # After a forward, FSDP2 leaves some parameters whole and others sharded.
+    by_mesh: dict[object, list[Tensor]] = {}
+    for piece in pieces:
+        by_mesh.setdefault(_mesh(piece), []).append(_sum(kind, piece).to(device))
+    totals = []
+    for mesh, group in by_mesh.items():
+        sums: Any = torch.stack(group)
+        sums = sums if mesh is None else sums.full_tensor()
+        totals.append((safe.sqrt(sums) if kind == "norm" else sums).sum())
+    return sum(totals[1:], totals[0])
+
+
+def _sum(kind: _Kind, tensor: Tensor) -> Tensor:
+    return (tensor.abs() if kind == "absolute" else tensor.square()).sum()
 
 
 class _FusedPenalty(torch.autograd.Function):
@@ -119,7 +142,7 @@ class _FusedPenalty(torch.autograd.Function):
         pieces = [x for x, flag in zip(tensors, ctx.joined, strict=True) if not flag]
         if any(ctx.joined):
             pieces.append(_flatten_dense_tensors(list(compress(tensors, ctx.joined))))
-        parts = torch.stack([_sum(kind, x) for x in pieces])
+        parts = torch.stack([_fused_sum(kind, x) for x in pieces])
         parts = parts.sqrt_() if kind == "norm" else parts
         ctx.save_for_backward(parts, pieces[-1], *tensors)
         return parts.sum()
@@ -142,9 +165,9 @@ class _FusedPenalty(torch.autograd.Function):
         return None, *[next(split) if flag else gradient(x) for x, flag in pairs]
 
 
-def _sum(kind: _Kind, tensor: Tensor) -> Tensor:
+def _fused_sum(kind: _Kind, tensor: Tensor) -> Tensor:
     if kind == "absolute" or tensor.numel() > _DOT_UP_TO:
-        return (tensor.abs() if kind == "absolute" else tensor.square()).sum()
+        return _sum(kind, tensor)
     flat = tensor.reshape(-1)
     return flat.dot(flat)
 
