@@ -152,8 +152,22 @@ def test_ssim_is_right_under_autocast():
 def test_ms_ssim_of_an_inverted_image_is_finite():
     image = torch.rand(1, 1, 161, 161)
     value, gradient = run(losses.ms_ssim_loss, 1 - image, image, data_range=1)
-    assert value == 1
+    assert 1 < value <= 2
     assert all(map(math.isfinite, gradient))
+
+
+def test_ms_ssim_trains_a_prediction_whose_similarity_is_negative():
+    image = torch.rand(1, 1, 12, 12, dtype=torch.float64)
+    pred = (0.6 - 0.2 * image).requires_grad_()
+    loss = losses.MSSSIMLoss(data_range=1, window_size=3, scale_weights=(0.4, 0.6))
+    assert loss(pred, image) > 1
+    assert torch.autograd.gradcheck(lambda x: loss(x, image), [pred], fast_mode=True)
+    optimizer = torch.optim.Adam([pred], lr=0.03)
+    for _ in range(60):
+        optimizer.zero_grad()
+        loss(pred, image).backward()
+        optimizer.step()
+    assert loss(pred, image) < 0.05
 
 
 def test_rmse_needs_no_epsilon():

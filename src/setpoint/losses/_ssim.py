@@ -85,10 +85,13 @@ def ms_ssim_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`1 - MS-SSIM` (Wang et al., 2003), from 0 to 1, as in pytorch-msssim.
+    """`1 - MS-SSIM` (Wang et al., 2003), as in pytorch-msssim.
 
     It is taken for each channel of each sample, and those that have a valid window are averaged.
     A scale with no valid window is left out of the product.
+
+    A negative similarity at any scale makes the product 0, and the published loss flat at 1. This
+    one rises above 1 by that similarity's size times its exponent, so that it keeps a gradient.
 
     Args:
         pred: Shape `(B, C, H, W)` or `(B, H, W)`. By default both sides must exceed 160.
@@ -115,7 +118,7 @@ def ms_ssim_loss(
 
     windows = whole_windows(pixels, window_size)
     counts, masses = _plane_sums(windows)
-    product, mass = pred.new_ones(()), masses
+    product, shortfall, mass = pred.new_ones(()), pred.new_zeros(()), masses
     for scale, exponent in enumerate(scale_weights):
         if scale:
             pred, target = _halve(pred), _halve(target)
@@ -126,8 +129,9 @@ def ms_ssim_loss(
         similarity = 1 - totals / nonzero(mass)
         # A power of 0 or less has no finite gradient.
         product = product * functional.threshold(similarity, 0, 1) ** exponent * (similarity > 0)
+        shortfall = shortfall.sub(similarity.clamp_max(0), alpha=exponent)
     planes = pixels.over(product, counts.sign(), masses / counts.clamp_min(1))
-    return planes.finish(planes.total(1 - product))
+    return planes.finish(planes.total(1 - product + shortfall))
 
 
 def _plane_sums(windows: Selection) -> tuple[Tensor, Tensor]:
