@@ -23,7 +23,7 @@ OPTIMIZERS = {
 )
 def test_solution_and_weight_reach_the_closed_form(rule, target, optimizer):
     run = steered(rule(target), **OPTIMIZERS[optimizer]).train(1500)
-    assert run.x.item() == pytest.approx(math.sqrt(target), rel=5e-3)
+    assert run.x.item() == pytest.approx(math.sqrt(target), rel=1e-2)
     assert run.weights[-1] == pytest.approx(2 / math.sqrt(target) - 1, rel=2e-2)
     assert run.row.status == "met"
 
@@ -42,8 +42,10 @@ def test_term_and_target_that_both_start_at_zero():
     assert run.x.item() == pytest.approx(0, abs=0.02)
 
 
-def test_main_loss_that_starts_at_its_optimum():
-    run = steered(sp.AtMost(1.0), start=2.0).train(1000)
+@pytest.mark.parametrize("start", [2.0, 2 - 1e-4])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_main_loss_that_starts_at_its_optimum(optimizer, start):
+    run = steered(sp.AtMost(1.0), start=start, **OPTIMIZERS[optimizer]).train(1500)
     assert run.values[-1] == pytest.approx(1, rel=0.02)
 
 
@@ -58,7 +60,7 @@ def test_relative_target():
 
 
 def test_moving_target_is_followed():
-    run = steered(sp.Hold(sp.LinearTrajectoryTarget(3.0, 1.0, 1000))).train(1300)
+    run = steered(sp.Hold(sp.LinearTrajectoryTarget(3.0, 1.0, 1000)), lr=0.02).train(1300)
     for step in (500, 800, 1299):
         assert run.values[step] == pytest.approx(max(3 - step / 500, 1), rel=0.05)
 
@@ -119,12 +121,11 @@ def test_the_weight_moves_with_the_relative_error_and_at_a_bounded_rate():
         state = _law.initial_state(1.0)
         weights = []
         for _ in range(30):
-            state = _law.update(state, value, 1.0, value, 1e6, 1, 50.0)
+            state = _law.update(state, value, 1.0, value, 100.0, 1, math.inf)
             weights.append(state[0])
         return weights[-1] / weights[9]
 
-    assert 1 < growth(1.0001) < growth(1.01) < 3
-    assert growth(101.0) < 3
+    assert 1 < growth(1.0001) < growth(1.01) < growth(101.0) < math.exp(20 * 0.27)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -65,7 +65,7 @@ def test_weight_that_adam_cancels_is_named():
         return {"main": (x[0] - 2) ** 2, "goal": x[1].abs()}
 
     run = steered(sp.AtMost(0.5), terms, start=[0.0, 10.0], optimizer=torch.optim.Adam, lr=3e-3)
-    assert run.train(1500).row.status == "approaching"
+    assert run.train(800).row.status == "approaching"
     assert "no effect" in run.row.advice
 
 

@@ -7,8 +7,8 @@ from setpoint.objective._report import Report, Status, TermReport
 from setpoint.objective._steering import Steering, split_means
 from setpoint.objective._trace import TOLERANCE, Estimate, Point, Trace
 
-STEPS_AT_LIMIT = 100  # before a goal that is not closing counts as unreachable
-STRAIN = 0.25  # weight × gap, as a share of its usual limit, from which goals are in conflict
+STEPS_AT_LIMIT = 200  # before a goal that is not closing counts as unreachable
+STRAIN = 0.1  # weight × gap, as a share of its usual limit, that counts as pushing hard
 
 
 def diagnose(steering: Steering) -> Report:
@@ -60,13 +60,8 @@ def _judge(
     steering: Steering, slot: int, goal: Goal, trace: Trace, now: Estimate
 ) -> tuple[Status, str]:
     weight, scale = steering.weights[slot], trace.scale()
-    at_limit = _law.Variables(*steering.states[slot]).at_limit
-    pushing = weight * now.gap > 0 and abs(now.gap) > 2 * now.uncertainty
-    stuck = pushing and at_limit >= STEPS_AT_LIMIT and not trace.is_closing(at_limit)
-    if stuck or (
-        _is_straining(steering, slot)
-        and any(_is_straining(steering, other) for other in _rivals(steering, slot))
-    ):
+    law = _law.Variables(*steering.states[slot])
+    if _is_out_of_reach(law, trace, now):
         return "unreachable", _unreachable_advice(steering, slot, goal, trace)
     if (swing := trace.swing()) > TOLERANCE * scale:
         return "oscillating", (
@@ -87,10 +82,14 @@ def _judge(
 
 def _unreachable_advice(steering: Steering, slot: int, goal: Goal, trace: Trace) -> str:
     weight = steering.weights[slot]
-    limit = "max_weight" if abs(weight) > 0.7 * goal.max_weight else "its limit"
+    limit, remedy = "its limit", ""
+    if abs(weight) > 0.7 * goal.max_weight:
+        limit, remedy = "max_weight", " or raise max_weight"
+    elif abs(weight) > 0.3 * _law.Variables(*steering.states[slot]).ceiling:
+        limit, remedy = "the most that keeps training stable", " or lower the learning rate"
     sentences = [
         f"The best value seen is {trace.best_value():.4g}, and the weight has reached {limit} "
-        f"({weight:.3g}). Relax the target{' or raise max_weight' * (limit == 'max_weight')}."
+        f"({weight:.3g}). Relax the target{remedy}."
     ]
     if rivals := [steering.roster.names[other] for other in _rivals(steering, slot)]:
         sentences.append(
@@ -100,13 +99,14 @@ def _unreachable_advice(steering: Steering, slot: int, goal: Goal, trace: Trace)
     return " ".join([*sentences, _no_effect_advice(trace)]).strip()
 
 
-def _is_straining(steering: Steering, slot: int) -> bool:
-    """Whether the goal has long been missed under a heavy weight, at its limit or not."""
-    if _law.Variables(*steering.states[slot]).strain < STRAIN:
+def _is_out_of_reach(law: _law.Variables, trace: Trace, now: Estimate) -> bool:
+    pushing = law.weight * now.gap > 0 and abs(now.gap) > 2 * now.uncertainty
+    if pushing and law.at_limit >= STEPS_AT_LIMIT and not trace.is_closing(law.at_limit / 2):
+        return True
+    # Rivalry and unstable steps throw a weight about, so that it never rests at its limit.
+    if law.strain < STRAIN or law.unmoved or trace.steps < 4 * RECENT or not trace.is_missing():
         return False
-    trace = Trace(steering.history, slot)
-    trace.keep_targeted()
-    return trace.steps > 4 * RECENT and trace.is_missing() and not trace.is_closing(trace.steps / 2)
+    return law.ceiling < _law.UNLIMITED or not trace.is_closing(trace.steps / 2)
 
 
 def _rivals(steering: Steering, slot: int) -> list[int]:
@@ -115,8 +115,9 @@ def _rivals(steering: Steering, slot: int) -> list[int]:
     rivals = []
     for other, rule in enumerate(steering.roster.rules):
         if other != slot and isinstance(rule, Goal):
+            law = _law.Variables(*steering.states[other])
             size = max(abs(steering.values[other]), abs(steering.targets[other]))
-            if abs(steering.weights[other]) * size > push / 3 or _is_straining(steering, other):
+            if abs(law.weight) * size > push / 3 or law.strain >= STRAIN:
                 rivals.append(other)
     return rivals
 

@@ -132,18 +132,21 @@ def _mean(points: list[Point], noise: float) -> Estimate:
 
 
 def _noise(points: list[Point]) -> float:
-    """The scatter of one point, from successive differences, which a slow change hardly enters."""
-    differences = [b.gap - a.gap for a, b in pairwise(points)]
-    return math.hypot(*differences) / math.sqrt(2 * len(differences)) if differences else 0.0
+    """The scatter of one point, from second differences, which a smooth change hardly enters."""
+    steps = [b.gap - a.gap for a, b in pairwise(points)]
+    bends = [b - a for a, b in pairwise(steps)]
+    return math.hypot(*bends) / math.sqrt(6 * len(bends)) if bends else 0.0
 
 
 def _swing(points: list[Point]) -> float:
     if len(points) < 24:
         return 0.0
     half = len(points) // 2
-    size = math.hypot(*(point.gap for point in points[half:])) / math.sqrt(len(points) - half)
+    gaps = [point.gap for point in points[half:]]
+    lesser_side = min(math.hypot(*(gap for gap in gaps if gap * side > 0)) for side in (-1, 1))
+    size = lesser_side * math.sqrt(2 / len(gaps))
     sides = [point.gap > 0 for point in points if abs(point.gap) > size / 2]
     crossings = sum(a != b for a, b in pairwise(sides))
-    # White noise has a ratio of 1, a slow wave near 0, and a flip at every step 1.41.
-    roughness = _noise(points[half:]) / size if size else 1.0
-    return size if crossings >= 3 and (roughness < 0.55 or roughness > 1.35) else 0.0
+    # The noise is near 0 for a slow wave, 1 times the whole for white noise, and 1.63 for flips.
+    noise, whole = _noise(points[half:]), math.hypot(*gaps) / math.sqrt(len(gaps))
+    return size if crossings >= 3 and not 0.5 * size <= noise <= 1.55 * whole else 0.0

@@ -4,11 +4,11 @@ from math import sqrt
 
 from setpoint.objective._law._variables import RETUNE, Variables
 
-ZERO_TARGET_SCALE = 1.0  # times the term's largest size
+SIGNED_SCALE = 0.1  # the least scale of a term of both signs, times its lesser extreme
 NOISE_SCALE = 0.2  # a target that is lost in the noise gives way to this share of the noise
 NOISE_MEMORY = 22.0  # steps, plus a fifth of the time scale
-OUTLIER, OUTLIER_NOISE = 20.0, 100.0  # in sizes, plus in noises
-LAG, LAG_POWER = 11.0, 0.53  # the filter's lag in steps is LAG * noise ** LAG_POWER,
+OUTLIER, OUTLIER_NOISE = 3.0, 100.0  # in sizes, plus in noises
+LAG = 10.5  # the filter's lag in steps is this times the root of the noise,
 LAG_SHARE = 0.028  # and at most this share of the run so far
 
 
@@ -24,16 +24,18 @@ def tune_filter(v: Variables, value: float, target: float, loss: float) -> float
         v.surprises = 0.0
     v.target += (target - v.target) / min(count, 5)  # a relative target is noisy
     filtered = v.level + v.target
-    if filtered > v.highest:
-        v.highest = filtered
-    elif filtered < v.lowest:
-        v.lowest = filtered
+    if filtered > v.highest and value > v.highest:
+        v.highest = min(filtered, value)
+    elif filtered < v.lowest and value < v.lowest:
+        v.lowest = max(filtered, value)
 
-    scale = abs(v.target) if target else ZERO_TARGET_SCALE * max(v.highest, -v.lowest)
+    scale = abs(v.target) if target else max(v.highest, -v.lowest)
+    if v.lowest < 0 < v.highest:
+        scale = max(scale, SIGNED_SCALE * min(v.highest, -v.lowest))
     v.scale = max(scale, NOISE_SCALE * min(v.noise, 4.0) * v.size) or v.scale
     v.size = max(v.scale, abs(filtered))
     v.outlier = OUTLIER + OUTLIER_NOISE * min(v.noise, 10.0)
-    v.smoothing = 1 / (1 + min(LAG * v.noise**LAG_POWER, LAG_SHARE * (v.age + 3)))
+    v.smoothing = 1 / (1 + min(LAG * sqrt(v.noise), LAG_SHARE * (v.age + 3)))
 
     if loss == value and not v.mean_loss:
         return 1.0

@@ -2,15 +2,16 @@
 
 from math import asinh, copysign, sinh
 
-from setpoint.objective._law._limit import NEAR, back_off, tune_limit, watch_main
-from setpoint.objective._law._pace import BRAKE, HASTE, HORIZON, tune_pace, tune_unit
+from setpoint.objective._law._limit import HEAVY, NEAR, back_off, tune_limit, watch_main
+from setpoint.objective._law._pace import BRAKE, HASTE, HORIZON, tune_pace
 from setpoint.objective._law._signal import tune_filter
+from setpoint.objective._law._unit import tune_unit
 from setpoint.objective._law._variables import GAINS, MEMORY, RETUNE, Variables, as_state
 from setpoint.objective._rule import State
 
 TREND_GAIN = 0.27
-PROPORTIONAL = 2.0  # the most that the proportional part adds to the position
-LEAD = 10.0  # steps that it looks ahead, against the optimizer's momentum
+PROPORTIONAL = 2.5  # the most that the proportional part adds to the position
+LEAD = 30.0  # steps that it looks ahead, against the optimizer's momentum
 
 
 def update(
@@ -40,14 +41,15 @@ def update(
     # This runs for every goal at every step, so it works on plain local floats.
     (
         weight, age, level, trend, surprises, baseline, position,
-        scale, size, smoothing, forgetting, rate, band, damping, unit, budget, outlier, jolt,
+        scale, size, smoothing, forgetting, rate, band, damping, unit,
+        budget, ceiling, outlier, jolt,
     ) = state[:MEMORY]  # fmt: skip
 
     surprise = (gap - level - trend) / size
-    if surprise * copysign(1.0, weight) > jolt:
+    if surprise * weight > jolt * abs(weight):
         v = Variables(*state)
         back_off(v)
-        state, position, budget = as_state(v), v.position, v.budget
+        state, position, ceiling = as_state(v), v.position, v.ceiling
         surprise = copysign(jolt, surprise)
     elif not -outlier < surprise < outlier:
         surprise = copysign(outlier, surprise)
@@ -71,9 +73,9 @@ def update(
     if weight * side < 0.0:
         weight = 0.0
 
-    limit = budget / (distance + NEAR * scale)
-    if limit > max_weight or weight * level < 0.0:
-        limit = max_weight
+    limit = ceiling if ceiling < max_weight else max_weight
+    if weight * level > 0.0 and budget < limit * (distance + NEAR * scale):
+        limit = budget / (distance + NEAR * scale)
     if not -limit <= weight <= limit:
         weight = copysign(limit, weight)
         position -= copysign(rate * HASTE + 0.02, weight)  # faster than it can wind up
@@ -101,8 +103,10 @@ def _retune(
     error = asinh(v.level / v.scale)
     if not v.age:
         v.baseline = error
-    watch_main(v, main)
-    dominance = tune_limit(v, exchange, max_weight)
-    tune_pace(v, error, dominance, side)
+    # A main loss that explodes together with the term must not raise the limit.
+    if v.strain < HEAVY or abs(asinh((value - target) / v.scale)) < abs(v.old_error) + 0.7:
+        watch_main(v, main)
+    tune_limit(v, exchange, max_weight)
+    tune_pace(v, error, exchange, side)
     tune_unit(v, exchange, max_weight)
     return as_state(v)
