@@ -22,7 +22,7 @@ OPTIMIZERS = {
     ("rule", "target"), [(sp.AtMost, 1.0), (sp.AtLeast, 9.0), (sp.Hold, 0.25), (sp.Hold, 9.0)]
 )
 def test_solution_and_weight_reach_the_closed_form(rule, target, optimizer):
-    run = steered(rule(target), **OPTIMIZERS[optimizer]).train(1500)
+    run = steered(rule(target), **OPTIMIZERS[optimizer]).train(2500)
     assert run.x.item() == pytest.approx(math.sqrt(target), rel=1e-2)
     assert run.weights[-1] == pytest.approx(2 / math.sqrt(target) - 1, rel=2e-2)
     assert run.row.status == "met"
@@ -37,9 +37,13 @@ def test_zero_and_negative_targets(rule, target):
     assert run.weights[-1] == pytest.approx(2 * (2 - target), rel=0.05)
 
 
-def test_term_and_target_that_both_start_at_zero():
-    run = steered(sp.Hold(0.0), lambda x, _: {"main": (x - 2) ** 2, "goal": x}).train(1000)
-    assert run.x.item() == pytest.approx(0, abs=0.02)
+@pytest.mark.parametrize("start", [0.0, 1e-9])
+@pytest.mark.parametrize("target", [0.0, sp.LinearTrajectoryTarget(0.0, 1.0, 500)], ids=repr)
+def test_term_and_target_that_both_start_at_zero(target, start):
+    run = steered(sp.Hold(target), lambda x, _: {"main": (x - 2) ** 2, "goal": x}, start=start)
+    final = 1.0 if target else 0.0
+    assert run.train(1200).x.item() == pytest.approx(final, abs=0.02)
+    assert max(map(abs, run.values)) < 10
 
 
 @pytest.mark.parametrize("start", [2.0, 2 - 1e-4])

@@ -4,6 +4,7 @@ from math import sqrt
 
 from setpoint.objective._law._variables import RETUNE, Variables
 
+SCOUTING = 8  # values other than 0 that are seen before steering to a target of 0
 SIGNED_SCALE = 0.1  # the least scale of a term of both signs, times its lesser extreme
 NOISE_SCALE = 0.2  # a target that is lost in the noise gives way to this share of the noise
 NOISE_MEMORY = 22.0  # steps, plus a fifth of the time scale
@@ -12,11 +13,22 @@ LAG = 10.5  # the filter's lag in steps is this times the root of the noise,
 LAG_SHARE = 0.028  # and at most this share of the run so far
 
 
+def has_found_scale(v: Variables, value: float) -> bool:
+    """Under a target of 0 the term gives the scale, and any one value may be near 0 by chance."""
+    if not v.scouted:
+        v.highest = v.lowest = value
+    v.highest, v.lowest = max(v.highest, value), min(v.lowest, value)
+    v.scouted += bool(value)
+    return v.scouted >= SCOUTING
+
+
 def tune_filter(v: Variables, value: float, target: float, loss: float) -> float:
     """Set `scale`, `size`, `outlier` and `smoothing`. Returns the loss per unit of the value."""
     count = v.age / RETUNE + 1
     if not v.age:
-        v.level, v.highest, v.lowest = value - target, value, value
+        v.level = value - target
+        if not v.scouted:
+            v.highest = v.lowest = value
     else:
         memory = min(count - 1, (NOISE_MEMORY + 0.2 * v.time_scale) / RETUNE)
         variance = v.noise * v.noise

@@ -4,7 +4,7 @@ from math import asinh, copysign, sinh
 
 from setpoint.objective._law._limit import HEAVY, NEAR, back_off, tune_limit, watch_main
 from setpoint.objective._law._pace import BRAKE, HASTE, HORIZON, tune_pace
-from setpoint.objective._law._signal import tune_filter
+from setpoint.objective._law._signal import has_found_scale, tune_filter
 from setpoint.objective._law._unit import tune_unit
 from setpoint.objective._law._variables import GAINS, MEMORY, RETUNE, Variables, as_state
 from setpoint.objective._rule import State
@@ -35,9 +35,10 @@ def update(
     if gap != gap:
         return state
     if not state[1] % RETUNE:
-        if not (state[1] or value or target):
-            return state  # nothing has a size yet
-        state = _retune(Variables(*state), value, target, loss, main, side, max_weight)
+        v = Variables(*state)
+        if not (v.age or target or has_found_scale(v, value)):
+            return wait(as_state(v), main)
+        state = _retune(v, value, target, loss, main, side, max_weight)
     # This runs for every goal at every step, so it works on plain local floats.
     (
         weight, age, level, trend, surprises, baseline, position,
@@ -84,7 +85,7 @@ def update(
 
 
 def wait(state: State, main: float) -> State:
-    """The state after a step before the goal's `start`, when it only learns the main loss."""
+    """The state after a step at which the goal is not steered yet: it learns the main loss."""
     v = Variables(*state)
     watch_main(v, main)
     return as_state(v)

@@ -40,6 +40,7 @@ class Variables:
     target: float = 0.0
     highest: float = 0.0
     lowest: float = 0.0
+    scouted: float = 0.0
     noise: float = 0.0  # in sizes
     mean_loss: float = 0.0
     mean_value: float = 0.0
@@ -68,6 +69,7 @@ class Variables:
     ringing: float = 0.0  # the number of recent crossings with a swing to them
     since_crossing: float = 0.0
     last_side: float = 0.0
+    widest_scale: float = 0.0
     usual_weight: float = 0.0
 
 
