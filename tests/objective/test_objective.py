@@ -4,6 +4,7 @@ import math
 import pickle
 import random
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -248,3 +249,11 @@ def test_memory_does_not_grow_with_the_run():
     finally:
         tracemalloc.stop()
     assert late[0] - early[0] < 20_000 and late[1] == early[1]
+
+
+def test_released_checkpoint_still_opens():
+    saved = torch.load(Path(__file__).with_name("format_1.pt"))  # `bowl` after 600 steps
+    run = steered(sp.Hold(1.0), start=1.0)
+    run.objective.load_state_dict(saved)
+    assert run.objective.report().steps == 600 and run.row.status == "met"
+    assert run.train(100).weights == pytest.approx([1] * 100, rel=0.1)

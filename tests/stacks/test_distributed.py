@@ -107,7 +107,7 @@ def train_with_penalty(rank, wrap, expected=None):
 
     def loss_of(rows):
         fit = measure(model, rows if rank is None else rows.chunk(2)[rank])["fit"]
-        penalty = sp.losses.l2_penalty(model[0])
+        penalty = model[0].weight.square().sum()  # a DTensor under FSDP2
         return objective({"fit": fit, "penalty": penalty})
 
     result = train(model, objective, make_batches(), loss_of)
