@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
+from sklearn import datasets
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from ..task import Goal, Run, Task
-from ._parts import camera_patches, mlp, same_for_all_seeds, sampled
+from ._parts import camera_patches, mlp, same_for_all_seeds, sampled, shuffled
 
 DEPOTS = [f"depot_{i}" for i in range(16)]
+SITES = [f"term_{i}" for i in range(20)]
 
 
 def sparse_dictionary() -> Run:
@@ -52,6 +54,30 @@ def depot_capacity() -> Run:
     return sampled(torch.optim.Adam(router.parameters(), 4e-3), terms, len(x), 256)
 
 
+@same_for_all_seeds
+def site_readings() -> tuple[Tensor, Tensor, Tensor]:
+    """Features that hint at one of 20 sites, readings with an offset per site, and the sites."""
+    x, y = (torch.tensor(a).float() for a in datasets.make_friedman1(6000, 5, random_state=0))
+    site = F.one_hot(torch.arange(6000) % 20).float()
+    offset = torch.linspace(0.5, 2.5, 20) * torch.tensor([1.0, -1.0]).repeat(10)
+    x = torch.cat([4 * x - 2, site + 0.15 * torch.randn(6000, 20)], 1)
+    return x, (y - y.mean()) / y.std() + site @ offset, site
+
+
+def site_effects() -> Run:
+    """Remove each site's offset from the predictions: 20 targets of 0, from above and below."""
+    x, y, site = site_readings()
+    model = mlp(25, 32, 1, act=nn.Tanh)
+
+    def terms(rows):
+        pred = model(x[rows]).squeeze(1)
+        means = pred @ site[rows] * 20 / len(rows)
+        return {"main": F.mse_loss(pred, y[rows]), **dict(zip(SITES, means, strict=True))}
+
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    return shuffled(optimizer, terms, len(x), 200, lr_scheduler.CosineAnnealingLR(optimizer, 1500))
+
+
 COUPLED = [
     Task(
         "sparse_dictionary",
@@ -68,4 +94,5 @@ COUPLED = [
         },
         depot_capacity,
     ),
+    Task("site_effects", 1500, dict.fromkeys(SITES, Goal("hold", 0.0, scale=1.0)), site_effects),
 ]

@@ -10,7 +10,6 @@ from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
-from sklearn import datasets
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
@@ -26,7 +25,10 @@ from ._parts import (
     shuffled,
 )
 
-SITES = [f"term_{i}" for i in range(20)]
+CLASS_CAPS = {
+    f"term_{i}": Goal("at_most", cap)
+    for i, cap in enumerate((0.15, 0.5, 0.25, 0.6, 0.2, 0.35, 0.3, 0.4))
+}
 
 
 def distil_while_adapting() -> Run:
@@ -99,28 +101,26 @@ def transform_coding() -> Run:
     return sampled(optimizer, terms, len(x), 128, restarts)
 
 
-@same_for_all_seeds
-def site_readings() -> tuple[Tensor, Tensor, Tensor]:
-    """Features that hint at one of 20 sites, readings with an offset per site, and the sites."""
-    x, y = (torch.tensor(a).float() for a in datasets.make_friedman1(6000, 5, random_state=0))
-    site = F.one_hot(torch.arange(6000) % 20).float()
-    offset = torch.linspace(0.5, 2.5, 20) * torch.tensor([1.0, -1.0]).repeat(10)
-    x = torch.cat([4 * x - 2, site + 0.15 * torch.randn(6000, 20)], 1)
-    return x, (y - y.mean()) / y.std() + site @ offset, site
+def protected_classes() -> Run:
+    """Serve two digits best with small weights, under a cap on each other digit's loss.
 
-
-def site_effects() -> Run:
-    """Remove each site's offset from the predictions: 20 targets of 0, from above and below."""
-    x, y, site = site_readings()
-    model = mlp(25, 32, 1, act=nn.Tanh)
+    The classes share one softmax and one narrow layer, so each gains at the others' expense.
+    """
+    x, y = digits()
+    member = F.one_hot(y).float()
+    share = member / member.mean(0)
+    model = mlp(64, 16, 10, act=nn.Tanh)
 
     def terms(rows):
-        pred = model(x[rows]).squeeze(1)
-        means = pred @ site[rows] * 20 / len(rows)
-        return {"main": F.mse_loss(pred, y[rows]), **dict(zip(SITES, means, strict=True))}
+        losses = F.cross_entropy(model(x[rows] - 0.3), y[rows], reduction="none")
+        by_class = losses @ share[rows] / len(rows)
+        size = model[0].weight.square().sum() + model[2].weight.square().sum()
+        capped = dict(zip(CLASS_CAPS, by_class[:8], strict=True))
+        return {"main": by_class[8:].mean() + 0.01 * size, **capped}
 
-    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    return shuffled(optimizer, terms, len(x), 200, lr_scheduler.CosineAnnealingLR(optimizer, 1500))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    decay = lr_scheduler.LinearLR(optimizer, 1.0, 0.02, 1000)
+    return shuffled(optimizer, terms, len(x), 150, decay)
 
 
 @same_for_all_seeds
@@ -176,7 +176,7 @@ _PROBLEMS = [
     (1500, {"term": Goal("hold", -15.0)}, against_collapse),
     (800, {"term": Goal("at_most", 0.35)}, adversarial_error),
     (2100, {"term": Goal("at_most", 4e-4, initial=2e-3, ramp_steps=1200)}, transform_coding),
-    (1500, dict.fromkeys(SITES, Goal("hold", 0.0, scale=1.0)), site_effects),
+    (1100, CLASS_CAPS, protected_classes),
     (6000, {"term": Goal("at_most", 1.5e-4)}, tail_risk),
     (2500, {"term_0": Goal("at_most", 1100.0), "term_1": Goal("at_most", 0.13)}, early_exit),
 ]
