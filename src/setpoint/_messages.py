@@ -13,5 +13,6 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
     if missing:
         raise ImportError(
             f"{purpose} needs {', '.join(missing)}. Install the {extra!r} extra: "
-            f'in a clone of setpoint, run `pip install ".[{extra}]"`.'
+            f'in a clone of setpoint, run `pip install ".[{extra}]"`, '
+            f"or repeat your install command with `setpoint[{extra}]`."
         )

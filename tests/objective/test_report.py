@@ -107,6 +107,16 @@ def test_never_met_while_missed(rule):
     assert {"approaching", "met"} <= statuses
 
 
+def test_diverged_run_does_not_look_healthy():
+    run = steered(sp.AtMost(1.0)).train(800)
+    assert run.row.status == "met"
+    run.x.data.fill_(float("nan"))
+    with pytest.warns(sp.SetpointWarning, match="diverged") as caught:
+        run.train(200)
+    assert len(caught) == 1
+    assert run.row.status == "approaching" and "NaN" in run.row.advice
+
+
 def test_report_before_any_step_and_for_an_absent_term():
     objective = sp.Objective({"main": 1.0, "goal": sp.Hold(1.0)})
     assert "call objective.step()" in str(objective.report())

@@ -140,7 +140,7 @@ class Case:
     def finite(self) -> Sample:
         """`small`, for probes that need a finite result to start from."""
         if not self.working.outcome.healthy:
-            raise CannotProbe("the loss gives no finite tensor on the given inputs")
+            raise CannotProbe("the loss or its gradient is not finite as given")
         return self.small
 
     def comparable(self) -> Sample:

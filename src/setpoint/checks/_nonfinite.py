@@ -57,7 +57,7 @@ def probe_nonfinite(case: Case) -> Iterator[Finding | Skipped]:
     if not case.working.outcome.healthy:
         if case.working.outcome.defect:
             yield _on_given(case)
-        yield Skipped(CODE, "other inputs", "the loss gives no finite tensor on the given inputs")
+        yield Skipped(CODE, "other inputs", "the loss or its gradient is not finite as given")
         return
     inputs, hits = case.small.inputs, []
     probes: list[tuple[str, Inputs, bool | None]] = [*mask_cases(case, inputs)]

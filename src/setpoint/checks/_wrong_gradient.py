@@ -36,7 +36,10 @@ def probe_wrong_gradient(case: Case) -> Iterator[Finding]:
         and not found
         and not any(call.name.startswith(_SURROGATES) for call in sample.trace.calls)
     ):
-        fix = "Look for a gradient hook, a write to `.data`, or a tensor that is rewrapped."
+        fix = (
+            "Look for `torch.autograd.grad` without `create_graph=True`, a gradient hook, "
+            "a write to `.data`, or a tensor that is rewrapped."
+        )
         message = f"The gradient is not that of the loss: {gap}."
         found.append(finding(CODE, "warning", message, fix, case.subject.place))
     for item in found:

@@ -119,6 +119,13 @@ def _check(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
     # A target's own state may change size.
     keys = {key for key in (*state, *own) if not key.endswith("/target")}
     for key in sorted(keys):
+        name, _, part = key.rpartition("/")
+        if name and (key in state) != (key in own):
+            raise ValueError(
+                f"state_dict was saved with another kind of rule for {name!r}: a {part!r} rule is "
+                f"only in {'the checkpoint' if key in state else 'this objective'}. Build the "
+                "objective with the kinds of rule that it was saved with."
+            )
         found, needed = _describe(state.get(key)), _describe(own.get(key))
         if found != needed:
             raise ValueError(

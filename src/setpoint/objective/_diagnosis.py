@@ -1,5 +1,7 @@
 """Gives each goal its status, and says what to try when it is missed."""
 
+import math
+
 from setpoint.objective import _law
 from setpoint.objective._goals import Goal
 from setpoint.objective._history import RECENT
@@ -44,6 +46,12 @@ def new_warnings(steering: Steering) -> list[str]:
 def _row(steering: Steering, slot: int, trace: Trace) -> TermReport:
     name, rule = steering.roster.names[slot], steering.roster.rules[slot]
     kind, weight = type(rule).__name__, steering.weights[slot]
+    if trace.has_gone_silent():
+        advice = "It has lately been absent, NaN or infinite. If not absent, try sp.check on it."
+        if isinstance(rule, Goal):
+            target = steering.targets[slot]
+            return TermReport(name, kind, math.nan, weight, target, "approaching", advice)
+        return TermReport(name, kind, math.nan, weight, advice=advice)
     if not isinstance(rule, Goal):
         return TermReport(name, kind, trace.mean_value(), weight)
     value = trace.mean_value()
@@ -106,7 +114,7 @@ def _is_out_of_reach(law: _law.Variables, trace: Trace, now: Estimate) -> bool:
     # Rivalry and unstable steps throw a weight about, so that it never rests at its limit.
     if law.strain < STRAIN or law.unmoved or trace.steps < 4 * RECENT or not trace.is_missing():
         return False
-    return law.ceiling < _law.UNLIMITED or not trace.is_closing(trace.steps / 2)
+    return abs(law.weight) > 0.3 * law.ceiling or not trace.is_closing(trace.steps / 2)
 
 
 def _rivals(steering: Steering, slot: int) -> list[int]:

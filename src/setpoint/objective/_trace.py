@@ -1,7 +1,7 @@
 """One term's history, and the questions that a report asks of it."""
 
 import math
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
@@ -42,14 +42,22 @@ class Trace:
     def __init__(self, history: History, slot: int, newest: Point | None = None) -> None:
         self.steps = history.steps
         self.blocks = _points(history.blocks()[1][..., slot])
-        self.recent = _points(history.recent()[..., slot])
+        recent = history.recent()[..., slot]
+        self.recent = _points(recent)
+        self._measured = [not math.isnan(value) for value in recent[:, 0].tolist()]
         if newest is not None and not math.isnan(newest.value):
             self.recent.append(newest)
+            self._measured.append(True)
 
     def keep_targeted(self) -> None:
         """Drop the steps at which the target was not known yet."""
         self.blocks = [point for point in self.blocks if not math.isnan(point.target)]
         self.recent = [point for point in self.recent if not math.isnan(point.target)]
+
+    def has_gone_silent(self) -> bool:
+        """Whether it has been absent or non-finite for much longer than is usual for it."""
+        pauses = [len(list(run)) for measured, run in groupby(self._measured) if not measured]
+        return bool(pauses) and not self._measured[-1] and pauses[-1] > 4 * max([5, *pauses[:-1]])
 
     def mean_value(self) -> float:
         """The mean over the last hundredth of the run."""

@@ -1,4 +1,4 @@
-"""Notices a loop that calls the objective and never steps it, or the reverse."""
+"""Notices a loop that calls the objective and never steps it, or steps it on nothing."""
 
 import math
 import warnings
@@ -7,6 +7,7 @@ from setpoint._messages import SetpointWarning
 from setpoint.objective._rule import Reading
 
 PATIENCE = 200  # above any usual number of micro-batches or line-search calls in one step
+EMPTY_STEPS = 50
 
 
 class UsageWatch:
@@ -16,7 +17,7 @@ class UsageWatch:
         self._calls = 0
         self._empty_steps = 0
         self._warned_of_calls = False
-        self._ever_measured = False
+        self._warned_of_steps = False
 
     def called(self) -> None:
         self._calls += 1
@@ -33,12 +34,12 @@ class UsageWatch:
 
     def stepped(self, reading: Reading) -> list[str]:
         self._calls = 0
-        self._ever_measured = self._ever_measured or not all(map(math.isnan, reading.losses))
-        self._empty_steps += not self._ever_measured
-        if self._ever_measured or self._empty_steps != PATIENCE:
+        self._empty_steps = self._empty_steps + 1 if all(map(math.isnan, reading.losses)) else 0
+        if self._empty_steps != EMPTY_STEPS or self._warned_of_steps:
             return []
+        self._warned_of_steps = True
         return [
-            f"objective.step() was called {PATIENCE} times with nothing recorded, so the weights "
-            "are not moving. Call the objective in train() mode, with grad enabled and with "
-            "finite terms."
+            f"objective.step() was called {EMPTY_STEPS} times in a row with nothing recorded, so "
+            "the weights are not moving. If the terms are NaN or infinite, training has diverged: "
+            "try sp.check on each loss. If not, call the objective in train() mode, with grad."
         ]

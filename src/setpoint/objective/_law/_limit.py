@@ -70,7 +70,7 @@ def tune_limit(v: Variables, exchange: float, max_weight: float) -> None:
 
     held = pushing and (spent > 0.3 * allowed or weight > 0.7 * min(v.ceiling, max_weight))
     v.at_limit = v.at_limit + RETUNE if held else 0.9 * v.at_limit
-    v.strain += ((spent if pushing else -spent) - v.strain) * RETUNE / STRAIN_MEMORY
+    v.strain += (min(spent, 1.0) * (1 if pushing else -1) - v.strain) * RETUNE / STRAIN_MEMORY
 
 
 def back_off(v: Variables) -> None:

@@ -47,13 +47,14 @@ def update(
     ) = state[:MEMORY]  # fmt: skip
 
     surprise = (gap - level - trend) / size
+    unfiltered = 0.0
     if surprise * weight > jolt * abs(weight):
         v = Variables(*state)
         back_off(v)
         state, position, ceiling = as_state(v), v.position, v.ceiling
         surprise = copysign(jolt, surprise)
     elif not -outlier < surprise < outlier:
-        surprise = copysign(outlier, surprise)
+        surprise, unfiltered = copysign(outlier, surprise), abs(gap)
     surprises += surprise * surprise
     correction = smoothing * surprise * size
     level += trend + correction
@@ -75,8 +76,9 @@ def update(
         weight = 0.0
 
     limit = ceiling if ceiling < max_weight else max_weight
-    if weight * level > 0.0 and budget < limit * (distance + NEAR * scale):
-        limit = budget / (distance + NEAR * scale)
+    distance += unfiltered + NEAR * scale  # the limit must not wait for the filter to catch up
+    if weight * level > 0.0 and budget < limit * distance:
+        limit = budget / distance
     if not -limit <= weight <= limit:
         weight = copysign(limit, weight)
         position -= copysign(rate * HASTE + 0.02, weight)  # faster than it can wind up

@@ -58,7 +58,7 @@ class Variables:
     heavy: float = 0.0  # the weight's size while it costs a good part of the main loss, else 0
     shaken: float = 0.0  # steps until the main loss is trusted again after that
     at_limit: float = 0.0  # about how many steps the weight has spent at its limit
-    strain: float = 0.0  # the recent mean of weight × gap, in usual budgets
+    strain: float = 0.0  # the recent mean of weight × gap, in usual budgets, up to 1
 
     # The pace.
     time_scale: float = 0.0
