@@ -110,7 +110,7 @@ def _stops_gradient(call: Call) -> bool:
 
 
 def _disturb(result: Any) -> Any:
-    def disturb_tensor(_: str, tensor: Tensor) -> Tensor:
+    def disturb_tensor(tensor: Tensor) -> Tensor:
         if tensor.is_floating_point():
             with torch.no_grad():
                 shift = tensor * (noise(tensor) * 0.4 - 0.5)
@@ -126,9 +126,9 @@ def _disturb(result: Any) -> Any:
     if isinstance(result, float):
         return result * 0.7
     if isinstance(result, tuple):
-        return map_tensors(lambda _, t: t if t.requires_grad else disturb_tensor("", t), result)
+        return map_tensors(lambda _, t: t if t.requires_grad else disturb_tensor(t), result)
     if isinstance(result, Tensor):
-        return disturb_tensor("", result)
+        return disturb_tensor(result)
     return result * 0.7 if hasattr(result, "dtype") else result
 
 

@@ -80,7 +80,7 @@ def probe_nonfinite(case: Case) -> Iterator[Finding | Skipped]:
             # A single pixel has no neighbours, and no loss over neighbours is meant for one.
             if not (name.startswith("one element") and call and 0 in call.inputs[0].shape):
                 hits.append(_Hit(name, severity, outcome.defect, call, fix))
-    yield from _merge(case, hits)
+    yield from _merge(hits)
 
 
 def _without_result(
@@ -124,10 +124,10 @@ def _on_given(case: Case) -> Finding:
             "on the result all let NaN into the gradient.",
             call.place if call else case.subject.place,
         )
-    return next(_merge(case, [_Hit(GIVEN, "error", defect, call)]))
+    return next(_merge([_Hit(GIVEN, "error", defect, call)]))
 
 
-def _merge(case: Case, hits: list[_Hit]) -> Iterator[Finding]:
+def _merge(hits: list[_Hit]) -> Iterator[Finding]:
     """One finding for each operation to blame. A warning joins whatever its line has already."""
     groups: dict[tuple[object, object], list[_Hit]] = {}
     for hit in sorted(hits, key=lambda hit: hit.severity != "error"):

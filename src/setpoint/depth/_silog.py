@@ -89,7 +89,7 @@ def _bessel(pixels: Selection) -> Tensor:
 
 
 def _plain(pixels: Selection, pred: Tensor, target: Tensor, *, form: _Form) -> Tensor:
-    # The centred form cannot cancel to a negative number, as the one above does.
+    # The centred form cannot cancel to a negative number, as `mean(d^2) - mean(d)^2` can.
     centred, mean = pixels.centred(log_errors(pixels, pred, target))
     variance = pixels.average(centred.square())
     if form.unbiased:

@@ -15,7 +15,7 @@ class TermReport:
 
     Attributes:
         name: The term's name.
-        rule: Its rule, as text.
+        rule: The name of its rule's class, or `"Fixed"` for a plain number.
         value: Its recent mean, over as many steps as its noise calls for. NaN if never measured.
         weight: The signed weight that the next call applies.
         target: The target over the same steps, or None for a term that has none.
