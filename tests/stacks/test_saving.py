@@ -115,6 +115,7 @@ def test_a_distributed_checkpoint_carries_a_targets_growing_state(tmp_path):
     targets = Counting(), Counting()
     first, second = (sp.Objective({"a.b": sp.Hold(target)}) for target in targets)
     for _ in range(50):
+        first({"a.b": torch.tensor(1.0)})
         first.step()
     dcp.save({"objective": first}, checkpoint_id=tmp_path, no_dist=True)
     dcp.load({"objective": second}, checkpoint_id=tmp_path, no_dist=True)

@@ -27,7 +27,7 @@ class RandomState:
         (python, numpy, tensors), (old_python, old_numpy, old_tensors) = self._read(), self._states
         return (
             python != old_python
-            or (numpy is not None and numpy[2:] != old_numpy[2:])
+            or (numpy is not None and (numpy[1][0], numpy[2:]) != (old_numpy[1][0], old_numpy[2:]))
             or not all(map(torch.equal, tensors, old_tensors))
         )
 

@@ -75,7 +75,7 @@ class Trace:
         """The mean over as few last steps as the noise allows, and at most a fifth of the run."""
         recent, scale = self.recent or self.blocks[-1:], self.scale()
         noise = _noise(recent[-max(self.steps // 5, 8) :])
-        needed = math.ceil((noise / (0.01 * scale)) ** 2) if scale else 1
+        needed = math.ceil(min(100 * noise / scale, 1e6) ** 2) if scale else 1
         length = max(min(needed, self.steps // 5), 1)
         # A long mean would hide a sudden change.
         for short in (2, 8, 32):

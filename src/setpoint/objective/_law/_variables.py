@@ -56,7 +56,7 @@ class Variables:
     unmoved: float = 0.0  # 1 while the term has hardly moved, compared with its gap
     inert: float = 0.0  # 1 while even a weight beyond the usual limit has not moved the term
     heavy: float = 0.0  # the weight's size while it costs a good part of the main loss, else 0
-    shaken: float = 0.0  # steps until the main loss is trusted again after that
+    shaken: float = 0.0  # steps until the main loss is trusted again after a jolt
     at_limit: float = 0.0  # about how many steps the weight has spent at its limit
     strain: float = 0.0  # the recent mean of weight × gap, in usual budgets, up to 1
 
