@@ -9,12 +9,11 @@
 from .judge import TOLERANCE, Verdict, judge
 from .methods import Fixed, Setpoint
 from .task import Goal, Method, Proxy, Run, Score, Task, measurement, train
-from .tasks import DEVELOPMENT, HELD_OUT, ORIGINAL, TASKS
+from .tasks import BLIND, DEVELOPMENT, TASKS
 
 __all__ = [
+    "BLIND",
     "DEVELOPMENT",
-    "HELD_OUT",
-    "ORIGINAL",
     "TASKS",
     "TOLERANCE",
     "Fixed",

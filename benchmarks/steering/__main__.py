@@ -16,9 +16,9 @@ from .sweep import sweep
 from .swept import RESULTS, save_swept
 from .tables import summary_table, task_table
 from .task import Task
-from .tasks import DEVELOPMENT, HELD_OUT, ORIGINAL, TASKS
+from .tasks import BLIND, DEVELOPMENT, TASKS
 
-GROUPS = {"all": TASKS, "original": ORIGINAL, "development": DEVELOPMENT, "held_out": HELD_OUT}
+GROUPS = {"all": TASKS, "development": DEVELOPMENT, "blind": BLIND}
 BY_NAME = {task.name: task for task in TASKS}
 
 

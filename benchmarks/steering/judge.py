@@ -15,7 +15,7 @@ TOLERANCE = 0.05
 class Verdict:
     """A run lands when both of these fractions are within the tolerance."""
 
-    miss: float  # see Score.miss
+    miss: float  # the worst goal's |reached - target| / scale, slack bounds aside
     excess: float  # main loss above the swept weights' run, at equal term values
 
     @property
@@ -40,12 +40,18 @@ def judge(task: Task, score: Score, *, seed: int = 0) -> Verdict:
 
 
 def compare(task: Task, weights: dict[str, float], swept: Score, score: Score) -> Verdict:
-    """The swept weights are the exchange rates between each term's loss and the main loss."""
+    """The swept weights are the exchange rates between each term's loss and the main loss.
+
+    A bound that holds with more room than the tolerance is no miss, but the room buys no main loss.
+    """
     if not math.isfinite(score.miss):
         return Verdict(math.inf, math.inf)
     ours, theirs = score.reached | score.proxies, swept.reached | swept.proxies
-    cost = score.main - swept.main
+    miss, cost = 0.0, score.main - swept.main
     for name, goal in task.goals.items():
-        cost += goal.sign * weights[name] * (ours[name] - theirs[name])
+        error = goal.sign * goal.error(name, score.reached)
+        if goal.kind == "hold" or error >= -TOLERANCE:
+            miss = max(miss, abs(error))
+            cost += goal.sign * weights[name] * (ours[name] - theirs[name])
     size = max(abs(swept.main), sum(abs(w * theirs[name]) for name, w in weights.items()))
-    return Verdict(score.miss, cost / size)
+    return Verdict(miss, cost / size)

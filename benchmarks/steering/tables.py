@@ -10,7 +10,7 @@ from .judge import TOLERANCE
 from .results import Outcome, load_outcomes
 from .swept import load_swept
 from .task import Task
-from .tasks import HELD_OUT, TASKS
+from .tasks import BLIND, TASKS
 
 CLOSE = 0.02
 
@@ -23,18 +23,18 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def summary_table() -> str:
     """One row for each method that has results."""
-    held_out = {task.name for task in HELD_OUT}
+    blind = {task.name for task in BLIND}
     rows = []
     for method, outcomes in _stored().items():
         runs = list({o.task: o.runs for o in outcomes}.values())
         label = CONTENDERS[method].label
         if len(runs) < len(TASKS):
             label += f" (only {len(runs)} of {len(TASKS)} tasks)"
-        groups = outcomes, [o for o in outcomes if o.task in held_out]
+        groups = outcomes, [o for o in outcomes if o.task in blind]
         shares = [_share(group, within) for group in groups for within in (TOLERANCE, CLOSE)]
         spread = f" ({min(runs)} to {max(runs)})" if min(runs) < max(runs) else ""
         rows.append([label, *shares, f"{median(runs):g}{spread}"])
-    header = ["Method", "Landed", "Within 2%", "Held out: landed", "Held out: within 2%"]
+    header = ["Method", "Landed", "Within 2%", "Blind: landed", "Blind: within 2%"]
     return markdown([*header, "Training runs per task: median (range)"], rows)
 
 

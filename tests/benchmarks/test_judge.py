@@ -1,13 +1,14 @@
 """The steering benchmark's judge, checked on a problem with a closed form."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 from benchmarks.steering import TASKS, Fixed, Goal, Proxy, Run, Score, Setpoint, Task, train
-from benchmarks.steering.judge import compare, judge
+from benchmarks.steering.judge import Verdict, compare, judge
 from benchmarks.steering.peers import CooperNuPI, Violations
 from benchmarks.steering.sweep import sweep
 from benchmarks.steering.swept import constant_run, load_swept
@@ -39,7 +40,7 @@ def ended_at(x, waste=0.0):
     ("goal", "weight", "miss"),
     [
         (Goal("at_most", 1.0), 0.9, 0.1),
-        (Goal("at_most", 1.0), 1.1, 0.1),  # overshooting a bound is a miss too
+        (Goal("at_most", 1.0), 1.1, 0.1),  # the sweep aims at the bound from both sides
         (Goal("at_least", 4.0), 1.0, 0.25),
         (Goal("hold", -2.0), 3.0, 0.5),
         (Goal("hold", 0.0, scale=4.0), 1.0, 0.25),
@@ -90,6 +91,35 @@ def test_only_waste_in_the_main_loss_counts_as_excess(target, weight, size):
     assert verdict(ended_at(target - 0.04)).excess == pytest.approx(0.04**2 / 2 / size)
     assert verdict(ended_at(target, waste=0.049 * size)).landed
     assert not verdict(ended_at(target, waste=0.051 * size)).landed
+
+
+@pytest.mark.parametrize(("kind", "side"), [("at_most", 1), ("at_least", -1)])
+def test_a_slack_bound_is_no_miss_but_buys_no_main_loss(kind, side):
+    task = parabola(Goal(kind, side * 1.0))
+
+    def verdict(x, main):
+        swept, score = (Score(abs(v - 1), m, {"x": side * v}) for v, m in ((1.0, 0.5), (x, main)))
+        return compare(task, {"x": 1.0}, swept, score)
+
+    assert verdict(0.7, main=0.5) == Verdict(0.0, 0.0)
+    assert verdict(0.7, main=0.8).excess == pytest.approx(0.3)  # a fair exchange, but not asked for
+    assert verdict(0.96, main=0.54).miss == pytest.approx(0.04)  # within the tolerance, it counts
+    assert verdict(0.96, main=0.54).excess == pytest.approx(0.0)
+    assert not verdict(1.3, main=0.2).landed
+
+
+@pytest.mark.parametrize("x", [0.7, 1.3])
+def test_a_held_term_is_never_slack(x):
+    score = Score(0.3, 0.0, {"x": x})
+    verdict = compare(parabola(Goal("hold", 1.0)), {"x": 1.0}, ended_at(1.0), score)
+    assert verdict.miss == pytest.approx(0.3)
+
+
+def test_a_slack_bound_does_not_excuse_another_goal():
+    task = replace(parabola(Goal("hold", 1.0)), goals=dict.fromkeys("xy", Goal("at_most", 1.0)))
+    swept, score = Score(0.0, 1.0, {"x": 1.0, "y": 1.0}), Score(0.5, 1.0, {"x": 0.5, "y": 1.1})
+    verdict = compare(task, {"x": 1.0, "y": 1.0}, swept, score)
+    assert (verdict.miss, verdict.excess) == pytest.approx((0.1, 0.05))
 
 
 def test_a_diverged_run_does_not_land():

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.steering import DEVELOPMENT, ORIGINAL, Setpoint, judge, train
+from benchmarks.steering import DEVELOPMENT, Setpoint, judge, train
 
-TASKS = {task.name: task for task in ORIGINAL + DEVELOPMENT}
+TASKS = {task.name: task for task in DEVELOPMENT}
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
 """Small real training problems with a stated target. Needs scikit-learn and scikit-image.
 
-The control law is developed on `ORIGINAL` and `DEVELOPMENT`. `HELD_OUT` only judges a finished
-law: after tuning on those tasks, write new ones.
+The control law is developed on `DEVELOPMENT`. `BLIND` only judges a finished law: whoever works on
+the law does not read those tasks, and one that has been studied becomes a development task.
 """
 
+from ..task import Task
+from .coding import CODING
 from .coupled import COUPLED
 from .dynamics import DYNAMICS
 from .fine_tuning import FINE_TUNING
-from .held_out import HELD_OUT
 from .noisy import NOISY
-from .original import ORIGINAL
+from .reinforcement import REINFORCEMENT
+from .smooth import SMOOTH
 
-DEVELOPMENT = NOISY + FINE_TUNING + DYNAMICS + COUPLED
-TASKS = ORIGINAL + DEVELOPMENT + HELD_OUT
+BLIND: list[Task] = []
+DEVELOPMENT = SMOOTH + NOISY + FINE_TUNING + DYNAMICS + COUPLED + CODING + REINFORCEMENT
+TASKS = DEVELOPMENT + BLIND
 
-__all__ = ["DEVELOPMENT", "HELD_OUT", "ORIGINAL", "TASKS"]
+__all__ = ["BLIND", "DEVELOPMENT", "TASKS"]

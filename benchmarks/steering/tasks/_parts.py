@@ -50,12 +50,15 @@ def camera_patches() -> Tensor:
 @same_for_all_seeds
 def digit_classifier() -> nn.Sequential:
     """A trained model for fine-tuning tasks to copy."""
-    x, y = digits()
-    model = mlp(64, 48, 10)
+    return fitted(mlp(64, 48, 10), *digits(), label_smoothing=0.05)
+
+
+def fitted(model: nn.Sequential, x: Tensor, y: Tensor, label_smoothing: float) -> nn.Sequential:
+    """Train a classifier in place, on all the data at once."""
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(150):
         optimizer.zero_grad()
-        F.cross_entropy(model(x), y, label_smoothing=0.05).backward()
+        F.cross_entropy(model(x), y, label_smoothing=label_smoothing).backward()
         optimizer.step()
     return model
 
@@ -69,6 +72,15 @@ def kl_divergence(logits: Tensor, other: Tensor) -> Tensor:
 def mlp(*sizes: int, act: type[nn.Module] = nn.ReLU) -> nn.Sequential:
     layers = [m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), act())]
     return nn.Sequential(*layers[:-1])
+
+
+def standardised(x: Tensor) -> Tensor:
+    return (x - x.mean(0)) / x.std(0)
+
+
+def draw(data: Tensor, count: int) -> Tensor:
+    """`count` random rows, with replacement."""
+    return data[torch.randint(len(data), (count,))]
 
 
 def sampled(

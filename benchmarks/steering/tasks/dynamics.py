@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from ..task import Goal, Proxy, Run, Task
-from ._parts import digits, mlp, same_for_all_seeds, sampled
+from ._parts import digits, mlp, same_for_all_seeds, sampled, standardised
 
 
 def l0_pruning() -> Run:
@@ -120,7 +120,7 @@ def exploration() -> Run:
 def long_margin() -> Run:
     """20,000 small steps on nearly separable data, where the weights never stop growing."""
     x, y = (torch.tensor(a).float() for a in datasets.load_breast_cancer(return_X_y=True))
-    x = (x - x.mean(0)) / x.std(0)
+    x = standardised(x)
     weight = nn.Parameter(0.01 * torch.randn(30))
 
     def terms(rows):
@@ -129,6 +129,20 @@ def long_margin() -> Run:
 
     optimizer = torch.optim.SGD([weight], 0.05, momentum=0.9)
     return sampled(optimizer, terms, len(x), 16, lr_scheduler.StepLR(optimizer, 8000, 0.3))
+
+
+def against_collapse() -> Run:
+    """Views of one image agree, so the embedding collapses unless its log-volume is pulled up."""
+    x, _ = digits()
+    encoder = mlp(64, 48, 6, act=nn.GELU)
+
+    def terms(rows):
+        one, other = encoder(x[rows] + 0.1 * torch.randn(2, len(rows), 64))
+        volume = (one.T.cov() + 1e-6 * torch.eye(6)).logdet()
+        return {"main": F.mse_loss(one, other), "log_volume": volume}
+
+    optimizer = torch.optim.RMSprop(encoder.parameters(), 1e-3)
+    return sampled(optimizer, terms, len(x), 96, lr_scheduler.StepLR(optimizer, 500, 0.4))
 
 
 DYNAMICS = [
@@ -143,4 +157,5 @@ DYNAMICS = [
     Task("stiff_gradient_penalty", 1200, {"slope": Goal("at_most", 10.0)}, stiff_gradient_penalty),
     Task("exploration", 800, {"entropy": Goal("at_least", -2.0)}, exploration),
     Task("long_margin", 20_000, {"norm": Goal("at_most", 40.0)}, long_margin),
+    Task("against_collapse", 1500, {"log_volume": Goal("hold", -15.0)}, against_collapse),
 ]

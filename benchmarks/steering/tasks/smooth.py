@@ -1,4 +1,4 @@
-"""Nine tasks with smooth measurements, mostly under Adam at a constant learning rate."""
+"""Tasks with smooth measurements, mostly under Adam at a constant learning rate."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from skimage import data as images
 from sklearn import datasets
-from torch import nn
+from torch import Tensor, nn
 
 from ..task import Goal, Run, Task
-from ._parts import digits, mlp, sampled
+from ._parts import digits, fitted, mlp, same_for_all_seeds, sampled, standardised
 
 
 def vae(main: str) -> Run:
@@ -45,7 +45,7 @@ def weight_budget() -> Run:
 
 def fair_regression() -> Run:
     x, y = (torch.tensor(a, dtype=torch.float32) for a in datasets.load_diabetes(return_X_y=True))
-    x, y = (x - x.mean(0)) / x.std(0), (y - y.mean()) / y.std()
+    x, y = standardised(x), standardised(y)
     model = mlp(10, 16, 1, act=nn.Tanh)
 
     def terms(rows):
@@ -121,7 +121,33 @@ def shared_bottleneck(*names: str) -> Run:
     return sampled(torch.optim.Adam(parameters, 5e-3), terms, len(x), 128)
 
 
-ORIGINAL = [
+@same_for_all_seeds
+def wine_teacher() -> tuple[Tensor, Tensor, Tensor]:
+    """Thirteen assays of each wine, its cultivar, and a trained model's log-probabilities."""
+    table, cultivar = datasets.load_wine(return_X_y=True)
+    x, y = standardised(torch.tensor(table, dtype=torch.float32)), torch.tensor(cultivar)
+    teacher = fitted(mlp(13, 32, 3, act=nn.GELU), x, y, label_smoothing=0.2)
+    return x, y, teacher(x).log_softmax(1).detach()
+
+
+def distillation() -> Run:
+    """A student that sees six of thirteen assays holds its teacher loss at a share of its own."""
+    x, y, teacher = wine_teacher()
+    student = mlp(6, 12, 3, act=nn.SiLU)
+
+    def terms(rows):
+        log_p = student(x[rows, :6]).log_softmax(1)
+        return {
+            "main": F.nll_loss(log_p, y[rows]),
+            "teacher": F.kl_div(log_p, teacher[rows], reduction="batchmean", log_target=True),
+        }
+
+    optimizer = torch.optim.SGD(student.parameters(), 0.03, momentum=0.9, nesterov=True)
+    restarts = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 800)
+    return sampled(optimizer, terms, len(x), 16, restarts)
+
+
+SMOOTH = [
     Task("vae_rate", 1500, {"kl": Goal("hold", 5.0)}, partial(vae, "recon")),
     Task("vae_distortion", 2000, {"recon": Goal("at_most", 2.0)}, partial(vae, "kl")),
     Task("weight_budget_sgd", 1500, {"l1": Goal("at_most", 120.0)}, weight_budget),
@@ -146,4 +172,5 @@ ORIGINAL = [
         },
         partial(shared_bottleneck, "label", "energy", "weights"),
     ),
+    Task("distillation", 2400, {"teacher": Goal("hold", 0.4, relative_to="main")}, distillation),
 ]
