@@ -2,13 +2,13 @@
 
 import contextlib
 import io
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from setpoint import _torch
 from setpoint.checks._batch_dependence import probe_batch_dependence
 from setpoint.checks._broadcast import probe_broadcast
 from setpoint.checks._case import CannotProbe, Case
@@ -51,6 +51,13 @@ _PROBES: dict[str, Callable[[Case], Iterable[Finding | Skipped]]] = {
 _CONSEQUENCES = {
     "no-gradient": ("wrong-gradient", "half-precision", "device", "host-sync"),
     "broadcast": ("mask-leak", "half-precision", "batch-dependence"),
+}
+# A probe is skipped on a torch that lacks one of the private names behind it.
+_OTHER_PRECISION = (_torch.DISPATCH_MODE, _torch.OPERATOR_SCHEMA)
+_PRIVATE_NAMES = {
+    "wrong-gradient": (_torch.VIEW_BASE, _torch.NODE_CLASS, *_OTHER_PRECISION),
+    "half-precision": _OTHER_PRECISION,
+    "mutation": (_torch.VERSION_COUNTER,),
 }
 
 
@@ -123,7 +130,7 @@ def _isolated() -> Iterator[None]:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        if "torch._dynamo" in sys.modules:
+        if _torch.is_compiler_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
@@ -168,6 +175,9 @@ def _is_same_read(item: Finding, error: Finding) -> bool:
 
 def _run_probe(code: str, case: Case) -> Iterator[Finding | Skipped]:
     try:
+        for name in _PRIVATE_NAMES.get(code, ()):
+            if _torch.find(name) is None:
+                raise CannotProbe(_torch.describe_missing(name))
         yield from _PROBES[code](case)
     except CannotProbe as reason:
         yield Skipped(code, "", str(reason))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from setpoint._torch import DispatchMode, is_mutating
 from setpoint.checks._tree import map_tensors, named_tensors
 
 HALF = (torch.float16, torch.bfloat16)
@@ -25,19 +25,12 @@ def is_overflow(error: Exception) -> bool:
     return "without overflow" in str(error)
 
 
-class _Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Skipping would import the compiler, which takes longer than a whole check.
-        return False
-
-
-class _Float64(_Mode):
+class _Float64(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func.is_view:
             return func(*args, **kwargs)
-        if func._schema.is_mutable:
+        if is_mutating(func):
             written = args[0]
             if isinstance(written, Tensor) and written.is_floating_point():
                 args = (written, *cast(args[1:], written.dtype))
@@ -59,7 +52,7 @@ def float64() -> Iterator[None]:
         torch.set_default_dtype(default)
 
 
-class HalfKernels(_Mode):
+class HalfKernels(DispatchMode):
     """Stands in for the half-precision kernels that the CPU lacks.
 
     Like a GPU's, they accumulate in float32 and round the result. A float32 constant that
@@ -70,7 +63,7 @@ class HalfKernels(_Mode):
         kwargs = kwargs or {}
         tensors = named_tensors(args)
         half = next((t.dtype for t in tensors.values() if t.dtype in HALF), None)
-        if half is None or func.is_view or func._schema.is_mutable:
+        if half is None or func.is_view or is_mutating(func):
             return func(*args, **kwargs)
         if not func.__name__.startswith(_ACCUMULATING):
             try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from setpoint.checks._trace import Trace
-from setpoint.checks._tree import is_finite, named_tensors, same_values
+from setpoint.checks._tree import graph_nodes, is_finite, named_tensors, same_values
 
 Inputs = dict[str, Tensor]
 
@@ -63,7 +63,7 @@ def read_result(result: Any, outcome: Outcome, trace: Trace | None) -> Tensor:
     outcome.returned = type(result).__name__
     tensors = named_tensors(result, "result")
     if trace is not None:
-        trace.results = {name: trace.value_of(tensor) for name, tensor in tensors.items()}
+        trace.finish(tensors)
     any_attached = any(tensor.requires_grad for tensor in tensors.values())
     total = torch.zeros((), dtype=torch.float64)
     for name, tensor in tensors.items():
@@ -101,13 +101,7 @@ def differentiate(total: Tensor, leaves: Inputs, outcome: Outcome) -> None:
 
 
 def reaches(total: Tensor, leaf: Tensor | None) -> bool:
-    seen, pending = set(), [total.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return any(getattr(node, "variable", total) is leaf for node in seen)
+    return any(getattr(node, "variable", total) is leaf for node in graph_nodes([total]))
 
 
 def distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:

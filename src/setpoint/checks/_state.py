@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from setpoint._torch import module_registries, version_counter
 from setpoint.checks._place import MACHINERY, PACKAGE, USER, author
 from setpoint.checks._tree import named_tensors, same_values
 
@@ -36,7 +37,7 @@ class Snapshot:
         self.tensors: dict[int, tuple[str, Tensor]] = {}
         self.modules: dict[str, nn.Module] = {}
         self._undo: list[tuple[str, Undo]] = []
-        self._large: list[tuple[Tensor, int, Undo]] = []
+        self._large: list[tuple[Tensor, int | None, Undo]] = []
         self._lists: list[tuple[str, list[Any], int]] = []
         self._generators: list[Callable[[], object]] = []
         self._packages: set[str] = set()
@@ -72,7 +73,7 @@ class Snapshot:
         """
         self.rewind_generators()
         for tensor, version, undo in self._large:
-            if thorough or tensor._version != version:
+            if thorough or version is None or version_counter(tensor) != version:
                 undo()
         return [name for name, undo in self._undo if undo()]
 
@@ -113,7 +114,7 @@ class Snapshot:
             namespaces = [vars(item)]
             if isinstance(item, nn.Module):
                 self.modules[name] = item
-                namespaces = [item._parameters, item._buffers, item._modules, *namespaces]
+                namespaces = [*module_registries(item), *namespaces]
             for namespace in namespaces:
                 for key, value in namespace.items():
                     # Restoring the namespace would do, but could not name what changed.
@@ -171,8 +172,9 @@ class Snapshot:
 
         def undo() -> bool:
             if was_leaf:
-                if not tensor.is_leaf and tensor._base is None:
-                    tensor.detach_()
+                if not tensor.is_leaf:
+                    with contextlib.suppress(RuntimeError):  # A view cannot be detached in place.
+                        tensor.detach_()
                 if tensor.is_leaf:
                     tensor.requires_grad_(requires_grad).grad = grad
             if same_values(tensor.detach(), values):
@@ -183,7 +185,7 @@ class Snapshot:
         if tensor.numel() < _LARGE:
             self._undo.append((name, undo))
         else:
-            self._large.append((tensor, tensor._version, undo))
+            self._large.append((tensor, version_counter(tensor), undo))
 
 
 def _package_of(kind: type) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from setpoint._torch import version_counter
 from setpoint.checks._outcome import Inputs, Outcome, differentiate, reaches, read_result
 from setpoint.checks._place import where_defined
 from setpoint.checks._randomness import RandomState
@@ -99,14 +100,14 @@ class Subject:
         }
         # Like a network's output, the copies are not leaves, so writing to them is no error.
         copies = {name: leaf.clone() for name, leaf in leaves.items()}
-        versions = {name: copy._version for name, copy in copies.items()}
+        versions = {name: version_counter(copy) for name, copy in copies.items()}
         outcome = Outcome()
         try:
             with context or contextlib.nullcontext():
                 result = self._call(copies, trace, outcome)
             for name, copy in copies.items():
                 changed = not same_values(copy.detach(), inputs[name])
-                if changed or copy._version != versions[name]:
+                if changed or version_counter(copy) != versions[name]:
                     outcome.written[name] = changed
             total = read_result(result, outcome, trace)
             earlier, self._last_leaf = self._last_leaf, leaves[self.predictions[0]]

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from setpoint._torch import view_base
+from setpoint.checks._functions import applied_arguments, functions_of, is_forward
 from setpoint.checks._place import Place, blame
-from setpoint.checks._tree import map_tensors, named_tensors
+from setpoint.checks._tree import graph_nodes, map_tensors, named_tensors
 
 HOST_READS = {"item", "tolist", "numpy", "array", "to_float", "to_int", "to_bool", "index"}
 _DEVICE_READS = {"device", "is_cuda"}
@@ -31,7 +33,6 @@ _ALIASES = {
     **{f"__i{name}__": name for name in ("add", "sub", "mul", "pow", "and", "or")},
     **dict.fromkeys(("__rdiv__", "__truediv__", "__rtruediv__", "__idiv__", "divide"), "div"),
 }
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class TooManyCalls(BaseException):
@@ -102,6 +103,7 @@ class Trace(TorchFunctionMode):
         self.functions: dict[Any, tuple[Any, ...]] = {}
         self.results: dict[str, Value] = {}
         self.writes: dict[str, Place | None] = {}
+        self._forwards: dict[CodeType, tuple[Any, ...]] = {}
         self._memory: dict[int | None, str] = {}
         self._observe, self._limit = observe, limit
         self._values = WeakIdKeyDictionary()
@@ -124,11 +126,18 @@ class Trace(TorchFunctionMode):
             self._remember(tensor, frozenset([name])).name = name
             self._memory[_address(tensor)] = name
 
+    def finish(self, results: dict[str, Tensor]) -> None:
+        """Name the tensors that the loss returned."""
+        self.results = {name: self.value_of(tensor) for name, tensor in results.items()}
+        node_classes = set(map(type, graph_nodes(results.values()))) if self._forwards else set()
+        for code, arguments in self._forwards.items():
+            self.functions |= dict.fromkeys(functions_of(code, node_classes), arguments)
+
     def value_of(self, tensor: Tensor) -> Value:
         if (value := self._values.get(tensor)) is not None:
             return value
-        if tensor._base is not None and tensor._base in self._values:
-            return self._remember(tensor, self._values[tensor._base].sources)
+        if (base := view_base(tensor)) is not None and base in self._values:
+            return self._remember(tensor, self._values[base].sources)
         # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
         is_computed = tensor.grad_fn is not None or _address(tensor) is None
         return self._remember(tensor, self._predictions if is_computed else frozenset())
@@ -168,8 +177,8 @@ class Trace(TorchFunctionMode):
         ):
             own = call.operands[i].sources if name in _ONE_TO_ONE else sources
             call.outputs.append(self._remember(tensor, own, call))
-            if in_place and tensor._base is not None:
-                self.value_of(tensor._base).sources |= sources
+            if in_place and (base := view_base(tensor)) is not None:
+                self.value_of(base).sources |= sources
         return result
 
     def _record(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Call:
@@ -199,10 +208,10 @@ class Trace(TorchFunctionMode):
         frame: FrameType | None = sys._getframe(3)
         while frame is not None and frame.f_code is not self._boundary:
             stack.append(Place(frame.f_code.co_filename, frame.f_lineno))
-            if frame.f_code is _APPLY:
+            if is_forward(frame.f_code):
                 in_function = True
-                if (function := frame.f_locals["cls"]) not in self.functions:
-                    self.functions[function] = map_tensors(self._copy, frame.f_locals["args"])
+                if frame.f_code not in self._forwards:
+                    self._forwards[frame.f_code] = map_tensors(self._copy, applied_arguments(frame))
             frame = frame.f_back
         return blame(stack), in_function
 

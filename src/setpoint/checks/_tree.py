@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -55,6 +55,17 @@ def is_finite(tree: Any) -> bool:
     reals = (t for t in tensors if t.is_floating_point() and t.numel() and not t.is_sparse)
     # The extremes carry any NaN or inf, and take one pass without a temporary.
     return all(math.isfinite(extreme) for real in reals for extreme in real.detach().aminmax())
+
+
+def graph_nodes(tensors: Iterable[Tensor]) -> set[Any]:
+    """Every autograd node that a backward from `tensors` would reach."""
+    seen, pending = set(), [tensor.grad_fn for tensor in tensors]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return seen
 
 
 def named_tensors(tree: Any, path: str = "") -> dict[str, Tensor]:

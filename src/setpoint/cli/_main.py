@@ -3,8 +3,8 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from setpoint import __version__
 from setpoint.cli import _check, _demo
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="setpoint", description="Steer, compute and check PyTorch losses."
     )
-    parser.add_argument("--version", action="version", version=f"setpoint {version('setpoint')}")
+    parser.add_argument("--version", action="version", version=f"setpoint {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, (module, summary) in COMMANDS.items():
         module.add_arguments(subparsers.add_parser(name, help=summary, description=summary))

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from setpoint._torch import are_transforms_active, is_legacy_batched
+
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform is running. Custom autograd functions are then avoided."""
-    return torch._C._are_functorch_transforms_active()
+    return are_transforms_active()
 
 
 def is_plain_eager() -> bool:
@@ -23,7 +25,7 @@ def is_plain_compiled() -> bool:
 
 def is_batched(grad: Tensor) -> bool:
     """Whether an eager backward runs for many upstream gradients at once."""
-    return is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
+    return is_transformed() or is_legacy_batched(grad)
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:

@@ -1,0 +1,123 @@
+"""Each private torch name in `setpoint._torch` still exists, and still means what it did."""
+
+import importlib.metadata
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+
+import setpoint as sp
+from setpoint import _torch
+
+
+def run_python(source):
+    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], check=True)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        Double.saw_batched = _torch.is_legacy_batched(grad)
+        return 2 * grad
+
+
+@pytest.mark.parametrize("constant", [name for name in vars(_torch) if name.isupper()])
+def test_the_name_is_found(constant):
+    assert _torch.find(getattr(_torch, constant)) is not None
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.jacfwd])
+def test_transforms_are_seen(transform):
+    seen = []
+    transform(lambda x: (seen.append(_torch.are_transforms_active()), x.sum())[1])(torch.ones(2))
+    assert seen == [True]
+    assert not _torch.are_transforms_active()
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_batched_gradients_are_seen(batched):
+    x = torch.ones(2, requires_grad=True)
+    upstream = torch.eye(2) if batched else torch.ones(2)
+    torch.autograd.grad(Double.apply(x), x, upstream, is_grads_batched=batched)
+    assert Double.saw_batched is batched
+
+
+def test_the_version_counter_counts_writes_through_views():
+    x = torch.ones(3)
+    before = _torch.version_counter(x)
+    x[:2].mul_(1)
+    assert _torch.version_counter(x) == before + 1
+
+
+def test_a_view_knows_its_base():
+    x = torch.ones(2, 3)
+    assert _torch.view_base(x[0][1:]) is x
+    assert _torch.view_base(x) is None
+
+
+def test_a_module_is_written_through_its_registries():
+    module = nn.BatchNorm1d(2)
+    module.child = nn.ReLU()
+    parameters, buffers, children = _torch.module_registries(module)
+    buffers["running_mean"] = replacement = torch.ones(2)
+    assert module.running_mean is replacement
+    assert parameters["weight"] is module.weight and children["child"] is module.child
+
+
+def test_a_custom_function_knows_its_nodes():
+    node = Double.apply(torch.ones(2, requires_grad=True)).grad_fn
+    assert type(node) is _torch.node_class(Double)
+
+
+def test_a_dispatch_mode_sees_which_operators_write():
+    seen = []
+
+    class Watch(_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(_torch.is_mutating(func))
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2)
+    with Watch():
+        torch.add(x, x), x.add_(x), torch.add(x, x, out=x)
+    assert seen == [False, True, True]
+
+
+def test_importing_loads_neither_the_checker_nor_the_compiler():
+    run_python("""
+        import sys, torch, setpoint as sp
+        assert "setpoint.checks" not in sys.modules and not sp._torch.is_compiler_loaded()
+        assert "check" in dir(sp) and sp.checks.check is sp.check
+        torch.compile(torch.sin, backend="eager")
+        assert sp._torch.is_compiler_loaded()
+    """)
+
+
+def test_the_version_is_the_installed_one():
+    assert sp.__version__ == importlib.metadata.version("setpoint")
+
+
+def test_without_the_private_names_it_works_and_says_what_it_lost():
+    run_python("""
+        import pytest, torch, torch._dynamo
+        del torch._C._functorch.is_legacy_batchedtensor
+        del torch.utils._python_dispatch.TorchDispatchMode
+        import setpoint as sp
+
+        x = torch.randn(4, 3, requires_grad=True)
+        with pytest.warns(sp.SetpointWarning, match="is_legacy_batchedtensor"):
+            sp.losses.l2_penalty(x).backward()
+        assert torch.allclose(x.grad, 2 * x)
+
+        report = sp.check(lambda pred, target: (pred - target).norm().sqrt(), x, torch.ones(4, 3))
+        lost = {item.code for item in report.skipped if "TorchDispatchMode" in item.reason}
+        assert lost == {"wrong-gradient", "half-precision"}, report
+        assert "nonfinite" in {item.code for item in report.findings}, report
+    """)
