@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import setpoint as sp
-from setpoint.objective import _law
+from setpoint.objective import law as _law
 from tests.objective.problems import Run, bowl, steered
 
 OPTIMIZERS = {

@@ -1,18 +1,23 @@
 """Steer the weights of several losses by feedback."""
 
-from setpoint.objective._balancing import DWA, FAMO, GradNorm, ReLoBRaLo, SoftAdapt, Uncertainty
-from setpoint.objective._goals import AtLeast, AtMost, Goal, Hold
 from setpoint.objective._objective import Objective
-from setpoint.objective._report import Report, TermReport
-from setpoint.objective._share import Share
 from setpoint.objective._targets import (
     ConstantTarget,
     LinearTrajectoryTarget,
     RelativeTarget,
     Target,
 )
-from setpoint.objective._term import Term
-from setpoint.objective._weight import Weight
+from setpoint.objective._term import Term, Terms
+from setpoint.objective.report._report import Report, TermReport
+from setpoint.objective.rules._dwa import DWA
+from setpoint.objective.rules._famo import FAMO
+from setpoint.objective.rules._goals import AtLeast, AtMost, Goal, Hold
+from setpoint.objective.rules._gradnorm import GradNorm
+from setpoint.objective.rules._relobralo import ReLoBRaLo
+from setpoint.objective.rules._share import Share
+from setpoint.objective.rules._softadapt import SoftAdapt
+from setpoint.objective.rules._uncertainty import Uncertainty
+from setpoint.objective.rules._weight import Weight
 
 __all__ = [
     "DWA",
@@ -33,6 +38,7 @@ __all__ = [
     "Target",
     "Term",
     "TermReport",
+    "Terms",
     "Uncertainty",
     "Weight",
 ]

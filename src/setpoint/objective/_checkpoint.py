@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.objective._meter import Meter, Parcel
 from setpoint.objective._steering import Steering
 from setpoint.objective._targets import Target
+from setpoint.objective.measure._meter import Meter, Parcel
 
 FORMAT = 1
 # Stands for NaN, which would make equal checkpoints compare unequal and sound ones look diverged.

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from setpoint._messages import SetpointWarning
 from setpoint.objective import _checkpoint
-from setpoint.objective._batch import Batch
-from setpoint.objective._diagnosis import diagnose, new_warnings
-from setpoint.objective._gradients import GRADIENT_CHANNELS, At, record_gradients
-from setpoint.objective._meter import GRADIENTS, Meter
-from setpoint.objective._metrics import latest_metrics
-from setpoint.objective._plot import plot_history
-from setpoint.objective._report import Report
 from setpoint.objective._roster import Roster, Rules
 from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
 from setpoint.objective._usage import UsageWatch
+from setpoint.objective.measure._batch import Batch
+from setpoint.objective.measure._gradients import GRADIENT_CHANNELS, At, record_gradients
+from setpoint.objective.measure._meter import GRADIENTS, Meter
+from setpoint.objective.report._diagnosis import diagnose, new_warnings
+from setpoint.objective.report._metrics import latest_metrics
+from setpoint.objective.report._plot import plot_history
+from setpoint.objective.report._report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

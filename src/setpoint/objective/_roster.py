@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from setpoint.objective._rule import GradientRule, Rule
 from setpoint.objective._targets import ConstantTarget, RelativeTarget, Target, as_finite
-from setpoint.objective._weight import Fixed
+from setpoint.objective.rules._rule import GradientRule, Rule
+from setpoint.objective.rules._weight import Fixed
 
 # Keys are names or tuples of names; `Mapping` is invariant in its key type, hence `Any`.
 Rules = Mapping[Any, float | Rule]

@@ -4,12 +4,12 @@ import math
 
 from torch import Tensor
 
-from setpoint.objective._history import History
-from setpoint.objective._meter import GRADIENTS, LOSS, VALUE, Parcel
 from setpoint.objective._roster import Roster
-from setpoint.objective._rule import Reading, State
-from setpoint.objective._sketch import pooled_squares
 from setpoint.objective._targets import as_finite
+from setpoint.objective.measure._meter import GRADIENTS, LOSS, VALUE, Parcel
+from setpoint.objective.measure._sketch import pooled_squares
+from setpoint.objective.report._history import History
+from setpoint.objective.rules._rule import Reading, State
 
 
 class Steering:

@@ -4,7 +4,7 @@ import math
 import warnings
 
 from setpoint._messages import SetpointWarning
-from setpoint.objective._rule import Reading
+from setpoint.objective.rules._rule import Reading
 
 PATIENCE = 200  # above any usual number of micro-batches or line-search calls in one step
 EMPTY_STEPS = 50

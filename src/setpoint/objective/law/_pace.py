@@ -2,7 +2,7 @@
 
 from math import copysign, sqrt
 
-from setpoint.objective._law._variables import RETUNE, Variables
+from setpoint.objective.law._variables import RETUNE, Variables
 
 HORIZON = 11.0  # in baseline lags: the integrator aims to close the error within this time
 BASELINE_LAG = 0.068  # in time scales

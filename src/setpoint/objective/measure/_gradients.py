@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from setpoint._messages import SetpointWarning
-from setpoint.objective import _sketch
-from setpoint.objective._batch import Batch
-from setpoint.objective._meter import GRADIENTS, Meter
-from setpoint.objective._probe import Probe
-from setpoint.objective._rule import NEVER
 from setpoint.objective._steering import Steering
+from setpoint.objective.measure import _sketch
+from setpoint.objective.measure._batch import Batch
+from setpoint.objective.measure._meter import GRADIENTS, Meter
+from setpoint.objective.measure._probe import Probe
+from setpoint.objective.rules._rule import NEVER
 
 At = Tensor | Iterable[Tensor] | None
 GRADIENT_CHANNELS = 2 * _sketch.CHANNELS  # the term's gradient, and the fixed terms'

@@ -2,8 +2,8 @@
 
 import random
 
-from setpoint.objective._balancing._group import GroupRule, rate_weights
-from setpoint.objective._rule import Reading, State, positive_number, unit_interval
+from setpoint.objective.rules._group import GroupRule, rate_weights
+from setpoint.objective.rules._rule import Reading, State, positive_number, unit_interval
 
 
 class ReLoBRaLo(GroupRule):

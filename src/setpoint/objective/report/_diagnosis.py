@@ -2,12 +2,12 @@
 
 import math
 
-from setpoint.objective import _law
-from setpoint.objective._goals import Goal
-from setpoint.objective._history import RECENT
-from setpoint.objective._report import Report, Status, TermReport
+from setpoint.objective import law as _law
 from setpoint.objective._steering import Steering, split_means
-from setpoint.objective._trace import TOLERANCE, Estimate, Point, Trace
+from setpoint.objective.report._history import RECENT
+from setpoint.objective.report._report import Report, Status, TermReport
+from setpoint.objective.report._trace import TOLERANCE, Estimate, Point, Trace
+from setpoint.objective.rules._goals import Goal
 
 STEPS_AT_LIMIT = 200  # before a goal that is not closing counts as unreachable
 STRAIN = 0.1  # weight × gap, as a share of its usual limit, that counts as pushing hard

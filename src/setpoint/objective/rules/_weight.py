@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from setpoint.objective._rule import Reading, Rule, State
 from setpoint.objective._targets import RelativeTarget, Target, as_finite, as_target
+from setpoint.objective.rules._rule import Reading, Rule, State
 
 
 class Weight(Rule):

@@ -1,6 +1,6 @@
 """SoftAdapt."""
 
-from setpoint.objective._balancing._dwa import DWA
+from setpoint.objective.rules._dwa import DWA
 
 
 class SoftAdapt(DWA):

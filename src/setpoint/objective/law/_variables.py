@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
-from setpoint.objective._rule import State
+from setpoint.objective.rules._rule import State
 
 RETUNE = 5  # steps between two updates of the gains
 UNLIMITED = 1e300  # finite, so that a sound checkpoint holds only finite numbers

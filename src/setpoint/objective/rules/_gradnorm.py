@@ -2,9 +2,16 @@
 
 import math
 
-from setpoint.objective._balancing._group import WAITING, WIDEST, GroupRule, softmax
-from setpoint.objective._rule import NEVER, TERM_NORM, GradientRule, Reading, State, unit_interval
 from setpoint.objective._targets import as_finite
+from setpoint.objective.rules._group import WAITING, WIDEST, GroupRule, softmax
+from setpoint.objective.rules._rule import (
+    NEVER,
+    TERM_NORM,
+    GradientRule,
+    Reading,
+    State,
+    unit_interval,
+)
 
 RECENT = 10  # measurements for which a term's last one stands in, so that tasks may take turns
 

@@ -5,7 +5,7 @@ filters (Brown's double exponential smoothing) run side by side, and those that 
 predicted best decide.
 """
 
-from setpoint.objective._rule import State
+from setpoint.objective.rules._rule import State
 
 MEMORIES = (0.3, 0.65, 0.85, 0.94, 0.98)  # each filter's discount per observation
 ERROR_RATE = 0.05

@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from setpoint.objective._rule import Reading, Rule, State
+from setpoint.objective.rules._rule import Reading, Rule, State
 
 WIDEST = 60.0  # the largest log-ratio of two weights: float32 can still tell the smaller from 0
 # A weight while its term's units are unknown. Even two steps at full weight can inflate the second

@@ -2,12 +2,12 @@
 
 from math import asinh, copysign, sinh
 
-from setpoint.objective._law._limit import HEAVY, NEAR, back_off, tune_limit, watch_main
-from setpoint.objective._law._pace import BRAKE, HASTE, HORIZON, tune_pace
-from setpoint.objective._law._signal import has_found_scale, tune_filter
-from setpoint.objective._law._unit import tune_unit
-from setpoint.objective._law._variables import GAINS, MEMORY, RETUNE, Variables, as_state
-from setpoint.objective._rule import State
+from setpoint.objective.law._limit import HEAVY, NEAR, back_off, tune_limit, watch_main
+from setpoint.objective.law._pace import BRAKE, HASTE, HORIZON, tune_pace
+from setpoint.objective.law._signal import has_found_scale, tune_filter
+from setpoint.objective.law._unit import tune_unit
+from setpoint.objective.law._variables import GAINS, MEMORY, RETUNE, Variables, as_state
+from setpoint.objective.rules._rule import State
 
 TREND_GAIN = 0.27
 PROPORTIONAL = 2.5  # the most that the proportional part adds to the position

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from setpoint._messages import require_extra
-from setpoint.objective._goals import Goal
-from setpoint.objective._history import TARGET, VALUE, WEIGHT
-from setpoint.objective._report import printable
 from setpoint.objective._steering import Steering
+from setpoint.objective.report._history import TARGET, VALUE, WEIGHT
+from setpoint.objective.report._report import printable
+from setpoint.objective.rules._goals import Goal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

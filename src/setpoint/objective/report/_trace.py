@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from setpoint.objective._history import History
+from setpoint.objective.report._history import History
 
 TOLERANCE = 0.05
 

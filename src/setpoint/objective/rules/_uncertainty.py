@@ -2,8 +2,8 @@
 
 import math
 
-from setpoint.objective._balancing._group import WAITING, WIDEST, GroupRule
-from setpoint.objective._rule import Reading, State, unit_interval
+from setpoint.objective.rules._group import WAITING, WIDEST, GroupRule
+from setpoint.objective.rules._rule import Reading, State, unit_interval
 
 STEEPEST = 5.0  # the gradient in s grows with the loss, so one large loss would throw s far off
 

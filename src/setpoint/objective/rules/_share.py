@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from setpoint.objective import _forecast
-from setpoint.objective._rule import (
+from setpoint.objective._targets import as_finite
+from setpoint.objective.rules import _forecast
+from setpoint.objective.rules._rule import (
     NEVER,
     REFERENCE_NORM,
     TERM_NORM,
@@ -14,7 +15,6 @@ from setpoint.objective._rule import (
     State,
     positive_number,
 )
-from setpoint.objective._targets import as_finite
 
 LARGEST_WEIGHT = 1e30  # leaves float32 room for the weighted sum
 # A term that starts at its minimum, like a KL to a reference model, has only rounding error for a

@@ -2,11 +2,11 @@
 
 import math
 
-from setpoint.objective._goals import Goal
-from setpoint.objective._meter import Meter
-from setpoint.objective._share import Share
 from setpoint.objective._steering import Steering, all_latest, split_means
 from setpoint.objective._targets import RelativeTarget
+from setpoint.objective.measure._meter import Meter
+from setpoint.objective.rules._goals import Goal
+from setpoint.objective.rules._share import Share
 
 
 def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:

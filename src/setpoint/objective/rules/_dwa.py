@@ -1,7 +1,7 @@
 """Dynamic Weight Average."""
 
-from setpoint.objective._balancing._group import GroupRule, rate_weights
-from setpoint.objective._rule import Reading, State, positive_number, whole_number
+from setpoint.objective.rules._group import GroupRule, rate_weights
+from setpoint.objective.rules._rule import Reading, State, positive_number, whole_number
 
 
 class DWA(GroupRule):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-from setpoint.objective import _law
-from setpoint.objective._rule import Reading, Rule, State, positive_number
+from setpoint.objective import law as _law
 from setpoint.objective._targets import Target, as_finite, as_target
+from setpoint.objective.rules._rule import Reading, Rule, State, positive_number
 
 
 class Goal(Rule):

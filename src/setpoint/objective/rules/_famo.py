@@ -2,8 +2,8 @@
 
 import math
 
-from setpoint.objective._balancing._group import WAITING, GroupRule, softmax
-from setpoint.objective._rule import Reading, State, positive_number, unit_interval
+from setpoint.objective.rules._group import WAITING, GroupRule, softmax
+from setpoint.objective.rules._rule import Reading, State, positive_number, unit_interval
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8  # Adam's; its gradient here has no units
 

@@ -6,7 +6,7 @@ that exceeds the whole main loss, more weight would only wreck the model.
 
 from math import asinh
 
-from setpoint.objective._law._variables import RETUNE, UNLIMITED, Variables
+from setpoint.objective.law._variables import RETUNE, UNLIMITED, Variables
 
 BUDGET = 2.0  # the usual limit on weight × gap, in worst main losses
 NEAR = 0.01  # in scales: added to the gap, so that the limit stays finite on target

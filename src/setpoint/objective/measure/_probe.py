@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from setpoint.objective._graph import inspect_graph
-from setpoint.objective._sketch import sketch
+from setpoint.objective.measure._graph import inspect_graph
+from setpoint.objective.measure._sketch import sketch
 
 # In float16 a scaled norm below 1 loses elements to underflow, and one element of 65504 overflows.
 SMALLEST_NORM, IDEAL_NORM = 1.0, 64.0

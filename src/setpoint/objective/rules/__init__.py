@@ -1,0 +1,1 @@
+"""The public `Rule`, and each built-in rule."""
