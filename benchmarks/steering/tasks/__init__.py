@@ -4,7 +4,7 @@ The control law is developed on `DEVELOPMENT`. `BLIND` only judges a finished la
 the law does not read those tasks, and one that has been studied becomes a development task.
 """
 
-from ..task import Task
+from .blind import BLIND
 from .coding import CODING
 from .coupled import COUPLED
 from .dynamics import DYNAMICS
@@ -13,7 +13,6 @@ from .noisy import NOISY
 from .reinforcement import REINFORCEMENT
 from .smooth import SMOOTH
 
-BLIND: list[Task] = []
 DEVELOPMENT = SMOOTH + NOISY + FINE_TUNING + DYNAMICS + COUPLED + CODING + REINFORCEMENT
 TASKS = DEVELOPMENT + BLIND
 
