@@ -6,6 +6,8 @@
 `python -m benchmarks.steering --help` lists the commands.
 """
 
+from .crossing import trial
+from .events import EVENTS
 from .judge import TOLERANCE, Verdict, judge
 from .methods import Fixed, Setpoint
 from .task import Goal, Method, Proxy, Run, Score, Task, measurement, train
@@ -14,6 +16,7 @@ from .tasks import BLIND, DEVELOPMENT, TASKS
 __all__ = [
     "BLIND",
     "DEVELOPMENT",
+    "EVENTS",
     "TASKS",
     "TOLERANCE",
     "Fixed",
@@ -28,4 +31,5 @@ __all__ = [
     "judge",
     "measurement",
     "train",
+    "trial",
 ]

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import argparse
 import sys
+from itertools import product
 from multiprocessing import Pool
 from pathlib import Path
 
 import torch
 
 from .contenders import CONTENDERS
+from .crossing import Crossing, cross, load_crossings, save_crossings, trial
+from .events import EVENTS
 from .plot import plot
 from .results import Outcome, load_outcomes, save_outcomes
 from .sweep import sweep
 from .swept import RESULTS, save_swept
-from .tables import summary_table, task_table
+from .tables import event_table, summary_table, task_table
 from .task import Task
 from .tasks import BLIND, DEVELOPMENT, TASKS
 
@@ -24,11 +27,22 @@ BY_NAME = {task.name: task for task in TASKS}
 
 def main() -> None:
     args = _parser().parse_args()
-    chosen = (task for name in args.tasks for task in GROUPS.get(name) or [BY_NAME[name]])
+    chosen = (
+        task
+        for name in args.tasks
+        for task in (GROUPS[name] if name in GROUPS else [BY_NAME[name]])
+    )
     tasks = list({task.name: task for task in chosen}.values())
     torch.set_num_threads(1)
     if args.command == "plot":
         plot(tasks, args.output)
+    elif args.command == "trial":
+        trial(tasks, args.seeds, args.events)
+    elif args.command == "events":
+        work = list(product([task.name for task in tasks], args.events, args.seeds))
+        table = event_table(_run_events(work, args.jobs, args.fresh))
+        (RESULTS / "events.md").write_text(table)
+        print(table)
     elif args.command == "sweep":
         for task in tasks:
             swept = sweep(task)
@@ -63,6 +77,24 @@ def _outcomes(job: tuple[str, str]) -> list[Outcome]:
     return CONTENDERS[method].outcomes(BY_NAME[name])
 
 
+def _run_events(work: list[tuple[str, str, int]], jobs: int, fresh: bool) -> list[Crossing]:
+    """Save after each run, and return all that is stored."""
+    stored = {(c.task, c.event, c.seed): c for c in load_crossings()}
+    kept = {job: c for job, c in stored.items() if not (fresh and job in work)}
+    crossings = list(kept.values())
+    with Pool(jobs, torch.set_num_threads, (1,)) as pool:
+        for new in filter(None, pool.imap_unordered(_crossing, [j for j in work if j not in kept])):
+            crossings.append(new)
+            save_crossings(crossings)
+            print(new, file=sys.stderr)
+    return crossings
+
+
+def _crossing(job: tuple[str, str, int]) -> Crossing | None:
+    name, event, seed = job
+    return cross(BY_NAME[name], event, seed)
+
+
 def _parser() -> argparse.ArgumentParser:
     tasks = {
         "nargs": "+",
@@ -70,6 +102,8 @@ def _parser() -> argparse.ArgumentParser:
         "metavar": "TASK",
         "help": f"task names, or groups: {', '.join(GROUPS)}",
     }
+    jobs = {"type": int, "help": "worker processes"}
+    fresh = {"action": "store_true", "help": "redo runs that are already stored"}
     parser = argparse.ArgumentParser("python -m benchmarks.steering", description=__doc__)
     parser.add_argument(
         "--methods",
@@ -79,11 +113,23 @@ def _parser() -> argparse.ArgumentParser:
         help="all by default; name none to rewrite only the tables",
     )
     parser.add_argument("--tasks", default=["all"], **tasks)
-    parser.add_argument("--jobs", type=int, default=1, help="worker processes")
-    parser.add_argument("--fresh", action="store_true", help="redo runs that are already stored")
+    parser.add_argument("--jobs", default=1, **jobs)
+    parser.add_argument("--fresh", **fresh)
     commands = parser.add_subparsers(dest="command")
     sweeping = commands.add_parser("sweep", help="search for constant weights, and store them")
     sweeping.add_argument("tasks", **tasks)
+    crossing = commands.add_parser(
+        "events", help="run setpoint under events, and store the results"
+    )
+    crossing.add_argument("--jobs", default=argparse.SUPPRESS, **jobs)
+    crossing.add_argument("--fresh", default=argparse.SUPPRESS, **fresh)
+    trying = commands.add_parser(
+        "trial", help="run setpoint at unit 1, and only print the verdicts"
+    )
+    for command, events in (crossing, list(EVENTS)), (trying, ["calm"]):
+        command.add_argument("--tasks", default=argparse.SUPPRESS, **tasks)
+        command.add_argument("--events", nargs="+", choices=EVENTS, default=events)
+        command.add_argument("--seeds", nargs="+", type=int, default=[0])
     plotting = commands.add_parser("plot", help="draw setpoint's trajectories")
     plotting.add_argument("--tasks", default=argparse.SUPPRESS, **tasks)
     plotting.add_argument("--output", type=Path, default=Path("docs/images/steering.png"))

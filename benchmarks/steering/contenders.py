@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from statistics import geometric_mean
 
 from .judge import TOLERANCE, Verdict, judge
-from .methods import Setpoint
+from .methods import Setpoint, watched_run
 from .peers import MDMM, CooperNuPI, PDLossBalancing
 from .results import Outcome
 from .swept import SEEDS, load_swept
@@ -30,11 +31,13 @@ class Contender:
 
 
 def _untuned(method: Callable[..., Method], task: Task) -> list[Outcome]:
-    return [
-        Outcome(task.name, seed, unit, _verdict(task, method, seed, unit))
-        for seed in SEEDS
-        for unit in UNITS
-    ]
+    outcomes = []
+    for seed, unit in product(SEEDS, UNITS):
+        score, warned = watched_run(task, method, seed=seed, unit=unit)
+        outcomes.append(
+            Outcome(task.name, seed, unit, judge(task, score, seed=seed), warned=warned)
+        )
+    return outcomes
 
 
 def _tuned(
@@ -71,8 +74,8 @@ def _constant(task: Task) -> list[Outcome]:
     ]
 
 
-def _verdict(task: Task, make: Callable[..., Method], seed: int, unit: float = 1.0) -> Verdict:
-    return judge(task, train(task, make, seed=seed, unit=unit), seed=seed)
+def _verdict(task: Task, make: Callable[..., Method], seed: int) -> Verdict:
+    return judge(task, train(task, make, seed=seed), seed=seed)
 
 
 def _cooper_grid(exponents: list[int]) -> list[Setting]:

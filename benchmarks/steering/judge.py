@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .swept import constant_run, load_swept
+from .swept import load_swept, swept_score
 from .task import Score, Task
 
 TOLERANCE = 0.05
+RUIN_OF_SPAN, RUIN_OF_SIZE = 0.5, 5.0  # see `ruined`
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,8 @@ class Verdict:
 
 
 def judge(task: Task, score: Score, *, seed: int = 0) -> Verdict:
-    """Judge a run against the swept weights' run on the same seed, training that if not stored."""
-    swept = load_swept(task)
-    stored = seed < len(swept.scores)
-    reference = swept.scores[seed] if stored else constant_run(task, swept.weights, seed)
-    return compare(task, swept.weights, reference, score)
+    """Judge a run against the swept weights' run on the same seed."""
+    return compare(task, load_swept(task).weights, swept_score(task, seed), score)
 
 
 def compare(task: Task, weights: dict[str, float], swept: Score, score: Score) -> Verdict:
@@ -53,5 +51,27 @@ def compare(task: Task, weights: dict[str, float], swept: Score, score: Score) -
         if goal.kind == "hold" or error >= -TOLERANCE:
             miss = max(miss, abs(error))
             cost += goal.sign * weights[name] * (ours[name] - theirs[name])
-    size = max(abs(swept.main), sum(abs(w * theirs[name]) for name, w in weights.items()))
-    return Verdict(miss, cost / size)
+    return Verdict(miss, cost / _size(weights, swept))
+
+
+def ruined(weights: dict[str, float], untrained: float, swept: Score, score: Score) -> bool:
+    """Did the run diverge, or end with a main loss far above that of the swept weights' run?
+
+    Far is half of the span from the `untrained` main loss to the swept one, which holds for a loss
+    of any sign. A run that starts near its end has no span, so the weighted terms are a floor
+    under it. A first loss that is huge would excuse anything, so five times the size is far too.
+    """
+    if not math.isfinite(score.miss):
+        return True
+    span = max(abs(untrained - swept.main), _weighted_terms(weights, swept))
+    far = min(RUIN_OF_SPAN * span, RUIN_OF_SIZE * _size(weights, swept))
+    return score.main - swept.main > far
+
+
+def _size(weights: dict[str, float], swept: Score) -> float:
+    return max(abs(swept.main), _weighted_terms(weights, swept))
+
+
+def _weighted_terms(weights: dict[str, float], swept: Score) -> float:
+    losses = swept.reached | swept.proxies
+    return sum(abs(weight * losses[name]) for name, weight in weights.items())

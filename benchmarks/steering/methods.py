@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
+
 from torch import Tensor
 
 import setpoint as sp
 
-from .task import Goal, Proxy, Terms, differentiable
+from .task import Goal, Method, Proxy, Score, Task, Terms, differentiable, train
 
 
 class Fixed:
@@ -40,6 +43,16 @@ class Setpoint:
 
     def step(self) -> None:
         self.objective.step()
+
+
+def watched_run(
+    task: Task, make: Callable[..., Method], *, seed: int = 0, unit: float = 1.0
+) -> tuple[Score, bool]:
+    """Train once, and also say whether setpoint warned that a goal is unreachable."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", sp.SetpointWarning)
+        score = train(task, make, seed=seed, unit=unit)
+    return score, any("unreachable" in str(warning.message) for warning in caught)
 
 
 def _rule(goal: Goal) -> sp.AtMost | sp.AtLeast | sp.Hold:

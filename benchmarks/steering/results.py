@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .judge import Verdict
 from .swept import RESULTS
 
-_COLUMNS = ("task", "seed", "unit", "miss", "excess", "runs", "setting")
+_COLUMNS = ("task", "seed", "unit", "miss", "excess", "runs", "setting", "warned")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Outcome:
     verdict: Verdict
     runs: int = 1  # training runs spent on the task to choose `setting`
     setting: str = ""
+    warned: bool | None = None  # that a goal is unreachable; None where that was not watched for
 
 
 def load_outcomes(method: str) -> list[Outcome]:
@@ -28,8 +29,16 @@ def load_outcomes(method: str) -> list[Outcome]:
     path = RESULTS / f"{method}.csv"
     lines = path.read_text().splitlines()[1:] if path.exists() else []
     return [
-        Outcome(task, int(seed), float(unit), Verdict(float(miss), float(excess)), int(runs), text)
-        for task, seed, unit, miss, excess, runs, text in csv.reader(lines)
+        Outcome(
+            task,
+            int(seed),
+            float(unit),
+            Verdict(float(miss), float(excess)),
+            int(runs),
+            setting,
+            warned == "1" if warned else None,
+        )
+        for task, seed, unit, miss, excess, runs, setting, warned in csv.reader(lines)
     ]
 
 
@@ -40,4 +49,5 @@ def save_outcomes(method: str, outcomes: list[Outcome]) -> None:
         writer.writerow(_COLUMNS)
         for o in sorted(outcomes, key=lambda o: o.task):
             fractions = f"{o.verdict.miss:.5g}", f"{o.verdict.excess:.5g}"
-            writer.writerow((o.task, o.seed, f"{o.unit:g}", *fractions, o.runs, o.setting))
+            warned = "" if o.warned is None else int(o.warned)
+            writer.writerow((o.task, o.seed, f"{o.unit:g}", *fractions, o.runs, o.setting, warned))

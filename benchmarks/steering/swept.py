@@ -34,6 +34,13 @@ def load_swept(task: Task) -> Swept:
     return Swept(stored["weights"], stored["runs"], [Score(**s) for s in stored["scores"]])
 
 
+def swept_score(task: Task, seed: int) -> Score:
+    """How the swept weights' run ends on a seed. It is trained if that seed is not stored."""
+    swept = load_swept(task)
+    stored = seed < len(swept.scores)
+    return swept.scores[seed] if stored else constant_run(task, swept.weights, seed)
+
+
 def save_swept(task: Task, swept: Swept) -> None:
     """Store a task's sweep, to six digits and one task to a line."""
     stored = json.loads(_FILE.read_text())

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from .contenders import CONTENDERS
+from .crossing import Crossing
+from .events import EVENTS
 from .judge import TOLERANCE
 from .results import Outcome, load_outcomes
 from .swept import load_swept
@@ -27,15 +29,14 @@ def summary_table() -> str:
     rows = []
     for method, outcomes in _stored().items():
         runs = list({o.task: o.runs for o in outcomes}.values())
-        label = CONTENDERS[method].label
-        if len(runs) < len(TASKS):
-            label += f" (only {len(runs)} of {len(TASKS)} tasks)"
         groups = outcomes, [o for o in outcomes if o.task in blind]
         shares = [_share(group, within) for group in groups for within in (TOLERANCE, CLOSE)]
         spread = f" ({min(runs)} to {max(runs)})" if min(runs) < max(runs) else ""
-        rows.append([label, *shares, f"{median(runs):g}{spread}"])
-    header = ["Method", "Landed", "Within 2%", "Blind: landed", "Blind: within 2%"]
-    return markdown([*header, "Training runs per task: median (range)"], rows)
+        tasks = f"{len(runs)} of {len(TASKS)}"
+        rows.append([CONTENDERS[method].label, tasks, *shares, f"{median(runs):g}{spread}"])
+    header = ["Method", "Tasks run", "Landed", "Within 2%", "Blind: landed", "Blind: within 2%"]
+    table = markdown([*header, "Training runs per task: median (range)"], rows)
+    return table + _false_warnings(load_outcomes("setpoint"))
 
 
 def task_table() -> str:
@@ -58,11 +59,39 @@ def task_table() -> str:
     return markdown([*header, "setpoint: worst miss", "setpoint: worst excess"], rows)
 
 
+def event_table(crossings: list[Crossing]) -> str:
+    """One row for each event that has results, and one for them all."""
+    blind = {task.name for task in BLIND}
+    groups = {f"`{event}`": [c for c in crossings if c.event == event] for event in EVENTS}
+    groups["Every event"] = [c for c in crossings if c.event != "calm"]
+    rows = [
+        [
+            label,
+            len({c.task for c in group}),
+            _share(group, TOLERANCE),
+            _share([c for c in group if c.task in blind], TOLERANCE),
+            sum(c.ruined for c in group),
+            sum(c.warned and c.verdict.landed for c in group),
+        ]
+        for label, group in groups.items()
+        if group
+    ]
+    header = ["Event", "Tasks run", "Landed", "Blind: landed", "Ruined"]
+    return markdown([*header, "Landed, but warned `unreachable`"], rows)
+
+
+def _false_warnings(outcomes: list[Outcome]) -> str:
+    warned = [o.warned for o in outcomes if o.verdict.landed and o.warned is not None]
+    if not warned:
+        return ""
+    return f"\nsetpoint warned `unreachable` in {sum(warned)} of {len(warned)} runs that landed.\n"
+
+
 def _stored() -> dict[str, list[Outcome]]:
     return {method: outcomes for method in CONTENDERS if (outcomes := load_outcomes(method))}
 
 
-def _share(outcomes: list[Outcome], tolerance: float) -> str:
+def _share(outcomes: Sequence[Outcome | Crossing], tolerance: float) -> str:
     count = sum(o.verdict.within(tolerance) for o in outcomes)
     return f"{count / len(outcomes):.0%} ({count}/{len(outcomes)})" if outcomes else ""
 

@@ -16,7 +16,7 @@ class Proxy(NamedTuple):
     """A term whose target refers to `measured`, which has no gradient; `loss` stands in for it."""
 
     loss: Tensor
-    measured: Tensor
+    measured: Tensor | None  # None on a step that has no new measurement
 
 
 Terms = Mapping[str, Tensor | Proxy]
@@ -30,6 +30,13 @@ def differentiable(term: Tensor | Proxy) -> Tensor:
 def measurement(term: Tensor | Proxy) -> Tensor:
     """The part of a term that a target refers to, detached."""
     return (term.measured if isinstance(term, Proxy) else term).detach()
+
+
+def scaled(term: Tensor | Proxy, factor: float) -> Tensor | Proxy:
+    """A term in other units."""
+    if isinstance(term, Proxy):
+        return Proxy(term.loss * factor, None if term.measured is None else term.measured * factor)
+    return term * factor
 
 
 @dataclass(frozen=True)
@@ -87,12 +94,20 @@ class Run:
 
 @dataclass(frozen=True)
 class Task:
-    """Minimise "main" subject to `goals`. Every goal binds: it is missed with its weight at 0."""
+    """Minimise "main" subject to `goals`. Every goal binds: it is missed with its weight at 0.
+
+    Attributes:
+        steps: How often the method and the scheduler step.
+        updates_per_step: Optimizer steps for each of those, as on one rollout in PPO.
+        inserted: Further steps that make up for an event. The scheduler waits during them.
+    """
 
     name: str
     steps: int
     goals: dict[str, Goal]
     start: Callable[[], Run]
+    updates_per_step: int = 1
+    inserted: range = range(0)
 
     def __post_init__(self) -> None:
         if any(goal.ramp_steps > 0.9 * self.steps for goal in self.goals.values()):
@@ -127,18 +142,20 @@ def train(
     torch.manual_seed(seed)
     run = task.start()
     method = make(_goals_in(unit, task.goals))
-    checkpoints = {task.steps - 1 - i * (task.steps // 100) for i in range(10)}
+    steps = task.steps + len(task.inserted)
+    checkpoints = {steps - 1 - i * (task.steps // 100) for i in range(10)}
     reached, proxies = [], []
-    for step in range(task.steps):
-        terms = run.batch_terms().items()
-        loss = method.combine({n: _term_in(unit, v) if n in task.goals else v for n, v in terms})
-        if not loss.isfinite():
-            return DIVERGED
-        run.optimizer.zero_grad()
-        loss.backward()
-        run.optimizer.step()
+    for step in range(steps):
+        for _ in range(task.updates_per_step):
+            terms = run.batch_terms().items()
+            loss = method.combine({n: scaled(v, unit) if n in task.goals else v for n, v in terms})
+            if not loss.isfinite():
+                return DIVERGED
+            run.optimizer.zero_grad()
+            loss.backward()
+            run.optimizer.step()
         method.step()
-        if run.scheduler is not None:
+        if run.scheduler is not None and step not in task.inserted:
             run.scheduler.step()
         if step in checkpoints:
             terms = run.full_terms().items()
@@ -153,10 +170,6 @@ def train(
 
 def _means(rows: list[dict[str, float]]) -> dict[str, float]:
     return {name: mean(row[name] for row in rows) for name in rows[0]}
-
-
-def _term_in(unit: float, term: Tensor | Proxy) -> Tensor | Proxy:
-    return Proxy(term.loss * unit, term.measured * unit) if isinstance(term, Proxy) else term * unit
 
 
 def _goals_in(unit: float, goals: dict[str, Goal]) -> dict[str, Goal]:
