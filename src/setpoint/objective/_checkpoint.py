@@ -21,7 +21,7 @@ PAGE = 4096  # a distributed checkpoint loads only into tensors of the size that
 def save(steering: Steering, meter: Meter) -> dict[str, Tensor]:
     """A copy of the state, on the CPU."""
     roster, history = steering.roster, steering.history
-    history.fold()
+    blocks, recent = torch.from_numpy(history.tally), torch.from_numpy(history.latest)
     in_flight, tally = steering.in_flight.tensor().cpu().double(), meter.tally.cpu().double()
     state = {
         "format": torch.tensor(FORMAT, device="cpu"),
@@ -33,8 +33,8 @@ def save(steering: Steering, meter: Meter) -> dict[str, Tensor]:
             "last": tally.new_tensor([column[slot] for column in _last(steering)]),
             "in_flight": in_flight[..., slot],
             "tally": tally[..., slot],
-            "history": history.tally[..., slot],
-            "recent": history.latest[..., slot],
+            "history": blocks[..., slot],
+            "recent": recent[..., slot],
         }
         for part, tensor in parts.items():
             state[f"{name}/{part}"] = tensor.nan_to_num(

@@ -56,7 +56,7 @@ class Steering:
         for rule, slots in self.roster.entries:
             rule.advance(self.states, slots, reading)
         if self.steps:
-            self.history.append(reading.values + self.applied + reading.targets)
+            self.history.append(reading.values, self.applied, reading.targets)
         self.losses = all_latest(reading.losses, self.losses)
         self.values = all_latest(reading.values, self.values)
         self.targets = reading.targets

@@ -1,10 +1,9 @@
 """A run's values, weights and targets, in constant memory."""
 
-import math
-from array import array
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-import torch
-from torch import Tensor
+Array = NDArray[np.float64]
 
 BLOCKS = 256  # the whole run, as means over blocks that double in length when they run out
 RECENT = 128  # the last steps, one by one
@@ -12,57 +11,73 @@ VALUE, WEIGHT, TARGET = 0, 1, 2
 
 
 class History:
-    """Rows of shape (3, terms), one for each step. NaN marks what was not measured."""
+    """A row of shape (3, terms) for each step. NaN marks what was not measured.
+
+    Each change takes effect by one assignment, so a Ctrl-C anywhere leaves it usable.
+    """
 
     def __init__(self, terms: int) -> None:
-        self._shape = (3, terms)
-        self._pending = array("d")  # tensor operations are slow, so rows join them in batches
-        self._folded = 0
         self.steps = 0
-        self.tally = torch.zeros(2, BLOCKS, *self._shape, dtype=torch.float64, device="cpu")
-        self.latest = self.tally.new_full((RECENT, *self._shape), math.nan)
+        self._ring = np.full((RECENT, 3, terms), np.nan)
+        self._folded = 0, np.zeros((2, BLOCKS, 3, terms))  # a step, and the tally up to it
 
-    def append(self, row: list[float]) -> None:
-        self._pending.fromlist(row)
+    def append(self, values: ArrayLike, weights: ArrayLike, targets: ArrayLike) -> None:
+        ring, index = self._ring, self.steps % RECENT
+        if not index:
+            self._folded = self.steps, self.tally
+        ring[index, VALUE], ring[index, WEIGHT], ring[index, TARGET] = values, weights, targets
         self.steps += 1
-        if self.steps % RECENT == 0:
-            self.fold()
 
-    def fold(self) -> None:
-        """Bring `tally` and `latest` up to date."""
-        if not self._pending:
-            return
-        rows = torch.frombuffer(self._pending, dtype=torch.float64).view(-1, *self._shape).clone()
-        self._pending = array("d")
-        stride = _stride(self.steps)
-        if stride > _stride(self._folded):
-            merged = self.tally[:, 0::2] + self.tally[:, 1::2]
-            self.tally.zero_()[:, : BLOCKS // 2] = merged
-        blocks = torch.arange(self._folded, self.steps, device="cpu") // stride
-        self.tally[0].index_add_(0, blocks, rows.nan_to_num(0.0))
-        self.tally[1].index_add_(0, blocks, (rows == rows).double())
-        self.latest.copy_(torch.cat([self.latest[len(rows) :], rows]))
-        self._folded = self.steps
+    def restore(self, steps: int, tally: ArrayLike, latest: ArrayLike) -> None:
+        """Go on from an earlier history's `steps`, `tally` and `latest`."""
+        self._ring = np.roll(np.asarray(latest, float), steps, axis=0)
+        self.steps, self._folded = steps, (steps, np.asarray(tally, float).copy())
 
-    def restore(self, steps: int, tally: Tensor, latest: Tensor) -> None:
-        self._pending = array("d")
-        self.steps = self._folded = steps
-        self.tally.copy_(tally)
-        self.latest.copy_(latest)
+    @property
+    def latest(self) -> Array:
+        """The last rows, oldest first, and NaN before the run began: (RECENT, 3, terms)."""
+        return np.roll(self._ring, -self.steps, axis=0)
 
-    def blocks(self) -> tuple[Tensor, Tensor]:
+    @property
+    def tally(self) -> Array:
+        """Each block's sums, then its counts, as a new array: (2, BLOCKS, 3, terms)."""
+        done, tally = self._folded
+        stride = block_length(self.steps)
+        with np.errstate(all="ignore"):
+            if stride > block_length(done):
+                merged = tally[:, 0::2] + tally[:, 1::2]
+                tally = np.concatenate([merged, np.zeros_like(merged)], axis=1)
+            else:
+                tally = tally.copy()
+            if done < self.steps:
+                self._add_rows(tally, done, stride)
+        return tally
+
+    def blocks(self) -> tuple[Array, Array]:
         """Each block's middle step, and its means: (blocks,) and (blocks, 3, terms)."""
-        self.fold()
-        stride = _stride(self.steps)
-        firsts = torch.arange(0, self.steps, stride, device="cpu")
-        middles = (firsts + (firsts + stride).clamp(max=self.steps) - 1) / 2
-        return middles, (self.tally[0] / self.tally[1])[: len(firsts)]
+        stride = block_length(self.steps)
+        firsts = np.arange(0, self.steps, stride)
+        sums, counts = self.tally[:, : len(firsts)]
+        with np.errstate(invalid="ignore"):
+            return (firsts + np.minimum(firsts + stride, self.steps) - 1) / 2, sums / counts
 
-    def recent(self) -> Tensor:
+    def recent(self) -> Array:
         """Up to `RECENT` last rows, oldest first: (steps, 3, terms)."""
-        self.fold()
         return self.latest[max(RECENT - self.steps, 0) :]
 
+    def _add_rows(self, tally: Array, done: int, stride: int) -> None:
+        """Add the rows from step `done` on, which lie in one turn of the ring."""
+        turn, first = divmod(done, RECENT)
+        known = np.isfinite(self._ring)
+        known[:first] = known[self.steps - turn * RECENT :] = False
+        rows = np.stack([np.where(known, self._ring, 0.0), known])
+        # Carrying the open block's sum in rounds alike, wherever the run was saved and resumed.
+        rows[:, first] += tally[:, done // stride]
+        sums = rows.reshape(2, -1, min(stride, RECENT), *known.shape[1:]).sum(2)
+        sums = sums[:, first // stride :]
+        tally[:, done // stride :][:, : sums.shape[1]] = sums
 
-def _stride(steps: int) -> int:
+
+def block_length(steps: int) -> int:
+    """The steps in each block of a history that holds `steps`."""
     return 1 << (max(steps - 1, 0) // BLOCKS).bit_length()

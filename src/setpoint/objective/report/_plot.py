@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+import numpy as np
 
 from setpoint._messages import require_extra
 from setpoint.objective._steering import Steering
@@ -36,7 +36,7 @@ def plot_history(steering: Steering) -> "Figure":
             lines.append((left, TARGET, "target", "k--"))
         for axes, channel, label, style in lines:
             series = means[:, channel, slot]
-            known = ~series.isnan()
+            known = series == series
             axes.plot(steps[known].tolist(), series[known].tolist(), style, label=label, lw=1.3)
             if channel != TARGET and _spans_decades(series[known]):
                 axes.set_yscale("log", nonpositive="mask")
@@ -55,6 +55,6 @@ def _finish(axes: "Axes", title: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _spans_decades(series: Tensor) -> bool:
+def _spans_decades(series: np.ndarray) -> bool:
     """A large early transient would flatten the part that matters on a linear axis."""
-    return len(series) > 0 and bool(series.min() >= 0 and series.max() > 10 * series.median() > 0)
+    return len(series) > 0 and bool(series.min() >= 0 and series.max() > 10 * np.median(series) > 0)
