@@ -24,19 +24,24 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def summary_table() -> str:
-    """One row for each method that has results."""
+    """One row for each method that has results, on however many of the tasks."""
     blind = {task.name for task in BLIND}
-    rows = []
+    ours, rows = load_outcomes("setpoint"), []
     for method, outcomes in _stored().items():
-        runs = list({o.task: o.runs for o in outcomes}.values())
+        by_task = {o.task: o.runs for o in outcomes}
+        runs = list(by_task.values())
         groups = outcomes, [o for o in outcomes if o.task in blind]
         shares = [_share(group, within) for group in groups for within in (TOLERANCE, CLOSE)]
+        shared = [o for o in ours if o.task in by_task]
+        shares.append(
+            _share(shared, TOLERANCE) if len({o.task for o in shared}) == len(runs) else ""
+        )
         spread = f" ({min(runs)} to {max(runs)})" if min(runs) < max(runs) else ""
         tasks = f"{len(runs)} of {len(TASKS)}"
         rows.append([CONTENDERS[method].label, tasks, *shares, f"{median(runs):g}{spread}"])
     header = ["Method", "Tasks run", "Landed", "Within 2%", "Blind: landed", "Blind: within 2%"]
-    table = markdown([*header, "Training runs per task: median (range)"], rows)
-    return table + _false_warnings(load_outcomes("setpoint"))
+    header += ["setpoint on the same tasks", "Training runs per task: median (range)"]
+    return markdown(header, rows) + _false_warnings(ours)
 
 
 def task_table() -> str:
