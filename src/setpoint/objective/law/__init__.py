@@ -1,6 +1,7 @@
-"""The control law. docs/control-law.md follows this code step by step."""
+"""The control law: a filter, a pace, an integrator and a limit, over one array of goals."""
 
-from setpoint.objective.law._step import update, wait
-from setpoint.objective.law._variables import Variables, initial_state
+from setpoint.objective.law._constants import Constants
+from setpoint.objective.law._law import Law
+from setpoint.objective.law._signals import Condition, Observation
 
-__all__ = ["Variables", "initial_state", "update", "wait"]
+__all__ = ["Condition", "Constants", "Law", "Observation"]

@@ -2,7 +2,7 @@
 
 from math import asinh, sinh
 
-from setpoint.objective.law._variables import RETUNE, Variables
+from setpoint.objective._old_law._variables import RETUNE, Variables
 
 LEAST_UNIT = 0.009  # times the weight at which the term is as large as the main loss
 SETTLING = 100  # steps

@@ -2,7 +2,7 @@
 
 from math import sqrt
 
-from setpoint.objective.law._variables import RETUNE, Variables
+from setpoint.objective._old_law._variables import RETUNE, Variables
 
 SCOUTING = 8  # values other than 0 that are seen before steering to a target of 0
 SIGNED_SCALE = 0.1  # the least scale of a term of both signs, times its lesser extreme

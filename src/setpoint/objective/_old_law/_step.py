@@ -2,11 +2,11 @@
 
 from math import asinh, copysign, sinh
 
-from setpoint.objective.law._limit import HEAVY, NEAR, back_off, tune_limit, watch_main
-from setpoint.objective.law._pace import BRAKE, HASTE, HORIZON, tune_pace
-from setpoint.objective.law._signal import has_found_scale, tune_filter
-from setpoint.objective.law._unit import tune_unit
-from setpoint.objective.law._variables import GAINS, MEMORY, RETUNE, Variables, as_state
+from setpoint.objective._old_law._limit import HEAVY, NEAR, back_off, tune_limit, watch_main
+from setpoint.objective._old_law._pace import BRAKE, HASTE, HORIZON, tune_pace
+from setpoint.objective._old_law._signal import has_found_scale, tune_filter
+from setpoint.objective._old_law._unit import tune_unit
+from setpoint.objective._old_law._variables import GAINS, MEMORY, RETUNE, Variables, as_state
 from setpoint.objective.rules._rule import State
 
 TREND_GAIN = 0.27

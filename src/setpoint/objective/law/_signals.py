@@ -1,0 +1,41 @@
+"""What goes into the law, and what it says of itself."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Cause = Literal["max_weight", "gradient", "stability", "no gradient", "standstill"]
+
+TINY = 1e-150  # keeps 0 / 0 out, and its square is still a float64
+
+
+class Observation(NamedTuple):
+    """One step's measurements, with an element for each goal. NaN means not measured.
+
+    Attributes:
+        value: What the target refers to.
+        target: Where it should be.
+        loss: What the weight multiplies, which may have other units than `value`.
+        main: The weighted sum of the main terms.
+        term_norm: The norm of the loss's gradient, or 0 if it certainly has none.
+        main_norm: The norm of the main terms' gradient, at the parameters that the loss reaches.
+        parameter_sum: A checksum of those parameters.
+    """
+
+    value: Array
+    target: Array
+    loss: Array
+    main: float
+    term_norm: Array | None = None
+    main_norm: Array | None = None
+    parameter_sum: Array | None = None
+
+
+class Condition(NamedTuple):
+    """What holds a missed goal's weight back, if anything, and for about how many steps it has."""
+
+    limit: Cause | None
+    steps_at_limit: float
