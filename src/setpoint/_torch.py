@@ -3,10 +3,12 @@
 Importing this module must succeed whichever of them torch has dropped.
 """
 
+import functools
+import gc
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -41,6 +43,21 @@ def _guard(name: str) -> Callable[..., bool]:
 
 are_transforms_active = _guard("torch:_C._are_functorch_transforms_active")
 is_legacy_batched = _guard("torch:_C._functorch.is_legacy_batchedtensor")
+
+FSDP1_MARK = "torch.distributed.fsdp._common_utils:FSDP_FLATTENED"
+
+
+def has_fsdp1_shard(tensors: Iterable[Tensor]) -> bool:
+    """Whether `FullyShardedDataParallel` has flattened any of `tensors`."""
+    mark = "_fsdp_flattened"
+    if not torch.compiler.is_compiling() and _is_fsdp1_loaded() and find(FSDP1_MARK) != mark:
+        message = f"On torch {torch.__version__}, FSDP1's shards go unnoticed. Upgrade setpoint."
+        warnings.warn(message, SetpointWarning, stacklevel=1)
+    return any(hasattr(tensor, mark) for tensor in tensors)
+
+
+def _is_fsdp1_loaded() -> bool:
+    return hasattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel")
 
 
 # For the checker, which skips each probe whose names it cannot `find`, and reports that.
@@ -91,3 +108,90 @@ class DispatchMode(find(DISPATCH_MODE) or object):  # type: ignore[misc]
 def is_compiler_loaded() -> bool:
     """Whether anything can have been compiled. Asking through `torch.compiler` would load it."""
     return "torch._dynamo" in sys.modules
+
+
+# For measuring gradients. Where one of these fails, a goal's gradient counts as unseen.
+
+BUILTIN_NODES = "torch:_C._functions"
+NO_TORCH_FUNCTION = "torch:_C.DisableTorchFunction"
+_shows_unpack_hook = find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
+
+
+def without_torch_function() -> Any:
+    return find(NO_TORCH_FUNCTION)()
+
+
+def builtin_node_name(node: Any) -> str | None:
+    """The name of an autograd node that is torch's own C++, and None for any other."""
+    return _builtin_name(type(node))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)  # bounded, since some libraries define a Function at each call
+def _builtin_name(kind: type) -> str | None:
+    return kind.__name__ if getattr(find(BUILTIN_NODES), kind.__name__, None) is kind else None
+
+
+def node_function(node: Any) -> type:
+    """The custom `autograd.Function` that put `node` in a graph."""
+    return node._forward_cls
+
+
+def gradient_metadata(node: Any) -> Any:
+    """The `shape`, `dtype` and `device` of each gradient that `node` takes."""
+    return node._input_metadata
+
+
+def sequence_number(node: Any) -> int:
+    """Higher for a node that its thread made later, and highest for a leaf's."""
+    return node._sequence_nr()
+
+
+def saved_tensors(node: Any) -> list[Tensor] | None:
+    """What `node` saved for backward, or None if reading it would run a saved-tensor hook."""
+    tensors = []
+    for raw, unpacked in _saved_attributes(type(node)):  # type: ignore[arg-type]
+        if _shows_unpack_hook:
+            if any(x is not None and x.unpack_hook for x in _as_tuple(getattr(node, raw))):
+                return None
+            saved = getattr(node, unpacked)
+        else:  # torch 2.6
+            try:
+                saved = call_without_python(getattr, node, unpacked)
+            except PythonCalledError:
+                return None
+        tensors += [x for x in _as_tuple(saved) if x is not None]
+    return tensors
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_attributes(kind: type) -> list[tuple[str, str]]:
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        return [("_raw_saved_tensors", "saved_tensors")]
+    return [
+        (name, name.removeprefix("_raw")) for name in dir(kind) if name.startswith("_raw_saved_")
+    ]
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+class PythonCalledError(Exception):
+    """C++ code was about to run a Python function."""
+
+
+def call_without_python(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call C++ code, and stop it before the first line of any Python that it calls."""
+
+    def refuse(*_: Any) -> None:
+        raise PythonCalledError
+
+    tracer, collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()  # a finaliser would be stopped too
+    sys.settrace(refuse)
+    try:
+        return function(*arguments)
+    finally:
+        sys.settrace(tracer)
+        if collecting:
+            gc.enable()

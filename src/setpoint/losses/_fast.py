@@ -57,6 +57,8 @@ def _are_constant(tensors: Sequence[Tensor | None]) -> bool:
 
 
 class _Fused(torch.autograd.Function):
+    setpoint_repeatable = True  # an objective may run this backward to measure a gradient
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -1,0 +1,140 @@
+"""A backward pass that calls the graph's nodes itself, so that nothing else learns of it."""
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from setpoint import _torch
+from setpoint.objective.measure._nodes import Edge, Node, edge_of, inputs_of, run
+
+WeightedSum = Sequence[tuple[Tensor, float]]  # losses with their weights
+Graph = dict[Node, list[Edge]]  # each node's inputs
+
+# In float16 a norm below 1 loses elements to underflow, and one element of 65504 overflows.
+FLOAT16_NORM = 64.0
+
+
+def roots_of(losses: WeightedSum) -> list[Edge]:
+    return [edge_of(loss) for loss, _ in losses]
+
+
+def upstream(edges: Iterable[Edge], stop_at: Collection[Node] = ()) -> Graph:
+    """The nodes of `edges` and all behind them, going no further than those in `stop_at`."""
+    graph: Graph = {}
+    pending = list(edges)
+    while pending:
+        node, _ = pending.pop()
+        if node not in graph:
+            graph[node] = [] if node in stop_at else inputs_of(node)
+            pending += graph[node]
+    return graph
+
+
+def leading_to(ends: Collection[Edge], graph: Graph) -> Graph:
+    """The part of `graph` that has to be run to find the gradients at `ends`."""
+    users: dict[Node, list[Node]] = {}
+    pending = []
+    for node, inputs in graph.items():
+        for edge in inputs:
+            users.setdefault(edge[0], []).append(node)
+            if edge in ends:
+                pending.append(node)
+    path: Graph = {}
+    while pending:
+        if (node := pending.pop()) not in path:
+            path[node] = graph[node]
+            pending += users.get(node, ())
+    return path
+
+
+def backward(
+    losses: WeightedSum, path: Graph, ends: Collection[Edge]
+) -> Iterator[tuple[Edge, Tensor]]:
+    """Run the nodes of `path`, and yield the gradient at each of `ends` as soon as it is complete.
+
+    Use it inside `unobserved()`, and only on nodes that are repeatable.
+    """
+    waiting = Counter(source for inputs in path.values() for source, _ in inputs)
+    received: dict[Node, dict[int, Tensor]] = {}
+    ready: list[tuple[int, int, Node]] = []
+
+    def send(edge: Edge, gradient: Tensor | None) -> None:
+        node, output = edge
+        if gradient is not None and (node in path or edge in ends):
+            gradient, sums = _conformed(gradient, edge), received.setdefault(node, {})
+            sums[output] = sums[output] + gradient if output in sums else gradient
+        waiting[node] -= 1
+        if not waiting[node]:  # the newest first, as in the engine, which keeps few gradients alive
+            heapq.heappush(ready, (-_torch.sequence_number(node), id(node), node))
+
+    roots = roots_of(losses)
+    waiting.update(node for node, _ in roots)
+    for root, (loss, weight) in zip(roots, losses, strict=True):
+        send(root, torch.full_like(loss, weight, dtype=_widened(loss.dtype)))
+    while ready:
+        node = heapq.heappop(ready)[-1]
+        gradients = received.pop(node, {})
+        yield from (((node, i), x) for i, x in gradients.items() if (node, i) in ends)
+        if inputs := path.get(node):
+            results = _run_in_range(node, gradients, inputs) if gradients else [None] * len(inputs)
+            for edge, result in zip(inputs, results, strict=True):
+                send(edge, result)
+
+
+def _conformed(gradient: Tensor, edge: Edge) -> Tensor:
+    """Undo broadcasting and type promotion, which nodes leave to the engine."""
+    expected = _torch.gradient_metadata(edge[0])[edge[1]]
+    if list(gradient.shape) != expected.shape:
+        gradient = gradient.sum_to_size(expected.shape)
+    return gradient.to(expected.device, _widened(expected.dtype))
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype is torch.float16 else dtype
+
+
+def _run_in_range(
+    node: Node, gradients: dict[int, Tensor], inputs: list[Edge]
+) -> Sequence[Tensor | None]:
+    """Run `node`. Gradients travel in float32, and are scaled for each node that uses float16."""
+    dtypes = [expected.dtype for expected in _torch.gradient_metadata(node)]
+    if torch.float16 not in dtypes and torch.float16 not in map(dtype_at, inputs):
+        return run(node, [gradients.get(i) for i in range(len(dtypes))])
+    scale = FLOAT16_NORM / joint_norm([norm(x) for x in gradients.values()]).clamp(min=1e-30)
+    scaled = {i: (x * scale).to(dtypes[i]) for i, x in gradients.items()}
+    results = run(node, [scaled.get(i) for i in range(len(dtypes))])
+    return [x if x is None else x.to(_widened(x.dtype)) / scale.to(x.device) for x in results]
+
+
+def dtype_at(edge: Edge) -> torch.dtype:
+    return _torch.gradient_metadata(edge[0])[edge[1]].dtype
+
+
+def norm(gradient: Tensor) -> Tensor:
+    """The Euclidean norm of a dense, sparse or complex gradient, in at least float32."""
+    if gradient.layout != torch.strided:
+        gradient = gradient.to_sparse().coalesce().values()
+    return torch.linalg.vector_norm(
+        gradient, dtype=torch.promote_types(gradient.dtype, torch.float32)
+    )
+
+
+def joint_norm(norms: Sequence[Tensor]) -> Tensor:
+    """The norm of several gradients together, from each one's own."""
+    return torch.linalg.vector_norm(torch.stack([x.to(norms[0].device) for x in norms]))
+
+
+@contextmanager
+def unobserved(device: torch.device) -> Iterator[None]:
+    """The modes of a real backward pass: no graph, no autocast, and no `__torch_function__`."""
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+        _torch.without_torch_function(),
+    ):
+        yield

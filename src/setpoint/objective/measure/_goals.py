@@ -1,0 +1,177 @@
+"""The gradient norms that goals take their scale from. What cannot be seen safely is NaN."""
+
+import math
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from setpoint.objective.measure._backward import (
+    Graph,
+    WeightedSum,
+    backward,
+    joint_norm,
+    leading_to,
+    norm,
+    roots_of,
+    unobserved,
+    upstream,
+)
+from setpoint.objective.measure._nodes import (
+    Edge,
+    Node,
+    is_freed,
+    is_plain,
+    leaf_of,
+    original_of,
+    unrepeatable,
+)
+
+Number = Tensor | float
+UNSEEN = (math.nan, math.nan)
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
+CHECKSUM_RANGE = 2**24  # float32 holds every integer below it
+
+
+def goal_gradients(main: WeightedSum, goals: Sequence[Tensor], at: Sequence[Tensor] = ()) -> Tensor:
+    """For each goal: its gradient norm, the main loss's, and a checksum of its parameters.
+
+    It never raises, reads nothing on the host, and runs only nodes that are repeatable.
+
+    Args:
+        main: The main terms, each with its weight.
+        goals: The goals' unweighted losses.
+        at: Where to compare. A goal that cannot be compared there is measured as without it.
+
+    Returns:
+        Shape (3, goals), on the losses' device.
+    """
+    device = goals[0].device
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    found = torch.full((3, len(goals)), math.nan, dtype=dtype, device=device)
+    # Any failure, such as a lack of memory or a change in torch, only leaves NaN behind.
+    with suppress(Exception), unobserved(device):
+        comparison = _Comparison(_Loss(main), {original_of(x) for x in at if x.requires_grad})
+        for column, loss in zip(found.unbind(1), goals, strict=True):
+            with suppress(Exception):
+                goal = _Loss([(loss, 1.0)])
+                _put(column[2], comparison.checksum(goal))
+                term_norm, main_norm = comparison.norms(goal)
+                _put(column[1], main_norm)
+                _put(column[0], term_norm)
+    return found
+
+
+def _put(cell: Tensor, number: Number) -> None:
+    cell.copy_(number) if isinstance(number, Tensor) else cell.fill_(number)
+
+
+class _Loss:
+    """A weighted sum of losses, and its graph."""
+
+    def __init__(self, losses: WeightedSum) -> None:
+        self.losses = [(loss, weight) for loss, weight in losses if weight and loss.requires_grad]
+        self.roots = roots_of(self.losses)
+        self.graph = upstream(self.roots)
+        self.leaves = {node: x for node in self.graph if (x := leaf_of(node)) is not None}
+        self.has_parameters = any(isinstance(x, nn.Parameter) for x in self.leaves.values())
+
+    def edges(self, graph: Graph) -> dict[Edge, None]:
+        """The edges in `graph`, as an ordered set: sums over them must round alike in each run."""
+        return dict.fromkeys([*self.roots, *(edge for inputs in graph.values() for edge in inputs)])
+
+    def norms_at(self, ends: Collection[Edge], graph: Graph) -> dict[Edge, Tensor]:
+        gradients = backward(self.losses, leading_to(ends, graph), ends)
+        return {edge: norm(gradient) for edge, gradient in gradients}
+
+
+class _Comparison:
+    """Compares goals with one main loss, whose pass they share.
+
+    A pass ends at the leaves, and at the frontier: the edges into a node that is not repeatable,
+    or into one that lies behind such a node and so would get only a part of its gradient.
+    """
+
+    def __init__(self, main: _Loss, at: set[Edge]) -> None:
+        self._main, self._at = main, at
+        self._opaque = unrepeatable(main.graph)
+        self._hidden = upstream((node, 0) for node in self._opaque).keys()
+        self._visible = upstream(main.roots, self._hidden)
+        self._frontier = {edge for edge in main.edges(self._visible) if edge[0] in self._hidden}
+        self._checksums: dict[Node, Tensor] = {}
+
+    def norms(self, goal: _Loss) -> tuple[Number, Number]:
+        """The norms of the goal's gradient and of the main loss's, at the ends that both reach."""
+        main = self._main
+        opaque = self._opaque | unrepeatable(goal.graph.keys() - main.graph.keys())
+        if shared := self._shared_at(goal, opaque):
+            return _total(goal.norms_at(shared, goal.graph), shared), _total(self._main_at, shared)
+
+        hidden = self._hidden | opaque
+        visible = upstream(goal.roots, hidden)
+        edges = goal.edges(visible)
+        frontier = [edge for edge in edges if edge[0] in hidden]
+        if not self._frontier.issuperset(frontier):  # a part of the goal has no counterpart
+            return math.nan, math.nan if main.losses else 0.0
+        leaves = [(node, 0) for node in self._trained(goal) if node not in hidden]
+        ends = [edge for edge in leaves if edge[0] in main.leaves]
+        # The frontier counts unless the main loss also gets behind it by a way of its own.
+        bypasses = (edge for edge in self._frontier - set(frontier) if edge[0] not in main.leaves)
+        if goal.graph.keys().isdisjoint(upstream(bypasses)):
+            ends += frontier
+        if ends:
+            return _total(goal.norms_at(set(ends), visible), ends), _total(self._main_norms, ends)
+        if frontier:
+            return UNSEEN
+        if self._frontier:  # the two share nothing, and the main loss's whole norm is unknown
+            return UNSEEN if leaves else (0.0, math.nan)
+        whole = [(node, 0) for node in self._trained(main)]
+        return _total(goal.norms_at(set(leaves), visible), leaves), _total(self._main_norms, whole)
+
+    def _shared_at(self, goal: _Loss, opaque: set[Node]) -> list[Edge]:
+        """The edges of `at` that both losses reach, if they do so by repeatable nodes alone."""
+        if not self._at:
+            return []
+        reached = self._at.intersection(self._main.edges(self._main.graph))
+        path = leading_to(reached, self._main.graph | goal.graph)
+        return (
+            [x for x in goal.edges(goal.graph) if x in reached] if opaque.isdisjoint(path) else []
+        )
+
+    @cached_property
+    def _main_at(self) -> dict[Edge, Tensor]:
+        return self._main.norms_at(self._at, self._main.graph)
+
+    @cached_property
+    def _main_norms(self) -> dict[Edge, Tensor]:
+        ends = self._frontier | {(node, 0) for node in self._trained(self._main)}
+        return self._main.norms_at(ends, self._visible)
+
+    def _trained(self, loss: _Loss) -> list[Node]:
+        """The leaves of `loss`. Beside parameters, other leaves are inputs and do not count."""
+        only_parameters = loss.has_parameters or self._main.has_parameters
+        leaves = loss.leaves.items()
+        return [node for node, x in leaves if isinstance(x, nn.Parameter) or not only_parameters]
+
+    def checksum(self, goal: _Loss) -> Number:
+        """A sum of the bits of the goal's parameters: a sum of values would round a move away."""
+        leaves = {node: goal.leaves[node] for node in self._trained(goal)}
+        if not leaves or not all(map(_is_readable, leaves.values())):
+            return math.nan
+        device = goal.losses[0][0].device
+        for node in leaves.keys() - self._checksums.keys():
+            real = torch.view_as_real(x) if (x := leaves[node]).is_complex() else x
+            bits = real.view(INTEGERS[real.element_size()])
+            self._checksums[node] = bits.sum(dtype=bits.dtype).to(device)
+        return torch.stack([self._checksums[node] for node in leaves]).sum() % CHECKSUM_RANGE
+
+
+def _is_readable(leaf: Tensor) -> bool:
+    return is_plain(leaf) and leaf.layout == torch.strided and not is_freed(leaf)
+
+
+def _total(norms: dict[Edge, Tensor], ends: Sequence[Edge]) -> Number:
+    found = [norms[edge] for edge in ends if edge in norms]
+    return joint_norm(found) if found else 0.0

@@ -1,0 +1,123 @@
+"""Which autograd nodes can be run a second time unnoticed, and how to run one.
+
+Everything here is an allow-list: a node that is not recognised is never run.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+
+from setpoint import _torch
+
+Node = Any
+Edge = tuple[Node, int]  # a node, and which of its forward outputs
+
+# Functions that return their last arguments unchanged, to be told when backward gets there.
+WRAPPERS = {
+    "torch.nn.modules._functions.BackwardHookFunction",
+    "torch.nn.parallel.distributed._DDPSink",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group.RegisterPostBackwardFunction",
+    "deepspeed.runtime.zero.parameter_offload.PreBackwardFunctionForModule",
+    "deepspeed.runtime.zero.parameter_offload.PostBackwardFunctionModule",
+}
+COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """Where the gradient of `tensor` enters the graph."""
+    if tensor.grad_fn is not None:
+        return _unwrapped((tensor.grad_fn, tensor.output_nr))
+    with torch.enable_grad():
+        return get_gradient_edge(tensor).node, 0
+
+
+def original_of(tensor: Tensor) -> Edge:
+    """The edge of the tensor that `tensor` is a cast or a copy of, or else its own."""
+    edge = edge_of(tensor)
+    while _torch.builtin_node_name(edge[0]) in COPIES:
+        (edge,) = inputs_of(edge[0])
+    return edge
+
+
+def inputs_of(node: Node) -> list[Edge]:
+    """The edges that `node` sends gradients along, with wrappers left out."""
+    return [_unwrapped(edge) for edge in node.next_functions if edge[0] is not None]
+
+
+def _unwrapped(edge: Edge) -> Edge:
+    node, output = edge
+    while isinstance(node, BackwardCFunction) and _function_name(node) in WRAPPERS:
+        needed = node.needs_input_grad  # type: ignore[attr-defined]
+        argument = len(needed) - len(_torch.gradient_metadata(node)) + output
+        if not needed[argument]:
+            break
+        edges = [edge for edge in node.next_functions if edge[0] is not None]  # type: ignore[attr-defined]
+        node, output = edges[sum(needed[:argument])]
+    return node, output
+
+
+def _function_name(node: Node) -> str:
+    function = _torch.node_function(node)
+    return f"{function.__module__}.{function.__name__}"
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """The tensor whose `.grad` this node adds to, if it is such a node."""
+    return node.variable if _torch.builtin_node_name(node) == "AccumulateGrad" else None
+
+
+def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
+    """Those of `nodes` that must not be run before the real backward pass."""
+    found, on_views, any_freed = set(), set(), False
+    for node in nodes:
+        saved = _torch.saved_tensors(node) if _is_known(node) else None
+        if saved is None or not all(map(is_plain, saved)):
+            found.add(node)
+        elif any(map(is_freed, saved)):
+            found.add(node)
+            any_freed = True
+        elif _is_in_place_on_view(node):
+            on_views.add(node)
+    # These do not show what they saved, so they are trusted only where nothing was freed.
+    return found | on_views if any_freed else found
+
+
+def _is_known(node: Node) -> bool:
+    if isinstance(node, BackwardCFunction):  # not inherited: a subclass has its own backward
+        return vars(_torch.node_function(node)).get("setpoint_repeatable", False)
+    return _torch.builtin_node_name(node) is not None
+
+
+def _is_in_place_on_view(node: Node) -> bool:
+    return _torch.builtin_node_name(node) == "CopySlices"
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether operations on `tensor` run no Python code, such as a DTensor's collectives."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether FSDP has taken away this tensor's storage, or ZeRO-3 its shape."""
+    if tensor.layout != torch.strided:
+        return False
+    if not tensor.numel():
+        return isinstance(tensor, nn.Parameter)
+    return not tensor.untyped_storage().nbytes()
+
+
+def run(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The gradients for `inputs_of(node)`. It fires no hook and frees nothing."""
+    if isinstance(node, BackwardCFunction):
+        results, needed = node.apply(*gradients), node.needs_input_grad  # type: ignore[attr-defined]
+    else:
+        # An in-place operation on a view hides its node, which may be a custom or a hooked one.
+        hides = _is_in_place_on_view(node)
+        results = _torch.call_without_python(node, *gradients) if hides else node(*gradients)
+        needed = [source is not None for source, _ in node.next_functions]
+    return list(compress(results if isinstance(results, tuple) else [results], needed))
