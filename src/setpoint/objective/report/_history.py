@@ -1,13 +1,31 @@
 """A run's values, weights and targets, in constant memory."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 BLOCKS = 256  # the whole run, as means over blocks that double in length when they run out
 RECENT = 128  # the last steps, one by one
 VALUE, WEIGHT, TARGET = 0, 1, 2
+
+
+class Series(NamedTuple):
+    """One quantity's course at two resolutions. Time is the first axis, and terms the second."""
+
+    steps: Array  # the last steps, one by one
+    blocks: Array  # the whole run, as means over its finished blocks
+    measured: Array  # on how many steps of the run
+
+    def minus(self, other: "Series") -> "Series":
+        measured = np.minimum(self.measured, other.measured)
+        return Series(self.steps - other.steps, self.blocks - other.blocks, measured)
+
+    def select(self, slots: NDArray) -> "Series":
+        return Series(*(part[..., slots] for part in self))
 
 
 class History:
@@ -64,6 +82,15 @@ class History:
     def recent(self) -> Array:
         """Up to `RECENT` last rows, oldest first: (steps, 3, terms)."""
         return self.latest[max(RECENT - self.steps, 0) :]
+
+    def series(self, newest: Array) -> list[Series]:
+        """The values, weights and targets, with the row `newest` as one more step."""
+        sums, counts = self.tally
+        finished = self.steps // block_length(self.steps)
+        with np.errstate(invalid="ignore"):
+            blocks = sums[:finished] / counts[:finished]
+        steps, measured = np.concatenate([self.latest, [newest]]), counts.sum(0) + ~np.isnan(newest)
+        return [Series(steps[:, row], blocks[:, row], measured[row]) for row in range(3)]
 
     def _add_rows(self, tally: Array, done: int, stride: int) -> None:
         """Add the rows from step `done` on, which lie in one turn of the ring."""

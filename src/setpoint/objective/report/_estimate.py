@@ -1,0 +1,121 @@
+"""Where each term's mean is now, and how sure that is, by the method of batch means.
+
+A stretch of measurements is cut into equal parts. The scatter of the parts' means gives the
+uncertainty of their mean, whether the noise is independent, held, periodic or skewed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from setpoint.objective.report._history import Array, Mask, Series
+
+PARTS = 8
+WINDOWS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128)  # the lengths of stretch that are tried
+WILD = 5.0  # times the largest departure at any other time
+SURE = 3.0  # standard deviations
+
+
+class Estimate(NamedTuple):
+    mean: Array
+    uncertainty: Array  # its standard error
+
+
+def estimate(series: Series) -> Estimate:
+    """The mean of the longest steady stretch that ends now, or else the last measurement."""
+    steps, blocks, count = settled(series)
+    last = np.where(np.isnan(steps[-1]), blocks[-1], steps[-1])
+    short, length, _ = _longest_steady(steps)
+    short = np.where(length > 0, short, [last, np.nan_to_num(abs(last - steps[-2]))])
+    long, length_in_blocks, spread = _longest_steady(blocks)
+    per_block = count / np.isfinite(series.blocks).sum(0).clip(1)
+
+    # The blocks are slow to show a change, so the last steps can overrule them.
+    recent, measured = np.nan_to_num(steps - long[0]), np.isfinite(steps).sum(0)
+    usual = (SURE + 1) * spread * np.sqrt(np.fmax(per_block / measured, 1))
+    change = abs(short[0] - long[0])
+    moved = abs(recent.sum(0) / measured) > usual + change / PARTS
+    moved &= change > usual + SURE * short[1]
+    moved |= _has_departed(recent, spread, per_block)
+    return Estimate(*np.where((length_in_blocks * per_block > length) & ~moved, long, short))
+
+
+def settled(series: Series) -> Series:
+    """The measurements alone, without the run's first quarter or a lone wild episode."""
+    steps = _closed_up(series.steps, series.measured)
+    blocks = _closed_up(series.blocks, np.isfinite(series.blocks).sum(0))
+    return Series(_without_spike(steps), _without_spike(blocks), series.measured)
+
+
+def trend(parts: Array) -> Estimate:
+    """The slope of the line through `PARTS` means, as its rise from their middle to their end."""
+    time = (np.arange(PARTS)[:, None] + 0.5) / (PARTS / 2) - 1
+    rise = (time * parts).sum(0) / np.square(time).sum()
+    scatter = (parts - time * rise).var(0, ddof=2)
+    return Estimate(rise, np.sqrt(scatter / np.square(time).sum()))
+
+
+def _longest_steady(points: Array) -> tuple[Array, Array, Array]:
+    """Its mean and uncertainty, its length (0 if there is none), and its points' spread."""
+    found = np.zeros((4, points.shape[1]))
+    for length in reversed(WINDOWS):
+        (todo,) = np.nonzero((found[2] == 0) & np.isfinite(points[-length]))
+        if not len(todo):
+            continue
+        stretch = points[-length:, todo] - points[-1, todo]  # so that a constant stays exact
+        parts = _batch_means(stretch)
+        mean, between, spread = parts.mean(0), parts.var(0), stretch.std(0)
+        lag = trend(parts)
+        # Von Neumann's ratio is near 2 for independent parts, and 1.31 if an end part stands out.
+        drifts = np.square(np.diff(parts, axis=0)).mean(0) < 1.35 * between
+        drifts |= abs(lag.mean) > 2 * lag.uncertainty
+        # Parts that differ less than independent points would are a period beating with them.
+        drifts &= between > PARTS * spread**2 / length / 2
+        steady = ~drifts & np.isfinite(spread) & ~_has_departed(stretch - mean)
+        error = np.sqrt(between / (PARTS - 1) + lag.mean**2)
+        result = np.broadcast_arrays(mean + points[-1, todo], error, length, spread)
+        found[:, todo] = np.where(steady, result, 0.0)
+    return found[:2], found[2], found[3]
+
+
+def _batch_means(points: Array, parts: int = PARTS) -> Array:
+    return points.reshape(parts, len(points) // parts, -1).mean(1)
+
+
+def _has_departed(deviations: Array, spread: Array | float = 0, span: Array | float = 1) -> Mask:
+    """Whether, at some resolution, the last two means lie well beyond all that came before.
+
+    `spread` is what is known from elsewhere of how the means of `span` points vary.
+    """
+    departed = np.zeros(deviations.shape[1], bool)
+    while len(deviations) >= 8:
+        earlier, (first, second) = deviations[:-4], deviations[-2:]
+        variance = np.fmax(np.square(earlier).mean(0), np.square(spread) * np.fmax(span, 1))
+        usual = np.maximum(abs(earlier).max(0), SURE * np.sqrt(variance))
+        departed |= (np.minimum(abs(first), abs(second)) > usual) & (first * second > 0)
+        deviations = _batch_means(deviations[len(deviations) % 2 :], len(deviations) // 2)
+        span = span / 2
+    return departed
+
+
+def _closed_up(points: Array, count: Array) -> Array:
+    """The last three quarters of `count` measurements, moved up to the end."""
+    size = WINDOWS[-1]
+    points = np.concatenate([np.full((size, points.shape[1]), np.nan), points])
+    order = np.argsort(np.isfinite(points), axis=0, kind="stable")[-size:]
+    age = np.arange(size)[::-1, None]
+    return np.where(age < 0.75 * count, np.take_along_axis(points, order, 0), np.nan)
+
+
+def _without_spike(points: Array) -> Array:
+    """Put the median in place of a lone wild episode. If it goes on, drop what came before."""
+    measured = np.isfinite(points).sum(0)
+    median = np.take_along_axis(np.sort(points, 0), np.stack([measured - 1, measured]) // 2, 0)
+    size = np.nan_to_num(abs(points - median.mean(0)))
+    time = np.arange(len(points))[:, None]
+    usual = (size * (abs(time - size.argmax(0)) > measured // PARTS)).max(0)
+    wild = (size > WILD * usual) & (measured >= PARTS)
+    goes_on = np.minimum(size[-1], size[-2]) > usual
+    return np.select(
+        [goes_on & (time < wild.argmax(0)), wild & ~goes_on], [np.nan, median.mean(0)], points
+    )
