@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from setpoint.checks._case import CannotProbe, Case
+from setpoint.checks._dtypes import exact
 from setpoint.checks._outcome import Inputs, Outcome, distance
 from setpoint.checks._report import Finding, Severity, finding
 from setpoint.checks._resize import narrow, tile
@@ -57,7 +58,7 @@ class _Split:
     def reweighting(self, name: str) -> Tensor:
         """The factor by which the split multiplies each sample's gradient, where it has one."""
         before, after = (
-            gradient.double().reshape(self.size, -1).norm(dim=1)
+            exact(gradient).reshape(self.size, -1).norm(dim=1)
             for gradient in (self.whole.gradients[name], self.accumulated(name))
         )
         return torch.where(before > 0, after / before, 1)
@@ -87,7 +88,8 @@ def _as_uneven_as_given(case: Case, inputs: Inputs) -> Inputs:
         given, valid = mask.valid(case.working.inputs), mask.valid(inputs)
         if len(valid) == size and valid.ndim > 1:
             shares = (given.flatten(1).count_nonzero(1) / given[0].numel()).sort().values
-            shares = shares[torch.linspace(0, len(shares) - 1, size).round().long()]
+            step = (len(shares) - 1) / max(size - 1, 1)
+            shares = shares[[round(i * step) for i in range(size)]]
             ramp = torch.arange(valid[0].numel(), device=valid.device) / valid[0].numel()
             inputs = mask.replaced(inputs, (ramp < shares[:, None]).view(valid.shape))
     return inputs
@@ -176,4 +178,4 @@ def _run(case: Case, inputs: Inputs) -> Outcome:
 
 
 def _value(outcome: Outcome) -> float:
-    return sum(float(term.double().mean()) for term in outcome.terms.values())
+    return sum(float(exact(term).mean()) for term in outcome.terms.values())

@@ -13,6 +13,7 @@ from setpoint.checks._batch_dependence import probe_batch_dependence
 from setpoint.checks._broadcast import probe_broadcast
 from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._device import probe_device
+from setpoint.checks._device_asserts import guard_against_asserts
 from setpoint.checks._failure import failure
 from setpoint.checks._half_precision import probe_half_precision
 from setpoint.checks._host_sync import probe_host_sync
@@ -102,7 +103,8 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
         subject = Subject(loss, args, kwargs)
         _validate(subject)
         try:
-            return _report(name, subject)
+            with guard_against_asserts(subject.inputs.values()):
+                return _report(name, subject)
         finally:
             subject.state.restore(thorough=True)
             subject.random.restore()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from setpoint.checks._case import CannotProbe
-from setpoint.checks._dtypes import cast, float64
+from setpoint.checks._dtypes import cast, float64, has_float64
 from setpoint.checks._outcome import Inputs
 from setpoint.checks._roles import magnitude, noise
 from setpoint.checks._subject import Subject
@@ -30,9 +30,10 @@ class Disagreement:
 
 
 def disagreement(subject: Subject, inputs: Inputs) -> Disagreement | None:
-    """Test the gradient near `inputs`: in float64, or loosely in float32 if the loss insists."""
-    with contextlib.suppress(CannotProbe), float64():
-        return _compare(subject, cast(inputs, torch.float64), (1e-6, 1e-4), 1e-4, 1e-14)
+    """Test the gradient near `inputs`: in float64, or else loosely in float32."""
+    if all(map(has_float64, inputs.values())):
+        with contextlib.suppress(CannotProbe), float64():
+            return _compare(subject, cast(inputs, torch.float64), (1e-6, 1e-4), 1e-4, 1e-14)
     return _compare(subject, inputs, (1e-2, 1e-3), 5e-2, 1e-6)
 
 

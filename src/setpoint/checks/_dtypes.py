@@ -20,6 +20,16 @@ def cast(tree: Any, dtype: torch.dtype) -> Any:
     return map_tensors(lambda _, t: t.to(dtype) if t.is_floating_point() else t, tree)
 
 
+def exact(tensor: Tensor) -> Tensor:
+    """In float64, and so on the CPU: MPS and some XPUs have no such type."""
+    return tensor.cpu().double()
+
+
+def has_float64(tensor: Tensor) -> bool:
+    """Whether every device of the kind that holds `tensor` has that type."""
+    return tensor.is_cpu or tensor.is_cuda
+
+
 def is_overflow(error: Exception) -> bool:
     """Whether torch refused a constant, such as a fill of -1e9, that its type cannot hold."""
     return "without overflow" in str(error)

@@ -1,5 +1,6 @@
 """Inputs that training meets sooner or later, made from the user's example."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -77,7 +78,7 @@ def _constant(pred: Tensor, role: Role) -> Tensor:
     if role.simplex is not None:
         return _distribution(torch.zeros_like(pred), role)
     # A power of two, so that its mean and variance are exact.
-    size = 2.0 ** torch.tensor(magnitude(pred)).log2().round().item()
+    size = 2.0 ** round(math.log2(magnitude(pred)))
     return torch.full_like(pred, 0.5 if role.probability else size)
 
 

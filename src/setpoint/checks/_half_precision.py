@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from setpoint.checks._case import Case
-from setpoint.checks._dtypes import HALF, HalfKernels, cast, is_overflow
+from setpoint.checks._dtypes import HALF, HalfKernels, cast, exact, is_overflow
 from setpoint.checks._edge_cases import constant_prediction, perfect, zero_prediction, zero_target
 from setpoint.checks._origin import origin
 from setpoint.checks._outcome import Inputs, Outcome, distance
@@ -210,7 +210,7 @@ def _sizes(trace: Trace) -> list[int]:
 
 
 def _norm(tensors: Inputs) -> float:
-    return math.hypot(*(float(tensor.double().norm()) for tensor in tensors.values()))
+    return math.hypot(*(float(exact(tensor).norm()) for tensor in tensors.values()))
 
 
 def _symptom(case: Case, reference: Outcome, outcome: Outcome, dtype: torch.dtype) -> str | None:
@@ -222,13 +222,13 @@ def _symptom(case: Case, reference: Outcome, outcome: Outcome, dtype: torch.dtyp
         return f"{outcome.defect}, where float32 gives a finite one"
     if outcome.terms.keys() != reference.terms.keys():
         return None
-    error = _norm({n: t.double() - outcome.terms[n].double() for n, t in reference.terms.items()})
+    error = _norm({n: exact(t) - exact(outcome.terms[n]) for n, t in reference.terms.items()})
     scale = max(_norm(reference.terms), _norm(case.small.outcome.terms))
     if error > _DRIFT * scale and (error > 4 * torch.finfo(dtype).eps or not _norm(outcome.terms)):
-        exact, got = (
-            sum(float(t.double().mean()) for t in o.terms.values()) for o in (reference, outcome)
+        wanted, got = (
+            sum(float(exact(t).mean()) for t in o.terms.values()) for o in (reference, outcome)
         )
-        return f"the loss is {got:.4g}, where float32 gives {exact:.4g}"
+        return f"the loss is {got:.4g}, where float32 gives {wanted:.4g}"
     expected = _norm(reference.gradients)
     matters = outcome.gradients and expected > 0.1 * _norm(case.small.outcome.gradients) > 0
     return "the gradient vanishes" if matters and _norm(outcome.gradients) < expected / 10 else None

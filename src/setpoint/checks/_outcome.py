@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from setpoint.checks._dtypes import exact
 from setpoint.checks._trace import Trace
 from setpoint.checks._tree import graph_nodes, is_finite, named_tensors, same_values
 
@@ -65,7 +66,7 @@ def read_result(result: Any, outcome: Outcome, trace: Trace | None) -> Tensor:
     if trace is not None:
         trace.finish(tensors)
     any_attached = any(tensor.requires_grad for tensor in tensors.values())
-    total = torch.zeros((), dtype=torch.float64)
+    total = torch.zeros((), dtype=torch.float64, device="cpu")
     for name, tensor in tensors.items():
         if any_attached and not tensor.requires_grad:
             outcome.detached[name] = tensor
@@ -73,8 +74,8 @@ def read_result(result: Any, outcome: Outcome, trace: Trace | None) -> Tensor:
         # A copy, because the loss may return a tensor that it keeps and changes.
         outcome.terms[name] = tensor.detach().clone()
         # Weights other than 1 expose a backward that ignores its incoming gradient.
-        weights = torch.linspace(1.25, 1.75, tensor.numel(), dtype=torch.float64)
-        total = total + (tensor.flatten().cpu().double() * weights).sum()
+        weights = torch.linspace(1.25, 1.75, tensor.numel(), dtype=torch.float64, device="cpu")
+        total = total + (exact(tensor.flatten()) * weights).sum()
     outcome.total = total.item()
     return total
 
@@ -111,7 +112,7 @@ def distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
         b = second.get(name)
         if b is None or a.shape != b.shape:
             return float("inf")
-        a, b = a.cpu().double(), b.cpu().double()
+        a, b = exact(a), exact(b)
         if not same_values(a, b):
             ratio = (a - b).norm() / torch.maximum(a.norm(), b.norm())
             worst = max(worst, ratio.nan_to_num(float("inf"), float("inf")).item())

@@ -25,8 +25,8 @@ def is_named_as_target(name: str) -> bool:
 def noise(like: Tensor, seed: int = 0) -> Tensor:
     """Uniform numbers in [0, 1) that leave the global generator alone."""
     generator = torch.Generator().manual_seed(seed + 7919)
-    values = torch.rand(like.shape, generator=generator, dtype=torch.float32).to(like.device)
-    return values.to(like.dtype) if like.is_floating_point() else values
+    values = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return values.to(like) if like.is_floating_point() else values.to(like.device)
 
 
 def bounds(tensor: Tensor) -> tuple[float, float]:

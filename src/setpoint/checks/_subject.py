@@ -63,7 +63,8 @@ class Subject:
         self.predictions = [name for name in ordered[0] if given[name].is_floating_point()]
         self.trainable = {name for name, tensor in given.items() if tensor.requires_grad}
         self.inputs: Inputs = {name: tensor.detach() for name, tensor in given.items()}
-        self.random = RandomState({t.device for t in given.values() if not t.is_meta})
+        devices = {torch.get_default_device(), *(tensor.device for tensor in given.values())}
+        self.random = RandomState(device for device in devices if device.type != "meta")
         self.watchable = True
         self._last_leaf: Tensor | None = None
 
