@@ -117,7 +117,7 @@ NO_TORCH_FUNCTION = "torch:_C.DisableTorchFunction"
 _shows_unpack_hook = find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
 
 
-def without_torch_function() -> Any:
+def no_torch_function() -> Any:
     return find(NO_TORCH_FUNCTION)()
 
 
@@ -134,6 +134,16 @@ def _builtin_name(kind: type) -> str | None:
 def node_function(node: Any) -> type:
     """The custom `autograd.Function` that put `node` in a graph."""
     return node._forward_cls
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether `node` is the backward of a `torch.compile` region."""
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def may_donate_buffers(node: Any) -> bool:
+    """Whether a compiled backward may overwrite the tensors that it saved."""
+    return node._forward_cls.metadata.bw_donated_idxs is not None
 
 
 def gradient_metadata(node: Any) -> Any:

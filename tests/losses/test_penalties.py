@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.testing import assert_close
 
 from setpoint import losses
@@ -110,8 +110,50 @@ def penalise_shards(rank):
                 assert_close(shard.grad.full_tensor(), expected.grad)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot run FSDP2 on a CPU")
 def test_fsdp2_gives_the_whole_models_value_and_gradient():
     on_two_ranks(penalise_shards)
+
+
+def penalise_flat_shards(rank):
+    for original in (False, True):
+        model = FullyShardedDataParallel(
+            nn.Linear(3, 4), device_id=torch.device("cpu"), use_orig_params=original
+        )
+        for source in (model, model.module, model.parameters()):
+            with pytest.raises(ValueError, match=r"FSDP1.*weight_decay"):
+                losses.l2_penalty(source)
+
+
+def test_fsdp1_is_refused_with_a_remedy():
+    on_two_ranks(penalise_flat_shards)
+
+
+@each_penalty
+@pytest.mark.parametrize("extra", [[], [torch.ones(1)]], ids=["fused", "plain"])
+def test_no_copy_of_a_bfloat16_model_is_kept_for_backward(penalty, formula, extra):
+    model = nn.Sequential(nn.Linear(300, 300).bfloat16(), nn.LayerNorm(300))
+    parameters, kept = list(model.parameters()), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        value = penalty([*parameters, *extra])
+    own = {x.data_ptr() for x in parameters}
+    assert sum(x.nbytes for x in kept if x.data_ptr() not in own) < model[0].weight.nbytes / 10
+    expected = sum(formula(x.double()) for x in [*parameters, *extra])
+    assert_close(value.double(), expected, rtol=1e-5, atol=0)
+    for actual, slope in zip(
+        *[torch.autograd.grad(total, parameters) for total in (value, expected)], strict=True
+    ):
+        assert_close(actual, slope, rtol=2**-7, atol=0)
+
+
+@each_penalty
+def test_second_and_batched_derivatives_in_bfloat16(penalty, formula):
+    x, results = torch.randn(5).bfloat16().requires_grad_(), []
+    for function in (penalty, lambda x: formula(x.float())):
+        (slope,) = torch.autograd.grad(function(x).square(), x, create_graph=True)
+        batched = torch.autograd.grad(function(x), x, torch.ones(2), is_grads_batched=True)
+        results.append([*torch.autograd.grad(slope[0], x), *batched])
+    assert_close(*results)
 
 
 def test_mixed_and_complex_dtypes():

@@ -51,8 +51,17 @@ def median(images: Selection, values: Tensor) -> Tensor:
         return images.sum(values)
     # 0 / 0 marks each hole as NaN.
     marked = values.detach() if images.valid is None else values.detach() / images.valid
-    index = marked.flatten(1).nanmedian(1, keepdim=True).indices
-    return values.flatten(1).gather(1, index).squeeze(1)
+    return values.flatten(1).gather(1, _median_index(marked.flatten(1))).squeeze(1)
+
+
+def _median_index(rows: Tensor) -> Tensor:
+    """Where each row has its lower median, with NaN left out."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return rows.nanmedian(1, keepdim=True).indices
+    # In that mode CUDA refuses `nanmedian`. Filling gives each NaN the sign that sorts last.
+    holes = rows.isnan()
+    order = rows.masked_fill(holes, math.nan).argsort(dim=1, stable=True)
+    return order.gather(1, ((~holes).sum(1, keepdim=True) - 1).clamp_min(0) // 2)
 
 
 def standardised(images: Selection, values: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from math import inf
 from numbers import Integral, Real
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -29,9 +29,26 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def constant(values: Sequence[float], like: Tensor) -> Tensor:
-    """Python numbers on the device of `like`, without waiting for it as `new_tensor` does."""
-    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def constant(values: Any, like: Tensor) -> Tensor:
+    """Python numbers, in sequences of any depth, with the dtype and device of `like`.
+
+    An accelerator fills them in. A copy from the host would either wait for the device or outlive
+    its source, and cannot be captured in a CUDA graph.
+    """
+    if like.is_cpu or torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=like.dtype, device=like.device)
+    depth = torch.tensor(values, device="cpu").ndim
+    if depth == 0:
+        return like.new_full((), values)
+    if depth > 1:
+        return torch.stack([constant(row, like) for row in values])
+    numbers = [float(value) for value in values]
+    filled = {number: like.new_full((), number) for number in set(numbers)}
+    return torch.stack([filled[number] for number in numbers])
 
 
 def upcast(**tensors: Tensor) -> list[Tensor]:

@@ -39,6 +39,9 @@ def convolve(maps: Tensor, taps: Taps, padding: int) -> Tensor:
         return shifted_sums(maps, taps, padding)
     if maps.is_cpu and (maps.dtype != torch.float32 or not torch.backends.mkldnn.is_available()):
         return shifted_sums(maps, taps, padding)
+    if not maps.is_cpu and maps.shape[:-2].numel() == 1:
+        # One plane makes no depthwise convolution, so cuDNN would take it and round it to TF32.
+        return shifted_sums(maps, taps, padding)
     with without_autocast(maps):
         method = by_columns if maps.is_cpu else by_planes
         blurred = method(maps.flatten(0, -3), constant(taps, maps), padding)
@@ -94,6 +97,8 @@ def by_planes(planes: Tensor, taps: Tensor, padding: int) -> Tensor:
 
 class _Blur(torch.autograd.Function):
     """The blur is its own backward, which is far cheaper than autograd's sum of padded slices."""
+
+    setpoint_repeatable = True  # an objective may run this backward to measure a gradient
 
     @staticmethod
     def forward(ctx: Any, maps: Tensor, taps: Taps, padding: int) -> Tensor:

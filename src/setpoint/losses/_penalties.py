@@ -6,10 +6,18 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.utils.checkpoint import checkpoint
 
+from setpoint._torch import has_fsdp1_shard
 from setpoint.losses import safe
-from setpoint.losses._arguments import Weight, broadcast, cast, check_tensor, check_weight
+from setpoint.losses._arguments import (
+    Weight,
+    at_least_float32,
+    broadcast,
+    cast,
+    check_tensor,
+    check_weight,
+)
 from setpoint.losses._fast import may_fuse, plain_gradients
 from setpoint.losses._modes import is_batched
 from setpoint.losses._module import HoldsOptions
@@ -34,6 +42,9 @@ def l2_penalty(
             parameters are left out. Sharded ones count in full, so every rank must make the call.
         squared: If False, sum each tensor's Euclidean norm instead (the group lasso).
         weight: A number or scalar tensor to multiply by.
+
+    Raises:
+        ValueError: If ZeRO-3 or FSDP1 has partitioned a parameter. FSDP2 is supported.
     """
     return _penalty(model_or_parameters, "squared" if squared else "norm", weight)
 
@@ -50,9 +61,11 @@ def _penalty(source: Parameters, kind: _Kind, weight: Weight) -> Tensor:
     given = _tensors(source)
     # Only a parameter can be frozen. Other tensors also lose `requires_grad` under `no_grad`,
     # `vmap` and `jvp`.
-    tensors = [_prepared(x) for x in given if x.requires_grad or not isinstance(x, nn.Parameter)]
+    counted = [x for x in given if x.requires_grad or not isinstance(x, nn.Parameter)]
+    _check_not_partitioned(counted)
+    tensors = [_prepared(x) for x in counted]
     if not tensors:
-        total = torch.zeros((), device=given[0].device if given else None)
+        total = torch.zeros((), dtype=torch.float32, device=given[0].device if given else None)
     elif may_fuse() and _can_fuse(tensors):
         total = _FusedPenalty.apply(kind, *tensors)
     else:
@@ -77,16 +90,33 @@ def _tensors(source: Parameters) -> Sequence[Tensor]:
     return tensors
 
 
+def _check_not_partitioned(tensors: Sequence[Any]) -> None:
+    if any(hasattr(x, "ds_numel") and x.ds_numel != x.numel() for x in tensors):
+        owner, alternative = "DeepSpeed's ZeRO-3", "ZeRO-2 or FSDP2"
+    elif has_fsdp1_shard(tensors):
+        owner, alternative = "FullyShardedDataParallel (FSDP1)", "FSDP2"
+    else:
+        return
+    raise ValueError(
+        f"model_or_parameters is partitioned by {owner}, so a penalty would miss the values that "
+        f"this rank does not hold. Use the optimizer's weight_decay, or train with {alternative} "
+        "(`fully_shard`)."
+    )
+
+
 def _prepared(tensor: Any) -> Tensor:
     if not _is_ordinary(tensor) and _mesh(tensor) is not None:
         # This moves nothing, but its backward shards the gradient as the parameter is. Otherwise
         # one with fewer rows than there are ranks gets a replicated gradient, which FSDP2 rejects.
         tensor = tensor.redistribute(placements=tensor.placements)
-    if tensor.dtype == torch.float32:
+    if tensor.dtype.is_floating_point:
         return tensor
-    if tensor.dtype.is_complex:
-        return tensor.abs()
-    return cast(tensor, torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.abs() if tensor.dtype.is_complex else tensor.float()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """In float32 or better. Such a copy of a half-precision model is never kept for backward."""
+    return tensor if tensor.dtype == torch.float32 else cast(tensor, at_least_float32(tensor.dtype))
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -100,8 +130,8 @@ def _mesh(tensor: Tensor) -> object:
 
 
 def _can_fuse(tensors: Sequence[Tensor]) -> bool:
-    kinds = {(x.device, x.dtype, x.requires_grad and _is_ordinary(x)) for x in tensors}
-    return kinds == {(tensors[0].device, tensors[0].dtype, True)}
+    kinds = {(x.device, x.requires_grad and _is_ordinary(x)) for x in tensors}
+    return kinds == {(tensors[0].device, True)}
 
 
 def _to_join(kind: _Kind, tensors: Sequence[Tensor]) -> list[bool]:
@@ -120,7 +150,11 @@ def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
     # After a forward, FSDP2 leaves some parameters whole and others sharded.
     by_mesh: dict[object, list[Tensor]] = {}
     for piece in pieces:
-        by_mesh.setdefault(_mesh(piece), []).append(_sum(kind, piece).to(device))
+        if piece.dtype.itemsize < 4 and piece.requires_grad and may_fuse():
+            part = checkpoint(_sum, kind, piece, use_reentrant=False, preserve_rng_state=False)
+        else:
+            part = _sum(kind, piece)
+        by_mesh.setdefault(_mesh(piece), []).append(part.to(device))
     totals = []
     for mesh, group in by_mesh.items():
         sums: Any = torch.stack(group)
@@ -130,18 +164,21 @@ def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _sum(kind: _Kind, tensor: Tensor) -> Tensor:
+    tensor = _widened(tensor)
     return (tensor.abs() if kind == "absolute" else tensor.square()).sum()
 
 
 class _FusedPenalty(torch.autograd.Function):
     """One node in the graph, in place of three for each tensor."""
 
+    setpoint_repeatable = True  # an objective may run this backward to measure a gradient
+
     @staticmethod
     def forward(ctx: Any, kind: _Kind, *tensors: Tensor) -> Tensor:
         ctx.kind, ctx.joined = kind, _to_join(kind, tensors)
         pieces = [x for x, flag in zip(tensors, ctx.joined, strict=True) if not flag]
         if any(ctx.joined):
-            pieces.append(_flatten_dense_tensors(list(compress(tensors, ctx.joined))))
+            pieces.append(_join(compress(tensors, ctx.joined)))
         parts = torch.stack([_fused_sum(kind, x) for x in pieces])
         parts = parts.sqrt_() if kind == "norm" else parts
         ctx.save_for_backward(parts, pieces[-1], *tensors)
@@ -153,22 +190,34 @@ class _FusedPenalty(torch.autograd.Function):
         if torch.is_grad_enabled() or is_batched(grad):
             return None, *plain_gradients(lambda *x: _plain(ctx.kind, x), tensors, grad)
         if ctx.kind == "norm":
-            return None, *map(torch.mul, tensors, (grad / nonzero(parts)).unbind())
+            scaled = zip(tensors, (grad / nonzero(parts)).unbind(), strict=True)
+            return None, *[cast(_widened(x) * scale, x.dtype) for x, scale in scaled]
         factor = grad if ctx.kind == "absolute" else 2 * grad
 
         def gradient(x: Tensor) -> Tensor:
-            return x.sign().mul_(factor) if ctx.kind == "absolute" else x * factor
+            wide = _widened(x)
+            slope = wide.sign().mul_(factor) if ctx.kind == "absolute" else wide * factor
+            return cast(slope, x.dtype)
 
         small = list(compress(tensors, ctx.joined))
-        split = iter(_unflatten_dense_tensors(gradient(flat), small) if small else ())
+        split = iter(_split(gradient(flat), small) if small else ())
         pairs = zip(tensors, ctx.joined, strict=True)
         return None, *[next(split) if flag else gradient(x) for x, flag in pairs]
+
+
+def _join(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([x.flatten() for x in tensors])
+
+
+def _split(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = zip(flat.split_with_sizes([x.numel() for x in like]), like, strict=True)
+    return [piece if x.ndim == 1 else piece.view_as(x) for piece, x in pieces]
 
 
 def _fused_sum(kind: _Kind, tensor: Tensor) -> Tensor:
     if kind == "absolute" or tensor.numel() > _DOT_UP_TO:
         return _sum(kind, tensor)
-    flat = tensor.reshape(-1)
+    flat = _widened(tensor).reshape(-1)
     return flat.dot(flat)
 
 

@@ -6,6 +6,8 @@ from numbers import Real
 import torch
 from torch import Tensor, distributed
 
+from setpoint.losses._arguments import at_least_float32
+
 
 def pooling_factors(
     masks: Tensor | float | Iterable[Tensor | float],
@@ -35,8 +37,10 @@ def pooling_factors(
         is valid anywhere.
     """
     single = isinstance(masks, (Tensor, float, int, Real))
-    parts = [_count(mask, device) for mask in ([masks] if single else masks)]  # type: ignore[union-attr]
-    counts = torch.stack(parts) if parts else torch.zeros(0, device=device)
+    # One dtype on every rank, whether it was given masks, counts or nothing.
+    dtype = at_least_float32(torch.get_default_dtype())
+    parts = [_count(mask, dtype).to(device, dtype) for mask in ([masks] if single else masks)]  # type: ignore[union-attr]
+    counts = torch.stack(parts) if parts else torch.zeros(0, dtype=dtype, device=device)
     pooled, ranks = counts.sum(), 1
     if distributed.is_available() and distributed.is_initialized():
         distributed.all_reduce(pooled, group=group)
@@ -45,8 +49,11 @@ def pooling_factors(
     return factors[0] if single else factors
 
 
-def _count(mask: object, device: torch.device | str | None) -> Tensor:
-    count = torch.as_tensor(mask).detach()
+def _count(mask: object, dtype: torch.dtype) -> Tensor:
+    if isinstance(mask, Tensor):
+        count = mask.detach()
+    else:
+        count = torch.as_tensor(mask, dtype=dtype if isinstance(mask, float) else None)
     if count.dtype == torch.bool:
         count = count.count_nonzero()
     elif count.ndim:
@@ -54,5 +61,4 @@ def _count(mask: object, device: torch.device | str | None) -> Tensor:
             f"masks must hold boolean masks or single counts, got a {count.dtype} tensor of shape "
             f"{tuple(count.shape)}. For a depth map, pass `setpoint.depth.valid(target)`."
         )
-    # One dtype on every rank, whether it was given masks, counts or nothing.
-    return count.to(device, torch.get_default_dtype())
+    return count

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.losses._arguments import constant
 from setpoint.losses._blur import Taps, blur, convolve
 from setpoint.losses._fast import fast_path
 from setpoint.losses._gates import stored
@@ -31,7 +30,13 @@ class Window(NamedTuple):
 def reflect(maps: Tensor, margin: int) -> Tensor:
     """Pad the last two axes by reflection, or by repetition if they are too short for it."""
     mode = "reflect" if min(maps.shape[-2], maps.shape[-1]) > margin else "replicate"
-    return functional.pad(maps, (margin,) * 4, mode=mode)
+    if mode == "replicate" or not torch.are_deterministic_algorithms_enabled():
+        return functional.pad(maps, (margin,) * 4, mode=mode)
+    # CUDA has no deterministic backward for reflection.
+    for dim in (-2, -1):
+        before, after = maps.narrow(dim, 1, margin), maps.narrow(dim, -1 - margin, margin)
+        maps = torch.cat([before.flip(dim), maps, after.flip(dim)], dim)
+    return maps
 
 
 def inner(maps: Tensor, size: int) -> Tensor:
@@ -125,8 +130,9 @@ def _fuse_planes(
 
     # From here axis 0 is (luminance, structure), and each of these is a view into `moments`.
     of_sum, of_difference = moments[0::2], moments[1::2]
-    stabilisers = constant(_stabilisers(window), pred).view(2, 1, 1, 1)
-    halves = of_sum.add_(of_difference).add_(stabilisers).mul_(0.5)
+    for total, stabiliser in zip(of_sum.add_(of_difference), _stabilisers(window), strict=True):
+        total.add_(stabiliser)
+    halves = of_sum.mul_(0.5)
     gaps = of_difference.div_(halves)
     if not window.luminance:
         gaps[0].zero_()

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.losses._arguments import check_positive, check_tensor, matched, upcast
+from setpoint.losses._arguments import (
+    at_least_float32,
+    check_positive,
+    check_tensor,
+    matched,
+    upcast,
+)
 
 __all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
 
@@ -81,7 +87,7 @@ def _tensor(value: Tensor | float, other: Tensor | float) -> Tensor:
     return (
         upcast(other=other)[0].new_full((), value)
         if isinstance(other, Tensor)
-        else torch.tensor(value)
+        else torch.tensor(value, dtype=at_least_float32(torch.get_default_dtype()))
     )
 
 
