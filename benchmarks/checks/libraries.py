@@ -2,7 +2,6 @@
 
 import torch
 from kornia import losses as kornia
-from monai import losses as monai
 from torch.nn import functional as F
 
 from benchmarks.checks.corpus._example import (
@@ -13,6 +12,11 @@ from benchmarks.checks.corpus._example import (
     segmentation,
 )
 from benchmarks.checks.corpus.research_faulty import boxes
+
+# MONAI 1.6 cannot be imported on a torch without TorchScript, such as 2.16.
+MONAI_IMPORTS = hasattr(torch.jit, "interface")
+if MONAI_IMPORTS:
+    from monai import losses as monai
 
 
 def volumes():
@@ -70,6 +74,11 @@ def _example(library, name, inputs, args, options):
     return Example(built, inputs, None, name, is_factory=True)
 
 
+def _examples(library, entries):
+    # The releases that install on Python 3.10 lack the newest losses.
+    return [_example(library, *entry) for entry in entries if hasattr(library, entry[0])]
+
+
 KORNIA = [
     _entry("BinaryFocalLossWithLogits", binary_logits, 0.25, reduction="mean"),
     _entry("CauchyLoss", images, "mean"),
@@ -100,46 +109,48 @@ KORNIA = [
     _entry("normalized_mutual_information_loss_3d", signals(2, 5, 5, 5)),
 ]
 
-MONAI = [
-    _entry("AUCMLoss", lambda: (torch.rand(16, 1), (torch.rand(16, 1) < 0.5).float())),
-    _entry("AsymmetricUnifiedFocalLoss", two_classes),
-    _entry("BarlowTwinsLoss", embeddings),
-    _entry("BendingEnergyLoss", field),
-    _entry("BoundaryLoss", one_hot_probabilities),
-    _entry("BoxGIoULoss", boxes),
-    _entry("ContrastiveLoss", embeddings),
-    _entry(
-        "DeepSupervisionLoss",
-        lambda: ([one_hot()[0], torch.randn(2, 4, 6, 6)], one_hot()[1]),
-        monai.DiceLoss(softmax=True),
-    ),
-    _entry("DiceCELoss", one_hot, softmax=True),
-    _entry("DiceFocalLoss", one_hot, softmax=True),
-    _entry("DiceLoss", one_hot_probabilities),
-    _entry("DiffusionLoss", field),
-    _entry("FocalLoss", one_hot),
-    _entry("GeneralizedDiceFocalLoss", one_hot, softmax=True),
-    _entry("GeneralizedDiceLoss", one_hot_probabilities),
-    _entry("GeneralizedWassersteinDiceLoss", segmentation, 1 - torch.eye(4)),
-    _entry("GlobalMutualInformationLoss", signals(2, 1, 12, 12)),
-    _entry("HardL1ACELoss", one_hot_probabilities),
-    _entry("HausdorffDTLoss", one_hot_probabilities),
-    _entry("JukeboxLoss", images, 2),
-    _entry("LocalNormalizedCrossCorrelationLoss", volumes),
-    _entry("LogHausdorffDTLoss", one_hot_probabilities),
-    _entry("MCCLoss", one_hot_probabilities),
-    _entry("MaskedDiceLoss", masked_one_hot),
-    _entry("MaskedLoss", masked_one_hot, monai.DiceLoss()),
-    _entry("MultiScaleLoss", images, torch.nn.MSELoss(), [0, 1]),
-    _entry("NACLLoss", segmentation, 4, 2),
-    _entry("PatchAdversarialLoss", lambda: (torch.randn(2, 1, 8, 8), True, False)),
-    _entry("SSIMLoss", images, 2),
-    _entry("SURELoss", lambda: (torch.tanh, torch.randn(2, 1, 8, 8), torch.randn(2, 1, 8, 8))),
-    _entry("SoftDiceclDiceLoss", one_hot_probabilities),
-    _entry("SoftL1ACELoss", one_hot_probabilities),
-    _entry("SoftclDiceLoss", one_hot_probabilities),
-    _entry("TverskyLoss", one_hot_probabilities),
-]
+
+def monai_entries():
+    return [
+        _entry("AUCMLoss", lambda: (torch.rand(16, 1), (torch.rand(16, 1) < 0.5).float())),
+        _entry("AsymmetricUnifiedFocalLoss", two_classes),
+        _entry("BarlowTwinsLoss", embeddings),
+        _entry("BendingEnergyLoss", field),
+        _entry("BoundaryLoss", one_hot_probabilities),
+        _entry("BoxGIoULoss", boxes),
+        _entry("ContrastiveLoss", embeddings),
+        _entry(
+            "DeepSupervisionLoss",
+            lambda: ([one_hot()[0], torch.randn(2, 4, 6, 6)], one_hot()[1]),
+            monai.DiceLoss(softmax=True),
+        ),
+        _entry("DiceCELoss", one_hot, softmax=True),
+        _entry("DiceFocalLoss", one_hot, softmax=True),
+        _entry("DiceLoss", one_hot_probabilities),
+        _entry("DiffusionLoss", field),
+        _entry("FocalLoss", one_hot),
+        _entry("GeneralizedDiceFocalLoss", one_hot, softmax=True),
+        _entry("GeneralizedDiceLoss", one_hot_probabilities),
+        _entry("GeneralizedWassersteinDiceLoss", segmentation, 1 - torch.eye(4)),
+        _entry("GlobalMutualInformationLoss", signals(2, 1, 12, 12)),
+        _entry("HardL1ACELoss", one_hot_probabilities),
+        _entry("HausdorffDTLoss", one_hot_probabilities),
+        _entry("JukeboxLoss", images, 2),
+        _entry("LocalNormalizedCrossCorrelationLoss", volumes),
+        _entry("LogHausdorffDTLoss", one_hot_probabilities),
+        _entry("MCCLoss", one_hot_probabilities),
+        _entry("MaskedDiceLoss", masked_one_hot),
+        _entry("MaskedLoss", masked_one_hot, monai.DiceLoss()),
+        _entry("MultiScaleLoss", images, torch.nn.MSELoss(), [0, 1]),
+        _entry("NACLLoss", segmentation, 4, 2),
+        _entry("PatchAdversarialLoss", lambda: (torch.randn(2, 1, 8, 8), True, False)),
+        _entry("SSIMLoss", images, 2),
+        _entry("SURELoss", lambda: (torch.tanh, torch.randn(2, 1, 8, 8), torch.randn(2, 1, 8, 8))),
+        _entry("SoftDiceclDiceLoss", one_hot_probabilities),
+        _entry("SoftL1ACELoss", one_hot_probabilities),
+        _entry("SoftclDiceLoss", one_hot_probabilities),
+        _entry("TverskyLoss", one_hot_probabilities),
+    ]
 
 
 def psnr_is_infinite():
@@ -170,8 +181,6 @@ REPRODUCTIONS = {
     ("monai", "GeneralizedWassersteinDiceLoss", "broadcast"): wasserstein_mixes_samples,
     ("monai", "SURELoss", "no-gradient"): sure_fails_with_defaults,
 }
-# The releases that install on Python 3.10 lack the newest losses.
-LIBRARIES = {
-    name: [_example(library, *entry) for entry in entries if hasattr(library, entry[0])]
-    for name, library, entries in (("kornia", kornia, KORNIA), ("monai", monai, MONAI))
-}
+LIBRARIES = {"kornia": _examples(kornia, KORNIA)}
+if MONAI_IMPORTS:
+    LIBRARIES["monai"] = _examples(monai, monai_entries())

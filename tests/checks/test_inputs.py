@@ -92,6 +92,7 @@ def test_compiled_loss_is_checked_eagerly():
     assert codes(check(torch.compile(rmse, backend=never), *pair())) == ["nonfinite"]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_cannot_be_watched_is_skipped():
     report = check(torch.jit.script(rmse), *pair())

@@ -2,10 +2,15 @@
 
 import pytest
 
-from benchmarks.checks.libraries import LIBRARIES, REPRODUCTIONS
+from benchmarks.checks.libraries import LIBRARIES, MONAI_IMPORTS, REPRODUCTIONS
 
 # Its 33-tap dense windows take most of the survey's time, and it adds no kind of input.
 SLOW = "MS_SSIMLoss"
+
+
+@pytest.mark.skipif(not MONAI_IMPORTS, reason="MONAI needs TorchScript, which this torch lacks")
+def test_both_libraries_are_surveyed():
+    assert LIBRARIES["kornia"] and LIBRARIES["monai"]
 
 
 @pytest.mark.parametrize(

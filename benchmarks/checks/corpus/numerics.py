@@ -30,7 +30,7 @@ def silog(pred, target):
 
 @faulty("nonfinite", embeddings)
 def angle(pred, target):
-    return F.cosine_similarity(pred, target).clamp(-1 + 1e-8, 1 - 1e-8).acos().mean()
+    return F.cosine_similarity(pred, target).acos().mean()
 
 
 @faulty("nonfinite", probabilities)
