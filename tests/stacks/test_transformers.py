@@ -1,9 +1,13 @@
 """`ObjectiveTrainer` against the plain loop, and against the stock `Trainer`."""
 
+from contextlib import nullcontext
+
+import accelerate
 import pytest
 import torch
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from torch.utils.data import DataLoader
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import setpoint as sp
 from setpoint.integrations.transformers import ObjectiveTrainer
@@ -98,6 +102,39 @@ def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(route, tmp_path):
     assert_same(resumed, reference())
 
 
+@routes
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_the_best_model_comes_with_its_objective(route, save_only_model, tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps", "save_steps": 4}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "earliness"}
+    trainer = make_trainer(tmp_path, route, save_only_model=save_only_model, **options)
+    trainer.compute_metrics = lambda _: {"earliness": -abs(trainer.state.global_step - 8)}
+    assert_same(run(trainer), reference(make_batches()[:8]))
+
+
+@routes
+def test_a_restart_at_a_smaller_batch_size_restarts_the_objective(route, tmp_path):
+    trainer = make_trainer(tmp_path, route, auto_find_batch_size=True, max_steps=STEPS)
+    start, sizes = make_model().state_dict(), []
+
+    def run_out_of_memory_once(net, args):
+        sizes.append(len(args[0]))
+        if len(sizes) == 6:
+            net.load_state_dict(start)  # `Trainer` would keep the first five steps' updates
+            raise RuntimeError("CUDA out of memory.")
+
+    trainer.model.net.register_forward_pre_hook(run_out_of_memory_once)
+    result = run(trainer)
+    assert sizes[-1] < 16
+    assert_same(result, reference(make_batches().flatten(0, 1).split(sizes[-1])[:STEPS]))
+
+
+def test_training_again_goes_on_with_the_objective(tmp_path):
+    trainer = make_trainer(tmp_path)
+    run(trainer)
+    assert_same(run(trainer), reference(make_batches().repeat(2, 1, 1)))
+
+
 def test_a_checkpoint_without_the_objective_warns(tmp_path):
     run(make_trainer(tmp_path, save_strategy="steps", save_steps=7, save_only_model=True))
     with pytest.warns(sp.SetpointWarning, match="has no objective.pt"):
@@ -130,6 +167,53 @@ def test_a_subclass_may_call_the_objective_in_compute_loss(tmp_path):
     data = dataset(make_batches())
     trainer = Own(Regressor(), args, train_dataset=data, objective=make_objective())
     assert_same(run(trainer), reference())
+
+
+def test_the_loss_of_a_parent_trainer_is_the_outputs_loss(tmp_path):
+    class Fitter(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            with torch.no_grad():
+                model(10 * inputs["x"])  # as for a reference
+            outputs = model(**inputs)
+            loss = (outputs["pred"] - labels).square().sum() / (num_items_in_batch or len(labels))
+            return (loss, outputs) if return_outputs else loss
+
+    class Mixed(ObjectiveTrainer, Fitter):
+        pass
+
+    def compute_terms(outputs, inputs):
+        return terms_of(outputs["pred"], inputs["labels"]) | {"fit": outputs.loss}
+
+    rows = make_batches().flatten(0, 1)[:16]
+    options = {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 2}
+    trainer = Mixed(
+        Regressor(),
+        arguments(tmp_path, num_train_epochs=STEPS, eval_strategy="epoch", **options),
+        train_dataset=dataset(rows),
+        eval_dataset=dataset(10 * rows),
+        objective=make_objective(),
+        compute_terms=compute_terms,
+    )
+    assert_same(run(trainer), reference(STEPS * [rows]))
+
+
+@pytest.mark.parametrize("steps", [3, 60])
+def test_a_main_term_that_is_never_present_gets_one_warning(steps, tmp_path):
+    def compute_terms(outputs, inputs):
+        size = outputs.logits.square().mean()
+        return {"text": outputs.loss, "size": size, "unused": None, "bound": None}
+
+    trainer = ObjectiveTrainer(
+        language_model(),
+        arguments(tmp_path, max_steps=steps),
+        train_dataset=[{"input_ids": torch.arange(8)}],
+        objective=sp.Objective({"text": 1.0, "size": 0.1, "unused": 0.0, "bound": sp.AtMost(1.0)}),
+        compute_terms=compute_terms,
+    )
+    with pytest.warns(sp.SetpointWarning, match="main term 'text'") as caught:
+        trainer.train()
+    assert sum(warning.category is sp.SetpointWarning for warning in caught) == 1
 
 
 def test_batches_without_labels_are_weighted_by_their_size(tmp_path):
@@ -190,7 +274,7 @@ def language_model():
     return GPT2LMHeadModel(GPT2Config(**sizes, **rest))
 
 
-def train_language_model(folder, steered, size, **options):
+def train_language_model(folder, steered, size, adapt=lambda trainer: None, **options):
     """Sentences of 1 to 8 tokens, so that micro-batches and ranks have uneven label counts."""
     model = language_model()
     model.loss_type = "ForCausalLM"
@@ -204,6 +288,7 @@ def train_language_model(folder, steered, size, **options):
         trainer = ObjectiveTrainer(model, args, train_dataset=data, **wiring)
     else:
         trainer = Trainer(model, args, train_dataset=data)
+    adapt(trainer)
     trainer.train()
     key = "lm/value" if steered else "loss"
     return model.state_dict(), [entry[key] for entry in trainer.state.log_history[:-1]]
@@ -212,6 +297,29 @@ def train_language_model(folder, steered, size, **options):
 @pytest.mark.parametrize("size", [1, 2])  # a micro-batch of one sentence may have no label at all
 def test_uneven_token_counts_match_the_stock_trainer(size, tmp_path):
     steered = train_language_model(tmp_path, True, size, gradient_accumulation_steps=8 // size)
+    assert_same(steered, train_language_model(tmp_path, False, 8), 1e-5)
+
+
+class CpuDataParallel(nn.DataParallel):
+    """Splits a batch and gathers the outputs as `DataParallel` does on `replicas` GPUs."""
+
+    def __init__(self, module, replicas):
+        nn.Module.__init__(self)
+        self.module, self.replicas = module, replicas
+
+    def forward(self, **inputs):
+        chunks = zip(*(x.chunk(self.replicas) for x in inputs.values()), strict=True)
+        parts = [self.module(**dict(zip(inputs, chunk, strict=True))) for chunk in chunks]
+        losses, logits = [x.loss for x in parts], [x.logits for x in parts]
+        return type(parts[0])(loss=torch.stack(losses), logits=torch.cat(logits))
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 5, 8])  # one of 8 has no label; 5 get only 4 chunks
+def test_replicas_are_pooled_by_their_labels(replicas, tmp_path):
+    def replicate(trainer):
+        trainer._wrap_model = lambda model, **_: CpuDataParallel(model, replicas)
+
+    steered = train_language_model(tmp_path, True, 8, replicate)
     assert_same(steered, train_language_model(tmp_path, False, 8), 1e-5)
 
 
@@ -250,3 +358,33 @@ def train_on_rank(rank, folder, expected, expected_language_model):
 
 def test_two_ranks_that_resume_equal_the_joined_batch(tmp_path):
     on_two_ranks(train_on_rank, tmp_path, reference(), train_language_model(tmp_path, False, 8))
+
+
+def split_sequences_on_rank(rank, folder, expected):
+    """Ring attention needs GPUs, so this splits each sequence for a model that has no attention."""
+
+    def split(model, inputs):
+        return nullcontext, {key: x.tensor_split([5], 1)[rank] for key, x in inputs.items()}
+
+    class SwitchOn(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):  # after the model is wrapped
+            trainer.accelerator.state.parallelism_config = accelerate.ParallelismConfig(cp_size=2)
+
+    trainer = make_trainer(folder)
+    sequences = [{"x": rows[:, :4], "labels": rows[:, 4:]} for rows in make_batches()]
+    trainer.get_train_dataloader = lambda: DataLoader(sequences)
+    trainer._prepare_context_parallel_inputs = split
+    trainer.add_callback(SwitchOn)
+    assert_same(run(trainer), expected)
+
+
+def test_context_parallelism_equals_the_whole_sequence(tmp_path):
+    on_two_ranks(split_sequences_on_rank, tmp_path, reference())
+
+
+def test_sequence_parallelism_is_an_error(tmp_path, monkeypatch):
+    trainer = make_trainer(tmp_path)
+    config = accelerate.ParallelismConfig(sp_size=2)
+    monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", config)
+    with pytest.raises(ValueError, match="sp_size must be 1, got 2"):
+        trainer.compute_loss(trainer.model, dataset(make_batches(1))[0])

@@ -1,5 +1,6 @@
 """A Hugging Face `Trainer` that steers an `Objective` (`transformers` extra)."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,17 +13,18 @@ from setpoint._messages import SetpointWarning, require_extra
 
 require_extra("transformers", "setpoint.integrations.transformers", "transformers", "accelerate")
 
-from transformers import Trainer, TrainerCallback  # noqa: E402
-from transformers.trainer_pt_utils import find_batch_size  # noqa: E402
+from transformers import Trainer  # noqa: E402
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR  # noqa: E402
 
-from setpoint.integrations._shared import check_objective, loss_scale, objectives_in  # noqa: E402
-from setpoint.objective import Objective, Term  # noqa: E402
-from setpoint.objective._term import Terms  # noqa: E402
+from setpoint.integrations._shared import check_objective, objectives_in  # noqa: E402
+from setpoint.integrations._trainer import counts  # noqa: E402
+from setpoint.integrations._trainer.outputs import ForwardPass, Outputs  # noqa: E402
+from setpoint.integrations._trainer.stepper import Stepper  # noqa: E402
+from setpoint.objective import Objective, Terms  # noqa: E402
 
 __all__ = ["ObjectiveTrainer"]
 
 STATE_FILE = "objective.pt"
-IGNORED_LABEL = -100
 
 
 class ObjectiveTrainer(Trainer):
@@ -31,7 +33,8 @@ class ObjectiveTrainer(Trainer):
     Every loss is a mean over its own batch. The trainer weights micro-batches and ranks by their
     numbers of labels, so that the gradient is that of the joined batch.
 
-    To combine it with another subclass, put it first: `class Mine(ObjectiveTrainer, Other)`.
+    To combine it with another subclass, put it first: `class Mine(ObjectiveTrainer, DPOTrainer)`.
+    That trainer's loss is then `outputs.loss`, and batches are weighted as it weights them.
 
     Args:
         *args: As for `Trainer`.
@@ -41,7 +44,9 @@ class ObjectiveTrainer(Trainer):
         **kwargs: As for `Trainer`.
     """
 
-    loss_is_scaled_for_ga = False  # so `Trainer` divides by the length of the window
+    # Hides the parent's setting: `Trainer` then divides by the window's length, in every version,
+    # unless there is a `compute_loss_func`.
+    loss_is_scaled_for_ga: bool | None = None
 
     def __init__(
         self,
@@ -54,17 +59,20 @@ class ObjectiveTrainer(Trainer):
         self.compute_terms = compute_terms
         self._objective = objective
         self._initial_state = None if objective is None else objective.state_dict()
-        self._mean_count: Tensor | None = None
+        self._window = counts.Window()
+        self._stepper = Stepper(self)
         super().__init__(*args, **kwargs)
-        if compute_terms is not None and (self.compute_loss_func or self.label_smoother):
-            option = "compute_loss_func" if self.compute_loss_func else "label_smoothing_factor"
+        if compute_terms is not None and (kwargs.get("compute_loss_func") or self.label_smoother):
+            option = "label_smoothing_factor" if self.label_smoother else "compute_loss_func"
             raise ValueError(
                 f"compute_terms defines the whole loss, but got {option} too. "
                 f"Leave {option} out, and compute that loss as one of the terms."
             )
-        self.model_accepts_loss_kwargs = False  # keeps the model's own loss a mean over its batch
+        self._parent_predivides: bool | None = vars(self).pop(
+            "loss_is_scaled_for_ga", getattr(super(), "loss_is_scaled_for_ga", None)
+        )
         self.loss_objective.train()
-        self.add_callback(_Stepper(self))
+        self.add_callback(self._stepper)
 
     @property
     def loss_objective(self) -> Objective:
@@ -79,14 +87,27 @@ class ObjectiveTrainer(Trainer):
             )
         return next(iter(found.values()))
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Trainer.train`."""
+        self._stepper.first_state = None
+        return super().train(*args, **kwargs)
+
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
     ) -> tuple[list, None]:
-        """Fetch one optimizer step's batches, and find their mean number of labels on all ranks."""
-        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches:
-            counts = torch.stack([self._count(batch) for batch in batches])
-            self._mean_count = self.accelerator.reduce(counts.mean().to(device), "mean")
+        """Fetch one optimizer step's batches, and settle how they are weighted."""
+        batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        predivided = self._parent_predivides
+        if self._parent_loss_is_a_term:  # computed and weighted as without the mix-in
+            if predivided is None:
+                takes_count = self.model_accepts_loss_kwargs and num_items is not None
+                predivided = takes_count or self.compute_loss_func is not None
+            by_count = predivided and num_items is not None
+        else:
+            num_items = None  # which makes the model's own loss a mean over its batch
+            by_count = bool(batches) and isinstance(batches[0], Mapping)  # GRPO's are prompts
+        mean_count = self._mean_count(batches, device) if by_count else None
+        self._window = counts.Window(len(batches), mean_count, num_items, bool(predivided))
         return batches, None
 
     def compute_loss(
@@ -96,15 +117,31 @@ class ObjectiveTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """The objective's value; in training, weighted by this batch's number of labels."""
-        count = self._count(inputs)
+        """The objective's value; in training, weighted by this batch's share of the window."""
+        self._refuse_sequence_parallelism()
+        window = self._window if model.training else counts.Window()
+        rows = self._row_counts(inputs)
+        share = window.share(rows.sum())
+        replicated = self.args.n_gpu > 1 or isinstance(model, nn.DataParallel)
+
         if self.compute_terms is None:
-            loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+            loss, outputs = self._parent_loss(model, inputs, return_outputs, window)
+            loss = counts.pool_replicas(loss, rows) if replicated else loss
+        elif self._parent_loss_is_a_term:
+            forward = ForwardPass(model)
+            with forward.watch():
+                own, outputs = self._parent_loss(model, inputs, return_outputs, window)
+            own = own.mean() / torch.where(share > 0, share, 1.0)
+            loss = self._weigh_terms(Outputs(forward, own), inputs, share)
         else:
             outputs = model(**inputs)
-            loss = self.loss_objective(_counted(self.compute_terms(outputs, inputs), count))
-        if model.training and self._mean_count is not None:
-            loss = loss * torch.where(self._mean_count > 0, count / self._mean_count, 1.0)
+            if replicated and isinstance(outputs, dict) and outputs.get("loss") is not None:
+                outputs["loss"] = counts.pool_replicas(outputs["loss"], rows)
+            loss = self._weigh_terms(outputs, inputs, share)
+
+        loss = loss * share
+        if self.compute_loss_func is not None:
+            loss = loss / window.length
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -119,62 +156,82 @@ class ObjectiveTrainer(Trainer):
             self.loss_objective.load_state_dict(self._initial_state)
         return super().call_model_init(trial)
 
-    def _count(self, batch: Mapping[str, Any]) -> Tensor:
-        """How many labels the model's own loss averages over; without labels, the batch size."""
-        labels = batch.get("shift_labels", batch.get("labels"))
-        if not isinstance(labels, Tensor):
-            return torch.tensor(find_batch_size(batch) or 1, dtype=torch.float32)
-        if self._loss_shifts_labels and "shift_labels" not in batch:
-            labels = labels[..., 1:]
-        return labels.ne(IGNORED_LABEL).sum(dtype=torch.float32)
+    @property
+    def _parent_loss_is_a_term(self) -> bool:
+        """Whether `outputs.loss` comes from another trainer's `compute_loss`, not the model."""
+        inherited = super(ObjectiveTrainer, type(self)).compute_loss
+        return self.compute_terms is not None and inherited is not Trainer.compute_loss
+
+    def _parent_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool, window: counts.Window
+    ) -> tuple[Tensor, Any]:
+        """The parent's loss, not divided by the window's length, and its outputs if asked for."""
+        result: Any = super().compute_loss(
+            model,
+            copy.copy(inputs),  # it may take the labels out
+            return_outputs=return_outputs,
+            num_items_in_batch=window.num_items,
+        )
+        loss, outputs = result if return_outputs else (result, None)
+        return loss * window.length if window.predivided else loss, outputs
+
+    def _weigh_terms(self, outputs: Any, inputs: dict[str, Any], share: Tensor) -> Tensor:
+        """The objective's value. Each term is measured with the weight that its gradient gets."""
+        terms = cast(Callable, self.compute_terms)(outputs, inputs)
+        if not isinstance(terms, Mapping):
+            raise TypeError(
+                f"compute_terms must return a dict from name to loss, got {type(terms).__name__}. "
+                "Return the terms themselves: the trainer calls the objective."
+            )
+        return self.loss_objective(counts.with_count(terms, share))
+
+    def _row_counts(self, batch: Mapping[str, Any]) -> Tensor:
+        return counts.row_counts(batch, cast(nn.Module, self.model))
+
+    def _mean_count(self, batches: list, device: torch.device) -> Tensor:
+        """The mean count of what `compute_loss` will be given, over `batches` and all ranks."""
+        mean = torch.stack([self._row_counts(batch).sum() for batch in batches]).mean()
+        if counts.labels_of(batches[0]) is not None:
+            mean = mean / self._parallel_size("cp")  # each sequence is yet to be split among ranks
+        return self.accelerator.reduce(mean.to(device), "mean")
+
+    def _parallel_size(self, kind: str) -> int:
+        return getattr(getattr(self.accelerator, "parallelism_config", None), f"{kind}_size", 1)
+
+    def _refuse_sequence_parallelism(self) -> None:
+        if (size := self._parallel_size("sp")) > 1:
+            raise ValueError(
+                f"parallelism_config.sp_size must be 1, got {size}: DeepSpeed adds up the "
+                "gradients of a sequence's parts, which would multiply each term's weight. "
+                "Use context parallelism (cp_size) instead."
+            )
 
     # The file is written even for a submodule, since a model with adapters saves only those.
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.should_save:
-            torch.save(self.loss_objective.state_dict(), Path(output_dir, STATE_FILE))
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        args = self.args
+        if args.should_save and (args.load_best_model_at_end or not args.save_only_model):
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            folder = Path(self._get_output_dir(trial), name)
+            folder.mkdir(parents=True, exist_ok=True)
+            torch.save(self.loss_objective.state_dict(), folder / STATE_FILE)
+        super()._save_checkpoint(model, trial)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is None:
-            return
+        if checkpoint is not None:
+            self._load_objective(checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._load_objective(cast(str, self.state.best_model_checkpoint))
+
+    def _load_objective(self, checkpoint: str) -> None:
         if (path := Path(checkpoint, STATE_FILE)).exists():
             self.loss_objective.load_state_dict(torch.load(path, weights_only=True))
-        elif self._objective is not None:
+        elif self._objective is not None or not self.loss_objective.report().steps:
             warnings.warn(
                 f"{checkpoint} has no {STATE_FILE}, so the objective is not restored. To resume "
                 "it too, save with ObjectiveTrainer and without save_only_model.",
                 SetpointWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-
-
-class _Stepper(TrainerCallback):
-    """Steps a trainer's objective after each optimizer step that was not skipped."""
-
-    def __init__(self, trainer: ObjectiveTrainer) -> None:
-        self._trainer = trainer
-        self._scale_before = 1.0
-
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        self._scale_before = loss_scale(self._trainer.accelerator.scaler)
-
-    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        if loss_scale(self._trainer.accelerator.scaler) >= self._scale_before:
-            self._trainer.loss_objective.step()
-
-
-def _counted(terms: Terms, count: Tensor) -> Terms:
-    """`terms`, measured with the weight that their gradient gets unless they bring a count."""
-    if not isinstance(terms, Mapping):
-        raise TypeError(
-            f"compute_terms must return a dict from name to loss, got {type(terms).__name__}. "
-            "Return the terms themselves: the trainer calls the objective."
-        )
-    counted = dict(terms)
-    for name, term in terms.items():
-        if isinstance(term, Tensor):
-            counted[name] = Term(term, count=count)
-        elif isinstance(term, Term) and term.count is None:
-            counted[name] = Term(term.loss, term.measured, count)
-    return counted

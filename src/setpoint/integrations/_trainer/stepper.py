@@ -1,0 +1,68 @@
+"""The callback that keeps an objective in step with a `Trainer`."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from transformers import TrainerCallback
+
+from setpoint._messages import SetpointWarning
+
+if TYPE_CHECKING:
+    from setpoint.integrations.transformers import ObjectiveTrainer
+
+PATIENCE = 50  # steps in which every main term should have come at least once
+
+
+class Stepper(TrainerCallback):
+    """Steps a trainer's objective after each optimizer step that was not skipped.
+
+    Attributes:
+        first_state: The objective's state when this call of `train()` first began to train.
+    """
+
+    def __init__(self, trainer: "ObjectiveTrainer") -> None:
+        self._trainer = trainer
+        self.first_state: dict[str, Any] | None = None
+        self._scale_before = 1.0
+        self._steps = 0
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        objective, self._steps = self._trainer.loss_objective, 0
+        if self.first_state is None:
+            self.first_state = objective.state_dict()
+        else:  # `auto_find_batch_size` has started the run again
+            objective.load_state_dict(self.first_state)
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._scale_before = self._loss_scale()
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        # DeepSpeed has no scaler, and a fused optimizer skips without Accelerate's noticing.
+        skipped = self._trainer.accelerator.optimizer_step_was_skipped
+        if skipped or self._loss_scale() < self._scale_before:
+            return
+        self._trainer.loss_objective.step()
+        self._steps += 1
+        if self._steps == PATIENCE:
+            self._warn_of_absent_main_terms()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        if 0 < self._steps < PATIENCE:
+            self._warn_of_absent_main_terms()
+
+    def _loss_scale(self) -> float:
+        scaler = self._trainer.accelerator.scaler
+        return 1.0 if scaler is None else scaler.get_scale()
+
+    def _warn_of_absent_main_terms(self) -> None:
+        objective = self._trainer.loss_objective
+        metrics = objective.metrics()
+        for name, row in objective.report().items():
+            if row.target is None and row.weight != 0 and f"{name}/loss" not in metrics:
+                warnings.warn(
+                    f"The main term {name!r} has had no finite value in {self._steps} steps, so "
+                    "the model has not been trained on it. If it is outputs.loss, give the model "
+                    "labels: without them, outputs.loss is None.",
+                    SetpointWarning,
+                    stacklevel=2,
+                )
