@@ -6,7 +6,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import setpoint as sp
@@ -97,6 +99,14 @@ def test_a_checkpoint_from_the_end_of_an_epoch_resumes(inside, tmp_path):
     assert_same(resumed, reference(batches.repeat(3, 1, 1)))
 
 
+def test_a_checkpoint_without_the_objective_warns(tmp_path):
+    fit(Module(inside=False), make_batches(4), callbacks=[ModelCheckpoint(tmp_path, "last")])
+    module = Module(inside=False)
+    module.callback.prefix = "renamed/"
+    with pytest.warns(sp.SetpointWarning, match="the objective is not restored"):
+        fit(module, make_batches(4), tmp_path / "last.ckpt", max_epochs=2)
+
+
 @placements
 def test_the_learning_rate_finder_leaves_no_trace(inside, tmp_path):
     module = Module(inside)
@@ -120,7 +130,8 @@ def test_lbfgs_is_one_step_for_all_its_closure_calls():
     assert fit(module, make_batches(4))["steps"] == 4 < module.calls
 
 
-def test_two_optimizers_are_one_step():
+@pytest.mark.parametrize("use_pl_optimizer", [True, False])
+def test_two_optimizers_are_one_step(use_pl_optimizer):
     class Manual(Module):
         def __init__(self):
             super().__init__()
@@ -128,7 +139,7 @@ def test_two_optimizers_are_one_step():
 
         def training_step(self, rows, index):
             self.manual_backward(super().training_step(rows) / 2)
-            for optimizer in self.optimizers() if index % 2 else ():
+            for optimizer in self.optimizers(use_pl_optimizer) if index % 2 else ():
                 optimizer.step()
                 optimizer.zero_grad()
 
@@ -136,6 +147,16 @@ def test_two_optimizers_are_one_step():
             return [torch.optim.SGD(self.net[i].parameters(), lr=LR) for i in (0, 2)]
 
     assert_same(fit(Manual(), make_batches().reshape(-1, 8, 5)), reference())
+
+
+def test_an_optimizer_inside_the_training_step_is_not_a_step():
+    class Searching(Module):
+        def training_step(self, rows):
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+            return super().training_step(rows)
+
+    parts = make_batches().reshape(-1, 8, 5)
+    assert_same(fit(Searching(), parts, accumulate_grad_batches=2), reference())
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -146,6 +167,7 @@ def test_a_step_that_the_scaler_skips_is_not_a_step(fused):
             return self.optimizer
 
     module, scaler = Scaled().float(), torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    scaler.get_scale = lambda: pytest.fail("get_scale() waits for the device")
     plugin = MixedPrecision("16-mixed", "cpu", scaler)
     result = fit(module, make_batches().float(), plugins=plugin, limit_val_batches=0)
     assert 0 < result["steps"] == module.optimizer.state[module.net[0].weight]["step"] < STEPS
@@ -201,3 +223,32 @@ def fit_on_rank(rank, inside, folder, expected):
 @placements
 def test_two_ranks_that_resume_equal_the_joined_batch(inside, tmp_path):
     on_two_ranks(fit_on_rank, inside, tmp_path, reference(make_batches(4).repeat(3, 1, 1)))
+
+
+class WithMomentum(Module):
+    """`ModelParallelStrategy` cannot resume an optimizer that has no state."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=LR, momentum=0.5)
+
+
+class Sharded(WithMomentum):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def fit_sharded_on_rank(rank, folder, expected):
+    halves = make_batches(4).chunk(2, 1)[rank]
+    for inside, distributed in [(True, False), (True, True), (False, False)]:
+        saver = ModelCheckpoint(folder / f"{inside}-{distributed}", "last")
+        for epochs, callbacks in [(2, [saver]), (3, [])]:
+            strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=distributed)
+            options = {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
+            options |= {"callbacks": callbacks, "max_epochs": epochs, "limit_val_batches": 0}
+            result = fit(Sharded(inside), halves, saver.best_model_path or None, **options)
+        assert_same(result, expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 does not run on a CPU")
+def test_the_model_parallel_strategy_resumes_from_a_whole_or_sharded_checkpoint(tmp_path):
+    on_two_ranks(fit_sharded_on_rank, tmp_path, fit(WithMomentum(), make_batches(4), max_epochs=3))

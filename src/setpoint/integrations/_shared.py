@@ -1,7 +1,6 @@
 """What the framework integrations have in common."""
 
 from torch import nn
-from torch.amp import GradScaler
 
 from setpoint.objective import Objective
 
@@ -24,11 +23,3 @@ def objectives_in(model: nn.Module) -> dict[str, Objective]:
             "assign the Objective to an attribute of the model."
         )
     return found
-
-
-def loss_scale(scaler: GradScaler | None) -> float:
-    """A number that falls whenever float16 training skips an optimizer step.
-
-    A fused optimizer skips inside its own `step()`, so neither hooks nor Accelerate's flag see it.
-    """
-    return 1.0 if scaler is None else scaler.get_scale()

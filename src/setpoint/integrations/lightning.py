@@ -1,14 +1,22 @@
 """Step, log and checkpoint an `Objective` under Lightning (`lightning` extra)."""
 
+import warnings
+from pathlib import Path
 from typing import Any
 
-from setpoint._messages import require_extra
+import torch
+from torch import nn
+
+from setpoint._messages import SetpointWarning, require_extra
 
 require_extra("lightning", "setpoint.integrations.lightning", "lightning")
 
 from lightning.pytorch import Callback, LightningModule, Trainer  # noqa: E402
+from lightning.pytorch.strategies import ModelParallelStrategy  # noqa: E402
+from lightning.pytorch.trainer.states import TrainerFn  # noqa: E402
 
-from setpoint.integrations._shared import check_objective, loss_scale, objectives_in  # noqa: E402
+from setpoint.integrations._optimizer_steps import OptimizerSteps  # noqa: E402
+from setpoint.integrations._shared import check_objective, objectives_in  # noqa: E402
 from setpoint.objective import Objective  # noqa: E402
 
 __all__ = ["ObjectiveCallback"]
@@ -33,7 +41,7 @@ class ObjectiveCallback(Callback):
         self.prefix = prefix
         self._by_prefix: dict[str, Objective] = {}
         self._step_before = 0
-        self._scale_before = 1.0
+        self._steps = OptimizerSteps()
 
     @property
     def state_key(self) -> str:
@@ -50,8 +58,25 @@ class ObjectiveCallback(Callback):
         if self.objective is not None:
             self.objective.load_state_dict(state_dict)
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Restore the objectives that the strategy has passed over."""
+        inside = [x for x in pl_module.modules() if isinstance(x, Objective)]
+        path = Path(str(trainer.ckpt_path))
+        if inside and isinstance(trainer.strategy, ModelParallelStrategy) and path.is_file():
+            _load_objectives(pl_module, path)
+        is_saved = self.state_key in checkpoint["callbacks"] or self.objective in (None, *inside)
+        if not is_saved and trainer.state.fn == TrainerFn.FITTING:
+            warnings.warn(
+                f"{path} has no state for {self.state_key}, so the objective is not restored. To "
+                "resume it too, give the callback the terms and prefix that it was saved with.",
+                SetpointWarning,
+                stacklevel=2,
+            )
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Find the objectives."""
+        """Find the objectives, and start to watch the optimizers."""
         found = objectives_in(pl_module) if self.objective is None else {"": self.objective}
         self._by_prefix = {
             self.prefix + (f"{path}/" if len(found) > 1 else ""): objective
@@ -59,28 +84,52 @@ class ObjectiveCallback(Callback):
         }
         for objective in found.values():
             objective.train()  # Lightning does not, and in eval() it would record nothing
+        self._steps.start()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         """Note how far the optimizers have come."""
-        self._step_before, self._scale_before = trainer.global_step, _loss_scale(trainer)
+        self._step_before = trainer.global_step
+        self._steps.clear()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """Step and log, if an optimizer has stepped."""
-        if trainer.global_step == self._step_before:
+        # Lightning counts skipped steps, and none under `use_pl_optimizer=False`. Where it does
+        # count one, the update may be made by an optimizer inside its own, as under DeepSpeed.
+        counted = trainer.global_step != self._step_before
+        stepped = self._steps.any_applied(among=None if counted else trainer.optimizers)
+        if not (counted or stepped):
             return
-        skipped = _loss_scale(trainer) < self._scale_before
         # `metrics()` waits for the device, so it is read only when it will be used.
         logs = trainer._logger_connector.should_update_logs or trainer.is_last_batch
         for prefix, objective in self._by_prefix.items():
-            if not skipped:
+            if stepped:
                 objective.step()
             if logs:
                 pl_module.log_dict({prefix + key: x for key, x in objective.metrics().items()})
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Stop watching the optimizers."""
+        self._steps.stop()
 
-def _loss_scale(trainer: Trainer) -> float:
-    return loss_scale(getattr(trainer.precision_plugin, "scaler", None))
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Stop watching the optimizers."""
+        self._steps.stop()
+
+
+def _load_objectives(module: LightningModule, path: Path) -> None:
+    """Load what `ModelParallelStrategy` leaves in a whole checkpoint: it reads only parameters."""
+    # Lightning has just unpickled this file, under the user's own `weights_only`.
+    saved = torch.load(path, map_location="cpu", mmap=True, weights_only=False)["state_dict"]
+    for name, objective in objectives_in(module).items():
+        own = {
+            f"objective{key.removeprefix(name)}": value
+            for key, value in saved.items()
+            if key.startswith(f"{name}.")
+        }
+        nn.ModuleDict({"objective": objective}).load_state_dict(own, strict=module.strict_loading)
