@@ -1,5 +1,6 @@
 """Steer the weights of several losses by feedback."""
 
+from setpoint.objective._migration import register_moved_modules
 from setpoint.objective._objective import Objective
 from setpoint.objective._targets import (
     ConstantTarget,
@@ -14,10 +15,13 @@ from setpoint.objective.rules._famo import FAMO
 from setpoint.objective.rules._goals import AtLeast, AtMost, Goal, Hold
 from setpoint.objective.rules._gradnorm import GradNorm
 from setpoint.objective.rules._relobralo import ReLoBRaLo
+from setpoint.objective.rules._rule import Reading, Rule
 from setpoint.objective.rules._share import Share
 from setpoint.objective.rules._softadapt import SoftAdapt
 from setpoint.objective.rules._uncertainty import Uncertainty
 from setpoint.objective.rules._weight import Weight
+
+register_moved_modules()
 
 __all__ = [
     "DWA",
@@ -31,8 +35,10 @@ __all__ = [
     "LinearTrajectoryTarget",
     "Objective",
     "ReLoBRaLo",
+    "Reading",
     "RelativeTarget",
     "Report",
+    "Rule",
     "Share",
     "SoftAdapt",
     "Target",

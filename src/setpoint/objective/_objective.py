@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from setpoint._messages import SetpointWarning
 from setpoint.objective import _checkpoint
+from setpoint.objective._migration import pickled_rules
+from setpoint.objective._packing import to_bytes, to_tensor
 from setpoint.objective._roster import Roster, Rules
 from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
@@ -45,7 +47,6 @@ class Objective(nn.Module):
     def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
         super().__init__()
         self.process_group = process_group
-        self._usage = UsageWatch()
         self._allocate(Roster(rules), torch.device("cpu"))
 
     def forward(self, terms: Terms, *, at: At = None) -> Tensor:
@@ -75,16 +76,17 @@ class Objective(nn.Module):
         before this one, so that a GPU is never waited for.
         """
         steering, meter = self._steering, self._meter
-        reading = steering.read()
-        steering.advance(reading, meter.send(self.process_group))
+        plan = steering.plan()
+        steering.advance(plan, meter.send(self.process_group))
         meter.set_weights(steering.weights)
-        for message in self._usage.stepped(reading) + new_warnings(steering):
+        for message in self._usage.stepped(steering, plan.reading) + new_warnings(steering):
             warnings.warn(message, SetpointWarning, stacklevel=2)
 
     @property
     def weights(self) -> dict[str, float]:
         """The signed weight that the next call applies to each term."""
-        return dict(zip(self._steering.roster.names, self._steering.weights, strict=True))
+        steering = self._steering
+        return dict(zip(steering.roster.names, steering.weights.tolist(), strict=True))
 
     def metrics(self) -> dict[str, float]:
         """The latest step, for any logger. On a GPU it waits for that step's forward pass.
@@ -112,22 +114,24 @@ class Objective(nn.Module):
             self._steering = Steering(roster, channels)
             self._meter = Meter(roster.names, channels, device)
         self._meter.set_weights(self._steering.weights)
+        self._usage = UsageWatch(roster.main_slots)
 
     def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
-        steering = self._steering
-        batch = Batch(terms, steering.roster.names, steering.switched_on, self._meter.device)
-        if self.training and torch.is_grad_enabled() and not batch.summed.is_meta:
-            if batch.summed.device != self._meter.device:
-                self._meter = self._meter.to(batch.summed.device)
-            if steering.roster.measures_gradients:
-                record_gradients(steering, self._meter, batch, at)
-                self._meter.record(batch.values, batch.counts, slice(0, GRADIENTS))
-            else:
-                self._meter.record(batch.values, batch.counts)
-            if not torch.compiler.is_compiling():
-                self._usage.called()
-        return batch, self._meter.weights.to(batch.summed, copy=True)
+        steering, meter = self._steering, self._meter
+        batch = Batch(terms, steering.roster.names, steering.switched_on, meter.device)
+        summed = batch.summed
+        if not self.training or not torch.is_grad_enabled() or summed.is_meta:
+            # The cast is made on the side that is sure to have the dtype.
+            weights = meter.weights.cpu() if summed.is_cpu else meter.weights
+            return batch, weights.to(summed, copy=True)
+        meter.move(summed.device)
+        if steering.roster.measures_gradients:
+            record_gradients(steering, meter, batch, at)
+        meter.record_terms(batch.values, batch.counts)
+        if not torch.compiler.is_compiling():
+            self._usage.called()
+        return batch, meter.weights.to(summed, copy=True)
 
     def extra_repr(self) -> str:
         roster = self._steering.roster
@@ -141,16 +145,16 @@ class Objective(nn.Module):
         device = fn(torch.empty(0, device=self._meter.device)).device
         if device.type != "meta":
             with torch.inference_mode(False):
-                self._meter = self._meter.to(device)
+                self._meter.move(device)
         return super()._apply(fn, recurse)
 
     def get_extra_state(self) -> Tensor:
         """The whole state as one tensor, which is how a model's `state_dict()` holds it."""
-        return _checkpoint.pack(self.state_dict())
+        return _checkpoint.save_packed(self._steering, self._meter)
 
     def set_extra_state(self, state: Tensor) -> None:
         """Restore what `get_extra_state` returned."""
-        _checkpoint.load(self._steering, self._meter, _checkpoint.unpack(state))
+        _checkpoint.load_packed(self._steering, self._meter, state)
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         # `torch.distributed.checkpoint` and `from_pretrained` look each key of a model up as an
@@ -181,16 +185,16 @@ class Objective(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # Live tensors would be shared among the ranks that `torch.multiprocessing` sends them to.
         state = super().__getstate__() | {"process_group": None}
-        steering, meter = state.pop("_steering"), state.pop("_meter")
+        steering, meter, _ = map(state.pop, ("_steering", "_meter", "_usage"))
         # The weights only mark the device, so that `map_location` applies to it.
-        state["_saved"] = steering.roster, meter.weights, bytes(self.get_extra_state().tolist())
+        state["_saved"] = steering.roster.given, meter.weights, to_bytes(self.get_extra_state())
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        roster, marker, packed = state.pop("_saved")
+        rules, marker, packed = state.pop("_saved")
         super().__setstate__(state)
-        self._allocate(roster, marker.device)
-        self.set_extra_state(torch.frombuffer(bytearray(packed), dtype=torch.uint8))
+        self._allocate(Roster(pickled_rules(rules)), marker.device)
+        self.set_extra_state(to_tensor(packed))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Objective":
         twin = memo[id(self)] = object.__new__(type(self))

@@ -1,19 +1,32 @@
 """The user's rules, checked and laid out with one slot for each term."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from setpoint.objective._targets import ConstantTarget, RelativeTarget, Target, as_finite
-from setpoint.objective.rules._rule import GradientRule, Rule
-from setpoint.objective.rules._weight import Fixed
+import numpy as np
+
+from setpoint.objective._targets import RelativeTarget, Target, as_finite, as_target
+from setpoint.objective.rules._goals import Goal
+from setpoint.objective.rules._options import whole_number
+from setpoint.objective.rules._rule import Rule
+from setpoint.objective.rules._weight import Fixed, Weight
 
 # Keys are names or tuples of names; `Mapping` is invariant in its key type, hence `Any`.
 Rules = Mapping[Any, float | Rule]
 
 
 class Roster:
-    """Which rule governs which slots. Nothing here changes during a run."""
+    """Which rule governs which slots. Nothing here changes during a run.
+
+    Attributes:
+        entries: Each rule with its slots. `stateful` are those that update a state of their own,
+            and `gradient_entries` those that need gradients.
+        goal_slots: The slots of `goals`, which the law steers.
+        set_slots: Those whose weight is a number or a schedule.
+        followed: By slot, the rule's target or schedule.
+    """
 
     def __init__(self, rules: Rules) -> None:
         if not isinstance(rules, Mapping) or not rules:
@@ -21,37 +34,38 @@ class Roster:
                 f"rules must be a dict with at least one term, got {rules!r}. "
                 "Pass, for example, {'recon': 1.0, 'kl': Hold(5.0)}."
             )
+        self.given = dict(rules)
         self.names: tuple[str, ...] = ()
         self.rules: list[Rule] = []  # by slot
-        self.entries: list[tuple[Rule, tuple[int, ...]]] = []
+        self.entries: list[tuple[Rule, range]] = []
         for key, given in rules.items():
             rule = _as_rule(key, given)
             names = _as_names(key, rule)
             first = len(self.names)
             self.names += names
             self.rules += [rule] * len(names)
-            self.entries.append((rule, tuple(range(first, len(self.names)))))
-        repeated = sorted({name for name in self.names if self.names.count(name) > 1})
+            self.entries.append((rule, range(first, len(self.names))))
+        repeated = sorted(name for name, count in Counter(self.names).items() if count > 1)
         if repeated:
             raise ValueError(f"rules names {repeated} more than once. Give each term one rule.")
         self.main_slots = [slot for slot, rule in enumerate(self.rules) if rule.is_main]
-        self.starts = [_start(rule) for rule in self.rules]
-        self.gradient_entries = [
-            (rule, slots) for rule, slots in self.entries if isinstance(rule, GradientRule)
-        ]
+        self.set_slots = [slot for slot, rule in enumerate(self.rules) if isinstance(rule, Weight)]
+        self.goal_slots = np.flatnonzero([isinstance(rule, Goal) for rule in self.rules])
+        self.goals = [rule for rule in self.rules if isinstance(rule, Goal)]
+        self.stateful = [entry for entry in self.entries if not isinstance(entry[0], Goal | Weight)]
+        self.gradient_entries = [entry for entry in self.stateful if entry[0].needs_gradients]
         self.measures_gradients = bool(self.gradient_entries)
-        self._check_shares()
+        self.starts = list(map(_start, self.names, self.rules))
+        self.followed = list(map(_followed, self.names, self.rules))
         self.references = [self._reference(slot) for slot in range(len(self.names))]
-        self._constants = [
-            rule.target if type(rule.target) is ConstantTarget else None for rule in self.rules
-        ]
-        # A target that several terms share is still asked only once a step.
-        shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
-        for slot, rule in enumerate(self.rules):
-            if rule.target is not None and type(rule.target) is not ConstantTarget:
-                question = (rule.target, rule.lookahead, list[int]())
-                shared.setdefault((id(rule.target), rule.lookahead), question)[2].append(slot)
-        self.questions = list(shared.values())
+        self._check_shares()
+
+    def names_of(self, slots: range) -> tuple[str, ...]:
+        return self.names[slots.start : slots.stop]
+
+    def key(self, slot: int, field: str) -> str:
+        """What a checkpoint calls a field of the state of `slot`'s rule."""
+        return f"{self.names[slot]}/{self.rules[slot].kind}.{field}"
 
     def _check_shares(self) -> None:
         if any(self.starts[slot] < math.inf for slot in self.main_slots):
@@ -63,13 +77,9 @@ class Roster:
                     "gradient, but there is no fixed term. Give the main loss a weight such as 1.0."
                 )
 
-    def constant_targets(self) -> list[float]:
-        """The targets that need no asking, and NaN in the other slots."""
-        return [math.nan if constant is None else constant.target for constant in self._constants]
-
     def _reference(self, slot: int) -> int | None:
         """The slot that this slot's `RelativeTarget` refers to."""
-        target, name = self.rules[slot].target, self.names[slot]
+        target, name = self.followed[slot], self.names[slot]
         if not isinstance(target, RelativeTarget):
             return None
         others = [other for other in self.names if other != name]
@@ -81,12 +91,25 @@ class Roster:
         return self.names.index(target.of)
 
 
-def _start(rule: Rule) -> float:
-    return math.inf if isinstance(rule, Fixed) and rule.weight == 0 else rule.start
+def _start(name: str, rule: Rule) -> float:
+    if isinstance(rule, Fixed) and rule.weight == 0:
+        return math.inf
+    return whole_number(rule.start, f"rules[{name!r}].start", least=0)
+
+
+def _followed(name: str, rule: Rule) -> Target | None:
+    if isinstance(rule, Weight):
+        return rule.schedule
+    return None if rule.target is None else as_target(rule.target, f"rules[{name!r}].target")
 
 
 def _as_rule(key: object, given: object) -> Rule:
     if isinstance(given, Rule):
+        if not isinstance(given, Goal | Weight) and type(given).update is Rule.update:
+            raise TypeError(
+                f"rules[{key!r}] must have an update method, and {type(given).__name__} has none. "
+                "Write `def update(self, state, reading)`, which returns the fields that change."
+            )
         return given
     if isinstance(given, Target):
         raise TypeError(
@@ -107,15 +130,16 @@ def _as_rule(key: object, given: object) -> Rule:
 
 
 def _as_names(key: object, rule: Rule) -> tuple[str, ...]:
-    if not rule.takes_group:
-        if isinstance(key, str) and key:
-            return (key,)
+    if rule.takes_one and isinstance(key, str) and key:
+        return (key,)
+    names = key if rule.takes_group and isinstance(key, tuple) else ()
+    if len(names) > 1 and all(isinstance(name, str) and name for name in names):
+        return names
+    if rule.takes_one and not names:
         raise TypeError(
             f"rules must give {rule!r} to one term, named by a non-empty string, got {key!r}. "
             "Give each term an entry of its own."
         )
-    if isinstance(key, tuple) and len(key) > 1 and all(isinstance(n, str) and n for n in key):
-        return key
     raise TypeError(
         f"rules must give {rule!r} to a tuple of two or more names, got {key!r}. "
         f"Write {{('first', 'second'): {rule!r}}}."

@@ -1,101 +1,142 @@
-"""The host's side of an objective: all state that outlasts a step, in Python floats."""
+"""The host's side of an objective: all state that outlasts a step, in NumPy arrays."""
 
 import math
+from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
 
+from setpoint.objective._questions import SET_WEIGHT, TARGET, Questions
 from setpoint.objective._roster import Roster
-from setpoint.objective._targets import as_finite
-from setpoint.objective.measure._meter import GRADIENTS, LOSS, VALUE, Parcel
-from setpoint.objective.measure._sketch import pooled_squares
+from setpoint.objective.law import Law, Observation
+from setpoint.objective.measure._meter import FINITE, GRADIENTS, LOSS, VALUE, Parcel
+from setpoint.objective.measure._sketch import gradient_norms
 from setpoint.objective.report._history import History
-from setpoint.objective.rules._rule import Reading, State
+from setpoint.objective.rules._rule import Array, Reading, State, latest
+from setpoint.objective.rules._state import first_state, next_state
+
+
+class Plan(NamedTuple):
+    """What a step will change, as far as it depends on the user's targets and rules."""
+
+    reading: Reading
+    last: Array
+    set_weights: Array
+    states: dict[range, State]
 
 
 class Steering:
-    """Runs the rules one step behind the model, on every device alike. Lists are by slot."""
+    """Runs the rules one step behind the model, on every device alike.
+
+    Arrays are by slot. A step replaces them, and never writes into them.
+
+    Attributes:
+        law: Runs all the goals, in the order of `roster.goal_slots`.
+        states: The state of each rule in `roster.stateful`, by its slots.
+        last: The last that was measured of the channels `LOSS`, `VALUE` and `FINITE`.
+        weights: What the next call applies.
+        applied: What was applied to the measurements `in_flight`.
+    """
 
     def __init__(self, roster: Roster, channels: int) -> None:
         size = len(roster.names)
         self.roster = roster
+        self.questions = Questions(roster)
         self.steps = 0
-        self.states: list[State] = [
-            state for rule, slots in roster.entries for state in rule.initial_states(len(slots))
-        ]
+        self.law = new_law(roster)
+        self.states = {
+            slots: first_state(rule, roster.names_of(slots)) for rule, slots in roster.stateful
+        }
         self.in_flight = Parcel.empty(channels, size)
         self.history = History(size)
-        self.losses = [math.nan] * size  # the last that were measured, as are `values`
-        self.values = [math.nan] * size
-        self.targets = roster.constant_targets()
-        self.warned = [False] * size
-        self.refresh()
-        self.applied = self.weights  # to the measurements in flight
+        self.last = np.full((GRADIENTS, size), np.nan)
+        self.warned = np.zeros(size, bool)
+        self._unmeasured = np.full(size, np.nan)
+        self._goal_starts = np.array(roster.starts)[roster.goal_slots]
+        self._last_start = max((start for start in roster.starts if start < math.inf), default=0)
+        self.targets, set_weights = self.questions.ask(-1, self.values)
+        self.refresh(set_weights)
+        self.applied = self.weights
 
-    def refresh(self) -> None:
-        """Derive the weights, and which terms are switched on, from the states."""
+    @property
+    def losses(self) -> Array:
+        return self.last[LOSS]
+
+    @property
+    def values(self) -> Array:
+        return self.last[VALUE]
+
+    def refresh(self, set_weights: Array) -> None:
+        """Derive which terms are switched on, and the weights."""
+        # A list, since compiled code branches on it.
         self.switched_on = [self.steps >= start for start in self.roster.starts]
-        self.waiting = [slot for slot, on in enumerate(self.switched_on) if not on]
-        self._derive_weights()
+        self._waiting = np.flatnonzero(np.logical_not(self.switched_on))
+        self._gather_weights(set_weights)
 
-    def _derive_weights(self) -> None:
-        self.weights = [state[0] for state in self.states]
-        for slot in self.waiting:
-            self.weights[slot] = 0.0
-
-    def read(self) -> Reading:
-        """Open the parcel in flight and ask the targets. A failing target changes nothing here."""
-        losses, values, gradients = split_means(self.in_flight.tensor())
-        main = 0.0
+    def reading(self, means: Array, last: Array, weights: Array, targets: Array) -> Reading:
+        """A meter's `means` as the rules see them. `last` stands in for an absent main term."""
+        main = math.nan
         for slot in self.roster.main_slots:
-            if (loss := latest(losses[slot], self.losses[slot])) == loss:
-                main += abs(self.applied[slot] * loss)
-        return Reading(self.steps - 1, losses, values, self._ask_targets(values), gradients, main)
+            weight, loss = weights.item(slot), last.item(LOSS, slot)
+            if weight and loss == loss:
+                main = main + weight * loss if main == main else weight * loss
+        gradients = gradient_norms(means[GRADIENTS:]) or (self._unmeasured,) * 3
+        terms = means[LOSS], means[VALUE], means[FINITE]
+        return Reading(self.steps - 1, main, *terms, weights, targets, *gradients)
 
-    def advance(self, reading: Reading, parcel: Parcel) -> None:
-        """Move the weights on `reading`, and hold `parcel` until the next step."""
-        for rule, slots in self.roster.entries:
-            rule.advance(self.states, slots, reading)
+    def plan(self) -> Plan:
+        """Open the parcel in flight, and ask the targets and rules. If one fails, nothing moves."""
+        means = self.in_flight.array()
+        last = latest(means[:GRADIENTS], self.last)
+        answers = self.questions.ask(self.steps, last[VALUE])
+        reading = self.reading(means, last, self.applied, answers[TARGET])
+        states = self.states.copy()
+        for rule, slots in self.roster.stateful:
+            if reading.step >= rule.start:
+                names = self.roster.names_of(slots)
+                states[slots] = next_state(rule, names, states[slots], reading.select(slots))
+        return Plan(reading, last, answers[SET_WEIGHT], states)
+
+    def advance(self, plan: Plan, parcel: Parcel) -> None:
+        """Carry out `plan`, move the goals' weights, and hold `parcel` until the next step."""
+        reading, self.last, set_weights, self.states = plan
+        if len(self.roster.goal_slots):
+            self.law.update(self._observation(reading))
         if self.steps:
-            self.history.append(reading.values, self.applied, reading.targets)
-        self.losses = all_latest(reading.losses, self.losses)
-        self.values = all_latest(reading.values, self.values)
-        self.targets = reading.targets
-        self.in_flight, self.applied = parcel, self.weights
+            self.history.append(reading.value, reading.weight, reading.target)
+        self.targets, self.in_flight, self.applied = reading.target, parcel, self.weights
         self.steps += 1
-        if self.waiting:
-            self.refresh()
+        if self.steps <= self._last_start:
+            self.refresh(set_weights)
         else:
-            self._derive_weights()
+            self._gather_weights(set_weights)
 
-    def _ask_targets(self, values: list[float]) -> list[float]:
-        targets = self.roster.constant_targets()
-        for target, lookahead, slots in self.roster.questions:
-            step, of = self.steps + lookahead, self.roster.references[slots[0]]
-            if of is None:
-                answer = target.get_target(step=step)
-            elif (reference := latest(values[of], self.values[of])) == reference:
-                answer = target.get_target(step=step, target_reference_values=reference)
-            else:
-                continue
-            if type(answer) is not float or not math.isfinite(answer):
-                answer = as_finite(answer, f"rules[{self.roster.names[slots[0]]!r}].target")
-            for slot in slots:
-                targets[slot] = answer
-        return targets
+    def _observation(self, reading: Reading) -> Observation:
+        goals = self.roster.goal_slots
+        value, target, loss = reading.value[goals], reading.target[goals], reading.loss[goals]
+        if reading.step < self._last_start:
+            value[reading.step < self._goal_starts] = np.nan
+        if reading.term_norm is self._unmeasured:
+            return Observation(value, target, loss, reading.main, None, None, None)
+        gradients = reading.term_norm[goals], reading.main_norm[goals], reading.parameter_sum[goals]
+        return Observation(value, target, loss, reading.main, *gradients)
 
-
-def split_means(means: Tensor) -> tuple[list[float], list[float], list[list[float]]]:
-    """A meter's means as the losses, values and gradients of a `Reading`."""
-    gradients = []
-    if means.shape[0] > GRADIENTS:
-        means, gradients = means[:GRADIENTS], pooled_squares(means[GRADIENTS:])
-    rows = means.tolist()
-    return rows[LOSS], rows[VALUE], gradients
+    def _gather_weights(self, set_weights: Array) -> None:
+        """Join the weights that are set with those that are steered."""
+        self.set_weights = set_weights
+        weights = set_weights.copy()
+        weights[self.roster.goal_slots] = self.law.weight
+        for slots, state in self.states.items():
+            weights[slots.start : slots.stop] = state["weight"]
+        if len(self._waiting):
+            weights[self._waiting] = 0.0
+        self.weights = weights
 
 
-def latest(new: float, old: float) -> float:
-    return new if new == new else old
-
-
-def all_latest(new: list[float], old: list[float]) -> list[float]:
-    return list(map(latest, new, old)) if math.isnan(sum(new)) else new
+def new_law(roster: Roster) -> Law:
+    """A law for `roster`'s goals that has seen nothing."""
+    goals = roster.goals
+    return Law(
+        np.array([goal.side for goal in goals], float),
+        np.array([(goal.side or 1) * goal.initial_weight + 0.0 for goal in goals], float),
+        np.array([goal.max_weight for goal in goals], float),
+    )

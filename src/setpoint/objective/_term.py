@@ -2,8 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 
 from torch import Tensor
+
+
+class Default(Enum):
+    """What `Term.measured` is when it is left out. Unlike a plain object, it survives copying."""
+
+    LOSS = "the loss"
+
+    def __repr__(self) -> str:
+        return f"<{self.value}>"
 
 
 @dataclass(frozen=True)
@@ -13,13 +23,14 @@ class Term:
     Attributes:
         loss: The scalar tensor that is weighted and differentiated.
         measured: What the target refers to, when that is not `loss` itself: an error rate, a true
-            sparsity. It needs no gradient, and must fall when `loss` falls.
+            sparsity. It needs no gradient, and must fall when `loss` falls. None means that there
+            is no new measurement at this step; the loss is weighted all the same.
         count: How many elements the mean was over. Micro-batches and ranks are pooled in
             proportion to it, and a count of 0 is not measured. It does not scale the gradient.
     """
 
     loss: Tensor
-    measured: Tensor | float | None = None
+    measured: Tensor | float | Default | None = Default.LOSS
     count: Tensor | float | None = None
 
 

@@ -1,9 +1,13 @@
-"""Notices a loop that calls the objective and never steps it, or steps it on nothing."""
+"""Notices a loop that never steps the objective, steps it on nothing, or omits a main term."""
 
 import math
 import warnings
 
+import numpy as np
+
 from setpoint._messages import SetpointWarning
+from setpoint.objective._steering import Steering
+from setpoint.objective.measure._meter import FINITE
 from setpoint.objective.rules._rule import Reading
 
 PATIENCE = 200  # above any usual number of micro-batches or line-search calls in one step
@@ -13,11 +17,12 @@ EMPTY_STEPS = 50
 class UsageWatch:
     """Each mistake is reported once."""
 
-    def __init__(self) -> None:
+    def __init__(self, main_slots: list[int]) -> None:
         self._calls = 0
         self._empty_steps = 0
         self._warned_of_calls = False
         self._warned_of_steps = False
+        self._absences = dict.fromkeys(main_slots, 0)  # of the main terms that have not been seen
 
     def called(self) -> None:
         self._calls += 1
@@ -32,9 +37,12 @@ class UsageWatch:
                 stacklevel=6,
             )
 
-    def stepped(self, reading: Reading) -> list[str]:
+    def stepped(self, steering: Steering, reading: Reading) -> list[str]:
         self._calls = 0
-        self._empty_steps = self._empty_steps + 1 if all(map(math.isnan, reading.losses)) else 0
+        if not (math.isnan(reading.loss.item(0)) and np.isnan(reading.loss).all()):
+            self._empty_steps = 0
+            return self._absent_main_terms(steering, reading) if self._absences else []
+        self._empty_steps += 1
         if self._empty_steps != EMPTY_STEPS or self._warned_of_steps:
             return []
         self._warned_of_steps = True
@@ -42,4 +50,18 @@ class UsageWatch:
             f"objective.step() was called {EMPTY_STEPS} times in a row with nothing recorded, so "
             "the weights are not moving. If the terms are NaN or infinite, training has diverged: "
             "try sp.check on each loss. If not, call the objective in train() mode, with grad."
+        ]
+
+    def _absent_main_terms(self, steering: Steering, reading: Reading) -> list[str]:
+        self._absences = {
+            slot: steps + bool(reading.weight[slot])
+            for slot, steps in self._absences.items()
+            if steps < EMPTY_STEPS and np.isnan(steering.last[FINITE, slot])
+        }
+        return [
+            f"The main term {steering.roster.names[slot]!r} has never been present in "
+            f"{EMPTY_STEPS} steps, so training goes on without it. Check that it is not None, as "
+            "a model's outputs.loss is without labels. If it begins later, give its rule a start=."
+            for slot, steps in self._absences.items()
+            if steps == EMPTY_STEPS
         ]

@@ -1,16 +1,17 @@
 """The terms of one call, checked and stacked."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 
 import torch
 from torch import Tensor
 
-from setpoint.objective._term import Term, Terms
+from setpoint.objective._term import Default, Term, Terms
+from setpoint.objective.measure._meter import VALUE
 
 # Compiled code cannot make a tensor that requires grad.
 _ZERO_WITH_GRAD = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+_PLAIN, _WIDE = {Tensor}, (torch.float32, torch.float64)
 
 
 class Batch:
@@ -20,16 +21,39 @@ class Batch:
         losses: Each loss, or None where it is absent.
         counted: Whether each is present and switched on.
         summed: The counted losses, and 0 for the others, as one differentiable vector.
-        values: What to record, detached: broadcasts to (loss and measurement, terms).
+        values: What to record, detached: broadcasts to the meter's (LOSS to FINITE, terms).
         counts: How much each value counts, or None if all count once.
     """
+
+    losses: Sequence[Tensor | None]
+    counts: Tensor | None = None
 
     def __init__(
         self, terms: Terms, names: tuple[str, ...], switched_on: list[bool], home: torch.device
     ) -> None:
+        if torch.compiler.is_compiling() or not self._stack_plain(terms, names, switched_on):
+            self._stack_any(terms, names, switched_on, home)
+
+    def _stack_plain(self, terms: Terms, names: tuple[str, ...], switched_on: list[bool]) -> bool:
+        """The usual case, with no Python loop: `torch.stack` itself checks shapes and devices."""
+        if type(terms) is not dict or len(terms) != len(names) or not all(switched_on):
+            return False
+        losses = list(map(terms.get, names))
+        if set(map(type, losses)) != _PLAIN:
+            return False
+        try:
+            summed = torch.stack(losses)  # type: ignore[arg-type]
+        except RuntimeError:
+            return False
+        self.losses, self.counted = losses, switched_on  # type: ignore[assignment]
+        self.summed, self.values = summed, summed.detach()
+        return summed.dim() == 1 and summed.dtype in _WIDE
+
+    def _stack_any(
+        self, terms: Terms, names: tuple[str, ...], switched_on: list[bool], home: torch.device
+    ) -> None:
         _check_names(terms, names)
-        self.losses: list[Tensor | None] = []
-        self.counted: list[bool] = []
+        losses: list[Tensor | None] = []
         annotated: list[tuple[int, Term]] = []
         accelerator = None
         for slot, name in enumerate(names):
@@ -40,17 +64,17 @@ class Batch:
             loss = None if term is None else _as_loss(term, name)
             if loss is not None and not loss.is_cpu:
                 accelerator = loss.device
-            self.losses.append(loss)
-            self.counted.append(loss is not None and switched_on[slot])
+            losses.append(loss)
         if accelerator is not None:
-            self.losses = [x if x is None else x.to(accelerator) for x in self.losses]
+            losses = [x if x is None else x.to(accelerator) for x in losses]
+        self.losses = losses
+        self.counted = [x is not None and on for x, on in zip(losses, switched_on, strict=True)]
 
         if all(self.counted):
-            self.summed = torch.stack(self.losses)  # type: ignore[arg-type]
+            self.summed = torch.stack(losses)  # type: ignore[arg-type]
             self.values = self.summed.detach()
         else:
             self._stack_some(home)
-        self.counts: Tensor | None = None
         if annotated:
             self._annotate(annotated, names)
 
@@ -60,22 +84,33 @@ class Batch:
         # Leaving a term out of the graph is the only way to keep its NaN out of the gradient.
         kept = zip(self.losses, self.counted, strict=True)
         self.summed = torch.stack([x if x is not None and keep else zero for x, keep in kept])
-        absent = zero + math.nan
-        self.values = torch.stack([absent if x is None else x.detach() for x in self.losses])
+        self.values = torch.stack([zero if x is None else x.detach() for x in self.losses])
+        if len(present) < len(self.losses):
+            one = zero + 1
+            self.counts = torch.stack([zero if x is None else one for x in self.losses])
         if not any(self.counted):
             self.summed = self.summed + _ZERO_WITH_GRAD  # so that backward() still runs
 
     def _annotate(self, annotated: list[tuple[int, Term]], names: tuple[str, ...]) -> None:
         losses = self.values
-        measured, counts = list(losses.unbind()), list(torch.ones_like(losses).unbind())
+        given = torch.ones_like(losses) if self.counts is None else self.counts
+        measured, counts = list(losses.unbind()), list(given.unbind())
+        unmeasured = []
         for slot, term in annotated:
             argument = f"terms[{names[slot]!r}]"
-            if term.measured is not None:
+            if term.measured is None:
+                unmeasured.append(slot)
+            elif not isinstance(term.measured, Default):
                 measured[slot] = _as_number(term.measured, f"{argument}.measured", losses)
-            if term.count is not None:
+            if term.count is not None and term.loss is not None:
                 counts[slot] = _as_number(term.count, f"{argument}.count", losses)
-        self.values = torch.stack([losses, torch.stack(measured)])
-        self.counts = torch.stack(counts).clamp(min=0)
+        values = torch.stack(measured)
+        self.values = torch.stack([losses, values, losses + 0 * values])
+        self.counts = torch.stack(counts).nan_to_num(0.0, 0.0).clamp(min=0)
+        if unmeasured:
+            self.counts = self.counts.repeat(len(self.values), 1)
+            for slot in unmeasured:
+                self.counts[VALUE, slot].zero_()
 
 
 def _check_names(terms: Terms, names: tuple[str, ...]) -> None:

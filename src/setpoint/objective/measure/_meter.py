@@ -1,14 +1,18 @@
 """The objective's tensors on the training device, and their journey to the host."""
 
-import math
-from array import array
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-LOSS, VALUE, GRADIENTS = 0, 1, 2  # channels; those from GRADIENTS on exist only where needed
+from setpoint.objective.measure._ranks import Ranks
+from setpoint.objective.rules._rule import Array
+
+# The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
+# tells a diverged term from an absent one. Those from GRADIENTS on hold gradient measurements.
+LOSS, VALUE, FINITE, GRADIENTS = range(4)
 
 
 class Meter:
@@ -19,78 +23,107 @@ class Meter:
     """
 
     def __init__(self, names: Sequence[str], channels: int, device: torch.device) -> None:
-        dtype = torch.float32 if device.type == "mps" else torch.float64
-        self.weights = torch.zeros(len(names), dtype=dtype, device=device)
-        self.device = device
-        self.tally = self.weights.new_zeros(2, channels, len(names))  # sums, then counts
-        self._sums, self._counts = self.tally[0], self.tally[1]
-        self._names = names
+        self._ranks = Ranks()
         # Ranks pool by name: rules that were built from a set have another order on each.
-        self._by_name = torch.tensor([names.index(name) for name in sorted(names)], device=device)
-        self._is_sum = self.weights.new_tensor([1.0, 0.0]).view(2, 1, 1)
-        self._is_count = 1 - self._is_sum
+        self._order = sorted(range(len(names)), key=names.__getitem__)
+        blank = torch.zeros(2, channels, len(names), dtype=torch.float64, device="cpu")
+        self._place(blank[0, 0], blank, device)
 
-    def to(self, device: torch.device) -> "Meter":
-        """This meter's contents on `device`."""
-        if device == self.device:
-            return self
-        moved = Meter(self._names, self.tally.shape[1], device)
-        moved.weights.copy_(self.weights)
-        moved.tally.copy_(self.tally)
-        return moved
+    def move(self, device: torch.device) -> None:
+        """Go on, with the same contents, on `device`."""
+        if device != self.device:
+            self._place(self.weights.cpu(), self.tally.cpu(), device)
 
-    def record(self, values: Tensor, counts: Tensor | None, channels: slice | None = None) -> None:
-        """Add `values`, which broadcast to (channels, terms), leaving out non-finite ones."""
-        # 0 * inf and 0 * NaN are NaN, so a bad value spoils its count too, and both are dropped.
-        sample = torch.addcmul(self._is_count, self._is_sum, values)
-        if counts is not None:
-            sample.mul_(counts)
-        tally = self.tally if channels is None else self.tally[:, channels]
-        tally.add_(sample.nan_to_num_(0.0, 0.0, 0.0))
+    def record_terms(self, values: Tensor, counts: Tensor | None) -> None:
+        """Add a `Batch`'s `values`, leaving out those that are not finite."""
+        self._terms.add_(_sample(self._term_offsets, self._term_gains, values, counts))
+        self._terms.add_(self._attempt if counts is None else self._attempt * counts)
 
-    def means(self) -> Tensor:
+    def record(self, values: Tensor, counts: Tensor | None, channels: slice) -> None:
+        """Add `values`, of shape (channels, terms), leaving out those that are not finite."""
+        self.tally[:, channels].add_(_sample(self._is_count, self._is_sum, values, counts))
+
+    def means(self) -> Array:
         """What this process recorded since the last `send`: (channels, terms), NaN for nothing."""
-        return torch.div(self._sums, self._counts)
+        return Parcel(torch.div(self._sums, self._counts)).array()
 
     def send(self, group: "dist.ProcessGroup | None") -> "Parcel":
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
-            self._pool(group)
-        parcel = Parcel(self.means())
+            pooled = self._ranks.add_up(self.tally.index_select(2, self._by_name), group)
+            self.tally.index_copy_(2, self._by_name, pooled)
+        parcel = Parcel(torch.div(self._sums, self._counts))
         self.tally.zero_()
         return parcel
 
-    def set_weights(self, weights: Sequence[float]) -> None:
-        staged = torch.frombuffer(array("d", weights), dtype=torch.float64)
-        if self.weights.is_cuda:
-            self.weights.copy_(staged.pin_memory(), non_blocking=True)
-        else:
+    def set_weights(self, weights: Array) -> None:
+        staged = torch.from_numpy(weights)
+        if self.weights.is_cpu:
             self.weights.copy_(staged)
+        elif _copies_in_background(self.device):
+            self.weights.copy_(staged.to(self.weights.dtype).pin_memory(), non_blocking=True)
+        else:
+            self.weights.copy_(staged.to(self.weights.dtype))
 
-    def _pool(self, group: "dist.ProcessGroup | None") -> None:
-        packed = self.tally.index_select(2, self._by_name)
-        if packed.is_cpu and dist.get_backend(group) == "nccl":  # no term has come here yet
-            packed = packed.cuda()
-        dist.all_reduce(packed, group=group)
-        self.tally.index_copy_(2, self._by_name, packed.to(self.device))
+    def set_tally(self, tally: Array) -> None:
+        self.tally.copy_(torch.from_numpy(tally).to(self.tally.dtype))
+
+    def _place(self, weights: Tensor, tally: Tensor, device: torch.device) -> None:
+        """Copy `weights` and `tally` from the CPU. Casts happen there, where float64 exists."""
+        dtype = torch.float64 if _has_float64(device) else torch.float32
+        self.weights, self.tally = (x.to(dtype).to(device, copy=True) for x in (weights, tally))
+        self.device = self.weights.device
+        self._sums, self._counts = self.tally[0], self.tally[1]
+        self._terms = self.tally[:, :GRADIENTS]
+        self._by_name = torch.tensor(self._order, device=device)
+
+        def constant(sums: list[int], counts: list[int]) -> Tensor:
+            return torch.tensor([sums, counts], dtype=dtype, device=device).unsqueeze(2)
+
+        self._is_sum, self._is_count = constant([1], [0]), constant([0], [1])
+        # A finite value adds itself to LOSS and VALUE, and 1 to FINITE, which counts every attempt.
+        self._term_gains = constant([1, 1, 0], [0, 0, 0])
+        self._term_offsets = constant([0, 0, 1], [1, 1, 0])
+        self._attempt = constant([0, 0, 0], [0, 0, 1])
 
 
 class Parcel:
-    """Means on their way to the host. Opening it a step later does not stall a GPU."""
+    """Means on their way to the host. Opening it a step later does not stall an accelerator."""
 
     def __init__(self, means: Tensor) -> None:
-        self._arrival: torch.cuda.Event | None = None
-        if means.is_cuda:
-            stream = torch.cuda.current_stream(means.device)
-            means = means.to("cpu", non_blocking=True)
-            self._arrival = stream.record_event()
-        self._means = means
+        self._arrival: torch.Event | None = None
+        if not means.is_cpu:
+            device, in_background = means.device, _copies_in_background(means.device)
+            means = means.to("cpu", non_blocking=in_background)
+            if in_background:
+                self._arrival = torch.accelerator.current_stream(device).record_event()
+        self._means = means.numpy()
 
     @classmethod
     def empty(cls, channels: int, terms: int) -> "Parcel":
-        return cls(torch.full((channels, terms), math.nan, dtype=torch.float64, device="cpu"))
+        return cls(torch.from_numpy(np.full((channels, terms), np.nan)))
 
-    def tensor(self) -> Tensor:
+    def array(self) -> Array:
         if self._arrival is not None:
             self._arrival.synchronize()
-        return self._means
+        return self._means.astype(float, copy=False)
+
+
+def _sample(offsets: Tensor, gains: Tensor, values: Tensor, counts: Tensor | None) -> Tensor:
+    # 0 * inf and 0 * NaN are NaN, so a bad value spoils its count too, and both are dropped.
+    sample = torch.addcmul(offsets, gains, values)
+    if counts is not None:
+        sample.mul_(counts)
+    return sample.nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return torch.xpu.get_device_properties(device).has_fp64
+    return device.type != "mps"
+
+
+def _copies_in_background(device: torch.device) -> bool:
+    """Whether `device` has streams, and pinned memory that outlives a copy. MPS's does not."""
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    return bool(accelerator) and device.type == accelerator.type != "mps"  # type: ignore[union-attr]

@@ -6,8 +6,11 @@ how much, each call also records a short linear sketch of its gradient (a count 
 Chen and Farach-Colton, 2002). The mean of the sketches is the sketch of the mean gradient.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from setpoint.objective.rules._rule import Array
 
 WIDTH = 509  # a prime, so that the rows do not line up with a layer's
 SQUARE, SKETCH_SQUARE, SKETCH = 0, 1, 2  # one gradient's channels
@@ -30,9 +33,13 @@ def to_channels(summary: Tensor) -> Tensor:
     return torch.cat([squares[:1], squares[1:].sum(0, keepdim=True), summary[1:]])
 
 
-def pooled_squares(means: Tensor) -> list[list[float]]:
-    """The joined batch's squared norms, (gradients, terms), from (gradients * CHANNELS, terms)."""
-    means = means.view(-1, CHANNELS, means.shape[1])
-    # For a single call this is 1 whatever the sketch's error, so that norm is exact.
-    uncancelled = means[:, SKETCH:].square().sum(1).div_(means[:, SKETCH_SQUARE]).nan_to_num_(1.0)
-    return uncancelled.mul_(means[:, SQUARE]).tolist()
+def gradient_norms(means: Array) -> tuple[Array, Array, Array] | None:
+    """The joined batch's term_norm, main_norm and parameter_sum, or None if nothing was measured."""
+    if not len(means):
+        return None
+    means = means.reshape(-1, CHANNELS, means.shape[1])
+    with np.errstate(all="ignore"):
+        # For a single call this is 1 whatever the sketch's error, so that norm is exact.
+        uncancelled = np.square(means[:, SKETCH:]).sum(1) / means[:, SKETCH_SQUARE]
+        term_norm, main_norm = np.sqrt(np.nan_to_num(uncancelled, nan=1.0) * means[:, SQUARE])
+    return term_norm, main_norm, np.full_like(term_norm, np.nan)

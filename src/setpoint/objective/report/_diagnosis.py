@@ -2,21 +2,21 @@
 
 import math
 
-from setpoint.objective import law as _law
-from setpoint.objective._steering import Steering, split_means
+from setpoint.objective._steering import Steering
+from setpoint.objective.law import Condition
+from setpoint.objective.measure._meter import VALUE
 from setpoint.objective.report._history import RECENT
 from setpoint.objective.report._report import Report, Status, TermReport
 from setpoint.objective.report._trace import TOLERANCE, Estimate, Point, Trace
 from setpoint.objective.rules._goals import Goal
 
 STEPS_AT_LIMIT = 200  # before a goal that is not closing counts as unreachable
-STRAIN = 0.1  # weight × gap, as a share of its usual limit, that counts as pushing hard
 
 
 def diagnose(steering: Steering) -> Report:
     """A row for every term."""
-    _, values, _ = split_means(steering.in_flight.tensor())
-    newest = map(Point, values, steering.applied, steering.targets)
+    values = steering.in_flight.array()[VALUE]
+    newest = map(Point, values.tolist(), steering.applied.tolist(), steering.targets.tolist())
     rows = [
         _row(steering, slot, Trace(steering.history, slot, point))
         for slot, point in enumerate(newest)
@@ -32,8 +32,7 @@ def new_warnings(steering: Steering) -> list[str]:
     for slot, rule in enumerate(steering.roster.rules):
         if steering.warned[slot] or not isinstance(rule, Goal):
             continue
-        law = _law.Variables(*steering.states[slot])
-        if law.at_limit >= STEPS_AT_LIMIT or law.strain >= STRAIN:
+        if _condition(steering, slot).steps_at_limit >= STEPS_AT_LIMIT:
             row = _row(steering, slot, Trace(steering.history, slot))
             if row.status == "unreachable":
                 steering.warned[slot] = True
@@ -45,7 +44,7 @@ def new_warnings(steering: Steering) -> list[str]:
 
 def _row(steering: Steering, slot: int, trace: Trace) -> TermReport:
     name, rule = steering.roster.names[slot], steering.roster.rules[slot]
-    kind, weight = type(rule).__name__, steering.weights[slot]
+    kind, weight = type(rule).__name__, steering.weights.item(slot)
     if trace.has_gone_silent():
         advice = "It has lately been absent, NaN or infinite. If not absent, try sp.check on it."
         if isinstance(rule, Goal):
@@ -68,8 +67,7 @@ def _judge(
     steering: Steering, slot: int, goal: Goal, trace: Trace, now: Estimate
 ) -> tuple[Status, str]:
     weight, scale = steering.weights[slot], trace.scale()
-    law = _law.Variables(*steering.states[slot])
-    if _is_out_of_reach(law, trace, now):
+    if _is_out_of_reach(weight, _condition(steering, slot).steps_at_limit, trace, now):
         return "unreachable", _unreachable_advice(steering, slot, goal, trace)
     if (swing := trace.swing()) > TOLERANCE * scale:
         return "oscillating", (
@@ -93,7 +91,7 @@ def _unreachable_advice(steering: Steering, slot: int, goal: Goal, trace: Trace)
     limit, remedy = "its limit", ""
     if abs(weight) > 0.7 * goal.max_weight:
         limit, remedy = "max_weight", " or raise max_weight"
-    elif abs(weight) > 0.3 * _law.Variables(*steering.states[slot]).ceiling:
+    elif _condition(steering, slot).limit == "stability":
         limit, remedy = "the most that keeps training stable", " or lower the learning rate"
     sentences = [
         f"The best value seen is {trace.best_value():.4g}, and the weight has reached {limit} "
@@ -107,14 +105,13 @@ def _unreachable_advice(steering: Steering, slot: int, goal: Goal, trace: Trace)
     return " ".join([*sentences, _no_effect_advice(trace)]).strip()
 
 
-def _is_out_of_reach(law: _law.Variables, trace: Trace, now: Estimate) -> bool:
-    pushing = law.weight * now.gap > 0 and abs(now.gap) > 2 * now.uncertainty
-    if pushing and law.at_limit >= STEPS_AT_LIMIT and not trace.is_closing(law.at_limit / 2):
-        return True
-    # Rivalry and unstable steps throw a weight about, so that it never rests at its limit.
-    if law.strain < STRAIN or law.unmoved or trace.steps < 4 * RECENT or not trace.is_missing():
-        return False
-    return abs(law.weight) > 0.3 * law.ceiling or not trace.is_closing(trace.steps / 2)
+def _condition(steering: Steering, slot: int) -> Condition:
+    return steering.law.conditions()[steering.roster.goal_slots.tolist().index(slot)]
+
+
+def _is_out_of_reach(weight: float, at_limit: float, trace: Trace, now: Estimate) -> bool:
+    pushing = weight * now.gap > 0 and abs(now.gap) > 2 * now.uncertainty
+    return pushing and at_limit >= STEPS_AT_LIMIT and not trace.is_closing(at_limit / 2)
 
 
 def _rivals(steering: Steering, slot: int) -> list[int]:
@@ -123,9 +120,8 @@ def _rivals(steering: Steering, slot: int) -> list[int]:
     rivals = []
     for other, rule in enumerate(steering.roster.rules):
         if other != slot and isinstance(rule, Goal):
-            law = _law.Variables(*steering.states[other])
             size = max(abs(steering.values[other]), abs(steering.targets[other]))
-            if abs(law.weight) * size > push / 3 or law.strain >= STRAIN:
+            if abs(steering.weights[other]) * size > push / 3:
                 rivals.append(other)
     return rivals
 

@@ -2,34 +2,36 @@
 
 import math
 
-from setpoint.objective._steering import Steering, all_latest, split_means
+from setpoint.objective._steering import Steering
 from setpoint.objective._targets import RelativeTarget
-from setpoint.objective.measure._meter import Meter
-from setpoint.objective.rules._goals import Goal
-from setpoint.objective.rules._share import Share
+from setpoint.objective.measure._meter import LOSS, Meter
+from setpoint.objective.rules._rule import latest
+from setpoint.objective.rules._state import extra_metrics
 
 
 def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
     """The newest measurements, with the weights that were applied to them."""
-    losses, values = steering.losses, steering.values
-    unread = [split_means(steering.in_flight.tensor()), split_means(meter.means())]
-    for new_losses, new_values, _ in unread:
-        losses, values = all_latest(new_losses, losses), all_latest(new_values, values)
-    called_since_step = not all(map(math.isnan, new_losses))
+    recorded = meter.means()
+    means = latest(recorded, steering.in_flight.array())
+    means[: len(steering.last)] = latest(means[: len(steering.last)], steering.last)
+    called_since_step = not all(map(math.isnan, recorded[LOSS]))
     weights = steering.weights if called_since_step else steering.applied
+    reading = steering.reading(means, means, weights, steering.targets)
 
-    roster = steering.roster
+    roster, values = steering.roster, reading.value
     metrics: dict[str, float] = {}
-    for slot, (name, rule) in enumerate(zip(roster.names, roster.rules, strict=True)):
-        entries = {"value": values[slot], "weight": weights[slot], "loss": losses[slot]}
-        if isinstance(rule, Goal):
-            target, of = steering.targets[slot], roster.references[slot]
-            if of is not None and type(rule.target) is RelativeTarget:
-                target = rule.target.ratio * values[of]
-            entries |= {"target": target, "error": values[slot] - target}
-        elif isinstance(rule, Share):
-            gradients = [squares for _, _, squares in unread]
-            ratio = rule.latest_ratio(steering.states[slot], gradients, slot)
-            entries["share"] = weights[slot] * ratio
-        metrics |= {f"{name}/{key}": x for key, x in entries.items() if not math.isnan(x)}
+    for rule, slots in roster.entries:
+        extras = {}
+        if slots in steering.states:
+            own = reading.select(slots)
+            extras = extra_metrics(rule, roster.names_of(slots), steering.states[slots], own)
+        for row, slot in enumerate(slots):
+            entries = {"value": values[slot], "weight": weights[slot], "loss": reading.loss[slot]}
+            if rule.target is not None:
+                target, of = steering.targets[slot], roster.references[slot]
+                if of is not None and type(rule.target) is RelativeTarget:
+                    target = rule.target.ratio * values[of]
+                entries |= {"target": target, "error": values[slot] - target}
+            entries |= {key: column[row] for key, column in extras.items()}
+            metrics |= {f"{roster.names[slot]}/{k}": float(x) for k, x in entries.items() if x == x}
     return metrics

@@ -1,7 +1,10 @@
 """Dynamic Weight Average."""
 
+import numpy as np
+
 from setpoint.objective.rules._group import GroupRule, rate_weights
-from setpoint.objective.rules._rule import Reading, State, positive_number, whole_number
+from setpoint.objective.rules._options import positive_number, whole_number
+from setpoint.objective.rules._rule import Fields, Reading, State, latest, positive
 
 
 class DWA(GroupRule):
@@ -18,31 +21,25 @@ class DWA(GroupRule):
         start: The step at which the terms switch on.
     """
 
-    kind = "rate"
+    kind = "DWA"
 
     def __init__(self, *, period: int = 50, temperature: float = 2.0, start: int = 0) -> None:
         super().__init__(start=start)
         self.period = whole_number(period, "period", least=1)
         self.temperature = positive_number(temperature, "temperature")
 
-    def initial_states(self, size: int) -> list[State]:
-        return [(1.0, 0.0, 0.0, 0.0)] * size  # weight, last period's mean, this one's sum and count
+    def initial_state(self, size: int) -> Fields:
+        return {"weight": 1.0, "last_mean": np.nan, "total": 0.0, "count": 0.0}
 
-    def update(
-        self, states: list[State], losses: list[float], reading: Reading, group: slice
-    ) -> list[State]:
-        states = [
-            (weight, before, total + loss, count + (loss > 0))
-            for (weight, before, total, count), loss in zip(states, losses, strict=True)
-        ]
-        if (reading.step + 1 - self.start) % self.period:
-            return states
-        means = [total / count if count else 0.0 for _, _, total, count in states]
-        if not any(means):
-            return states
-        earlier = [state[1] for state in states]
-        weights = rate_weights(means, earlier, self.temperature)
-        return [
-            (weight, mean or before, 0.0, 0.0)
-            for weight, mean, before in zip(weights, means, earlier, strict=True)
-        ]
+    def update(self, state: State, reading: Reading) -> Fields:
+        loss = positive(reading.loss)
+        total, count = state["total"] + np.fmax(loss, 0.0), state["count"] + (loss > 0)
+        if (reading.step + 1 - self.start) % self.period or not count.any():
+            return {"total": total, "count": count}
+        mean = total / count
+        return {
+            "weight": rate_weights(mean, state["last_mean"], self.temperature),
+            "last_mean": latest(mean, state["last_mean"]),
+            "total": 0.0,
+            "count": 0.0,
+        }

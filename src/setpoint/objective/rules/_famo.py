@@ -1,9 +1,10 @@
 """Fast Adaptive Multitask Optimization."""
 
-import math
+import numpy as np
 
 from setpoint.objective.rules._group import WAITING, GroupRule, softmax
-from setpoint.objective.rules._rule import Reading, State, positive_number, unit_interval
+from setpoint.objective.rules._options import positive_number, unit_interval
+from setpoint.objective.rules._rule import Array, Fields, Reading, State, latest, positive
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8  # Adam's; its gradient here has no units
 
@@ -27,7 +28,7 @@ class FAMO(GroupRule):
         start: The step at which the terms switch on.
     """
 
-    kind = "famo"
+    kind = "FAMO"
 
     def __init__(
         self,
@@ -42,44 +43,32 @@ class FAMO(GroupRule):
         self.weight_decay = unit_interval(weight_decay, "weight_decay")
         self.smoothing = unit_interval(smoothing, "smoothing", one=False)
 
-    def initial_states(self, size: int) -> list[State]:
-        return [(WAITING, 0.0, 0.0, 0.0, 0.0, 0.0)] * size  # weight, L, u, Adam's three
+    def initial_state(self, size: int) -> Fields:
+        adam = dict.fromkeys(["logit", "updates", "mean_gradient", "mean_square"], 0.0)
+        return {"weight": WAITING, "level": np.nan, **adam}
 
-    def update(
-        self, states: list[State], losses: list[float], reading: Reading, group: slice
-    ) -> list[State]:
-        levels = [state[1] for state in states]
-        falls = {}
-        for i, (before, loss) in enumerate(zip(levels, losses, strict=True)):
-            if loss and before:
-                levels[i] = self.smoothing * before + (1 - self.smoothing) * loss or loss
-                falls[i] = math.log(before) - math.log(levels[i])
-            elif loss:
-                levels[i] = loss
-
-        optimizers = [state[2:] for state in states]
-        if falls:
-            z = softmax([state[2] for state in states], 1.0)
-            mean_fall = sum(z[i] * fall for i, fall in falls.items()) / sum(z[i] for i in falls)
-            for i, fall in falls.items():
-                optimizers[i] = self._adam(optimizers[i], z[i] * (fall - mean_fall))
+    def update(self, state: State, reading: Reading) -> Fields:
+        loss, before = positive(reading.loss), state["level"]
+        smoothed = positive(self.smoothing * before + (1 - self.smoothing) * loss)
+        level = latest(smoothed, latest(loss, before))
+        fall = np.log(before) - np.log(smoothed)
+        state = state | self._adam_step(state, fall) | {"level": level}
 
         # A term that has only ever been negative has no logarithm, and gets 1 / N.
-        weights = [
-            1 / len(states) if loss < 0 and not level else state[0]
-            for state, level, loss in zip(states, levels, reading.losses[group], strict=True)
-        ]
-        if known := [i for i, level in enumerate(levels) if level]:
-            logits = [optimizers[i][0] - math.log(levels[i]) for i in known]
-            for i, weight in zip(known, softmax(logits, len(known) / len(states)), strict=True):
-                weights[i] = weight
-        return [(weights[i], levels[i], *optimizers[i]) for i in range(len(states))]
+        weight, known = np.where(reading.loss < 0, 1 / len(loss), state["weight"]), level > 0
+        if known.any():
+            weight[known] = softmax((state["logit"] - np.log(level))[known], known.mean())
+        return state | {"weight": weight}
 
-    def _adam(self, optimizer: State, gradient: float) -> State:
-        u, count, mean, square = optimizer
-        gradient += self.weight_decay * u
-        count += 1
-        mean += (1 - BETA1) * (gradient - mean)
-        square += (1 - BETA2) * (gradient * gradient - square)
-        spread = math.sqrt(square / (1 - BETA2**count)) + EPSILON
-        return (u - self.lr * mean / (1 - BETA1**count) / spread, count, mean, square)
+    def _adam_step(self, state: State, fall: Array) -> State:
+        """Move the logits of the terms whose `fall` is known."""
+        known, z = ~np.isnan(fall), softmax(state["logit"], 1.0)
+        mean_fall = z[known] @ fall[known] / z[known].sum()
+        gradient = z * (fall - mean_fall) + self.weight_decay * state["logit"]
+        updates = state["updates"] + 1
+        mean = BETA1 * state["mean_gradient"] + (1 - BETA1) * gradient
+        square = BETA2 * state["mean_square"] + (1 - BETA2) * gradient**2
+        spread = np.sqrt(square / (1 - BETA2**updates)) + EPSILON
+        logit = state["logit"] - self.lr * mean / (1 - BETA1**updates) / spread
+        moved = {"logit": logit, "updates": updates, "mean_gradient": mean, "mean_square": square}
+        return {field: np.where(known, new, state[field]) for field, new in moved.items()}

@@ -5,38 +5,34 @@ filters (Brown's double exponential smoothing) run side by side, and those that 
 predicted best decide.
 """
 
+import numpy as np
+
 from setpoint.objective.rules._rule import State
 
-MEMORIES = (0.3, 0.65, 0.85, 0.94, 0.98)  # each filter's discount per observation
+MEMORIES = np.array([0.3, 0.65, 0.85, 0.94, 0.98])  # each filter's discount per observation
+LEVEL_LAGS, TREND_GAINS = MEMORIES**2, (1 - MEMORIES) ** 2
 ERROR_RATE = 0.05
+SHARPNESS = 12  # a filter's vote falls with this power of its error
 
 
 def begin(observed: float) -> State:
-    """Each filter's level, trend per step and mean absolute error, end to end."""
-    return (observed, 0.0, 0.0) * len(MEMORIES)
+    """Each filter's level, trend per step and mean absolute error: (1, filters)."""
+    zeros = np.zeros((1, len(MEMORIES)))
+    return {"levels": zeros + observed, "trends": zeros, "errors": zeros}
 
 
 def observe(filters: State, observed: float, elapsed: float) -> State:
     """The filters after an observation made `elapsed` steps after the one before."""
-    updated: list[float] = []
-    for memory, level, trend, error in zip(
-        MEMORIES, filters[0::3], filters[1::3], filters[2::3], strict=True
-    ):
-        surprise = observed - (level + trend * elapsed)
-        updated += (
-            observed - memory**2 * surprise,
-            trend + (1 - memory) ** 2 * surprise / elapsed,
-            error + ERROR_RATE * (abs(surprise) - error),
-        )
-    return tuple(updated)
+    surprises = observed - (filters["levels"] + filters["trends"] * elapsed)
+    return {
+        "levels": observed - LEVEL_LAGS * surprises,
+        "trends": filters["trends"] + TREND_GAINS * surprises / elapsed,
+        "errors": filters["errors"] + ERROR_RATE * (abs(surprises) - filters["errors"]),
+    }
 
 
 def predict(filters: State, ahead: float) -> float:
     """The number expected `ahead` steps after the last observation."""
-    least = min(filters[2::3])
-    total = votes = 0.0
-    for level, trend, error in zip(filters[0::3], filters[1::3], filters[2::3], strict=True):
-        vote = (least / error) ** 12 if error else 1.0
-        total += vote * (level + trend * ahead)
-        votes += vote
-    return total / votes
+    errors = filters["errors"]
+    votes = np.where(errors, (errors.min() / errors) ** SHARPNESS, 1.0)
+    return float(np.vdot(votes, filters["levels"] + filters["trends"] * ahead) / votes.sum())

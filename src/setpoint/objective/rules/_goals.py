@@ -1,12 +1,10 @@
-"""Rules that steer a weight until its term reaches a target."""
+"""Rules that steer a weight until its term reaches a target. One `Law` runs them all."""
 
 import math
-from collections.abc import Sequence
-from typing import ClassVar
 
-from setpoint.objective import law as _law
 from setpoint.objective._targets import Target, as_finite, as_target
-from setpoint.objective.rules._rule import Reading, Rule, State, positive_number
+from setpoint.objective.rules._options import positive_number
+from setpoint.objective.rules._rule import Rule
 
 
 class Goal(Rule):
@@ -20,9 +18,8 @@ class Goal(Rule):
         start: The step at which the term switches on. Until then it is only reported.
     """
 
-    kind = "goal"
+    takes_group = False
     is_main = False
-    side: ClassVar[int]  # the sign that the weight may take; 0 for either
     target: Target
 
     def __init__(
@@ -52,24 +49,6 @@ class Goal(Rule):
                 f"{initial_weight!r}. Lower the one or raise the other."
             )
 
-    def initial_states(self, size: int) -> list[State]:
-        return [_law.initial_state((self.side or 1) * self.initial_weight + 0.0)]
-
-    def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
-        slot = slots[0]
-        if reading.step < self.start:
-            states[slot] = _law.wait(states[slot], reading.main)
-        else:
-            states[slot] = _law.update(
-                states[slot],
-                reading.values[slot],
-                reading.targets[slot],
-                reading.losses[slot],
-                reading.main,
-                self.side,
-                self.max_weight,
-            )
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.target!r})"
 
@@ -77,16 +56,18 @@ class Goal(Rule):
 class Hold(Goal):
     """Keep a term at its target, pulling it up (a negative weight) as well as down."""
 
-    side = 0
+    kind = "Hold"
 
 
 class AtMost(Goal):
     """Keep a term at or below its target. The weight fades while that holds by itself."""
 
+    kind = "AtMost"
     side = 1
 
 
 class AtLeast(Goal):
     """Keep a term at or above its target, with a negative weight that fades when not needed."""
 
+    kind = "AtLeast"
     side = -1

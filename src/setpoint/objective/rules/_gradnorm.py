@@ -1,17 +1,11 @@
 """GradNorm."""
 
-import math
+import numpy as np
 
 from setpoint.objective._targets import as_finite
 from setpoint.objective.rules._group import WAITING, WIDEST, GroupRule, softmax
-from setpoint.objective.rules._rule import (
-    NEVER,
-    TERM_NORM,
-    GradientRule,
-    Reading,
-    State,
-    unit_interval,
-)
+from setpoint.objective.rules._options import unit_interval
+from setpoint.objective.rules._rule import Fields, GradientRule, Reading, State, latest, positive
 
 RECENT = 10  # measurements for which a term's last one stands in, so that tasks may take turns
 
@@ -37,7 +31,7 @@ class GradNorm(GroupRule, GradientRule):
         start: The step at which the terms switch on.
     """
 
-    kind = "gradnorm"
+    kind = "GradNorm"
 
     def __init__(
         self,
@@ -55,38 +49,30 @@ class GradNorm(GroupRule, GradientRule):
             raise ValueError(f"alpha must not be negative, got {alpha!r}. The paper uses 0 to 3.")
         self.lr = unit_interval(lr, "lr", zero=False)
 
-    def initial_states(self, size: int) -> list[State]:
-        # The weight, the step and norm of the last gradient, and the first and last loss.
-        return [(WAITING if self.calibrate else 1.0, NEVER, 0.0, 0.0, 0.0)] * size
+    def initial_state(self, size: int) -> Fields:
+        unknown = dict.fromkeys(["measured_at", "norm", "first_loss", "last_loss"], np.nan)
+        return {"weight": WAITING if self.calibrate else 1.0, **unknown}
 
-    def update(
-        self, states: list[State], losses: list[float], reading: Reading, group: slice
-    ) -> list[State]:
-        squares = reading.gradients[TERM_NORM][group]
-        updated: list[State] = []
-        for (weight, when, norm, first, last), loss, square in zip(
-            states, losses, squares, strict=True
-        ):
-            if 0 < square < math.inf:
-                when, norm = float(reading.step), math.sqrt(square)
-            updated.append((weight, when, norm, first or loss, loss or last))
-        if all(state[1] != reading.step for state in updated):
-            return updated
-        rate = self.lr
-        if self.calibrate and all(state[1] == NEVER for state in states):
-            rate, updated = 1.0, [(1.0, *state[1:]) for state in updated]
+    def update(self, state: State, reading: Reading) -> Fields:
+        loss, norm = positive(reading.loss), positive(reading.term_norm)
+        new = {
+            "measured_at": np.where(norm > 0, reading.step, state["measured_at"]),
+            "norm": latest(norm, state["norm"]),
+            "first_loss": latest(state["first_loss"], loss),
+            "last_loss": latest(loss, state["last_loss"]),
+        }
+        if np.isnan(norm).all():
+            return new
+        rate, weight = self.lr, state["weight"]
+        if self.calibrate and np.isnan(state["norm"]).all():
+            rate, weight = 1.0, np.ones_like(weight)
 
         # A term with no recent gradient keeps its weight. One with no positive loss is average.
-        oldest = max(reading.step - RECENT * self.every, 0)
-        active = {i: state for i, state in enumerate(updated) if state[1] >= oldest}
-        progress = {i: math.log(s[4]) - math.log(s[3]) for i, s in active.items() if s[3]}
-        average = sum(progress.values()) / max(len(progress), 1)
-        logits = [
-            (1 - rate) * math.log(state[0])
-            + rate * (self.alpha * progress.get(i, average) - math.log(state[2]))
-            for i, state in active.items()
-        ]
-        weights = softmax(logits, sum(state[0] for state in active.values()))
-        for i, weight in zip(active, weights, strict=True):
-            updated[i] = (max(weight, math.exp(-WIDEST)), *updated[i][1:])
-        return updated
+        active = new["measured_at"] >= reading.step - RECENT * self.every
+        progress = (np.log(new["last_loss"]) - np.log(new["first_loss"]))[active]
+        unknown = np.isnan(progress)
+        progress[unknown] = progress[~unknown].sum() / max((~unknown).sum(), 1)
+        aim = self.alpha * progress - np.log(new["norm"][active])
+        logits = (1 - rate) * np.log(weight[active]) + rate * aim
+        weight[active] = np.maximum(softmax(logits, weight[active].sum()), np.exp(-WIDEST))
+        return new | {"weight": weight}

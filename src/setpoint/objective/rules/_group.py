@@ -1,11 +1,8 @@
 """What the rules for a group of terms share."""
 
-import inspect
-import math
-from abc import abstractmethod
-from collections.abc import Sequence
+import numpy as np
 
-from setpoint.objective.rules._rule import Reading, Rule, State
+from setpoint.objective.rules._rule import Array, Rule
 
 WIDEST = 60.0  # the largest log-ratio of two weights: float32 can still tell the smaller from 0
 # A weight while its term's units are unknown. Even two steps at full weight can inflate the second
@@ -17,41 +14,20 @@ class GroupRule(Rule):
     """A rule for a tuple of terms.
 
     The published formulas take ratios or logarithms of the losses, so only a positive, finite loss
-    is a measurement. Here and in the states, 0 stands for "not measured".
+    is a measurement.
     """
 
-    takes_group = True
-
-    def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
-        if reading.step >= self.start:
-            group = slice(slots[0], slots[-1] + 1)
-            losses = [loss if 0 < loss < math.inf else 0.0 for loss in reading.losses[group]]
-            states[group] = self.update(states[group], losses, reading, group)
-
-    @abstractmethod
-    def update(
-        self, states: list[State], losses: list[float], reading: Reading, group: slice
-    ) -> list[State]:
-        """The group's next states. `group` picks its terms out of the lists in `reading`."""
-
-    def __repr__(self) -> str:
-        options = [
-            f"{name}={getattr(self, name)!r}"
-            for name, parameter in inspect.signature(type(self)).parameters.items()
-            if getattr(self, name, parameter.default) != parameter.default
-        ]
-        return f"{type(self).__name__}({', '.join(options)})"
+    takes_one = False
 
 
-def softmax(logits: list[float], total: float) -> list[float]:
+def softmax(logits: Array, total: float) -> Array:
     """Positive numbers in proportion to `exp(logits)` that add up to `total`."""
-    top = max(logits)
-    shares = [1.0 if logit == top else math.exp(max(logit - top, -WIDEST)) for logit in logits]
-    scale = total / sum(shares)
-    return [scale * share for share in shares]
+    top = logits.max()
+    shares = np.exp(np.where(logits == top, 0.0, np.maximum(logits - top, -WIDEST)))
+    return total / shares.sum() * shares
 
 
-def rate_weights(new: Sequence[float], old: Sequence[float], temperature: float) -> list[float]:
+def rate_weights(new: Array, old: Array, temperature: float) -> Array:
     """`N * softmax(new / old / temperature)`. A term that lacks either loss counts as unchanged."""
-    rates = [a / b if a and b else 1.0 for a, b in zip(new, old, strict=True)]
-    return softmax([rate / temperature for rate in rates], len(rates))
+    rates = new / old
+    return softmax(np.where(np.isnan(rates), 1.0, rates) / temperature, len(rates))

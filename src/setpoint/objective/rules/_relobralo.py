@@ -2,8 +2,11 @@
 
 import random
 
+import numpy as np
+
 from setpoint.objective.rules._group import GroupRule, rate_weights
-from setpoint.objective.rules._rule import Reading, State, positive_number, unit_interval
+from setpoint.objective.rules._options import positive_number, unit_interval
+from setpoint.objective.rules._rule import Fields, Reading, State, latest, positive
 
 
 class ReLoBRaLo(GroupRule):
@@ -23,7 +26,7 @@ class ReLoBRaLo(GroupRule):
         start: The step at which the terms switch on.
     """
 
-    kind = "relobralo"
+    kind = "ReLoBRaLo"
 
     def __init__(
         self,
@@ -42,21 +45,16 @@ class ReLoBRaLo(GroupRule):
             raise TypeError(f"seed must be an int, got {seed!r}. Pass the same one on every rank.")
         self.seed = seed
 
-    def initial_states(self, size: int) -> list[State]:
-        return [(1.0, 0.0, 0.0)] * size  # weight, first loss, last loss
+    def initial_state(self, size: int) -> Fields:
+        return {"weight": 1.0, "first_loss": np.nan, "last_loss": np.nan}
 
-    def update(
-        self, states: list[State], losses: list[float], reading: Reading, group: slice
-    ) -> list[State]:
-        if not any(losses):
-            return states
-        past, firsts, lasts = map(list, zip(*states, strict=True))
-        recent = rate_weights(losses, lasts, self.temperature)
-        firsts = [first or loss for first, loss in zip(firsts, losses, strict=True)]
-        lasts = [loss or last for last, loss in zip(lasts, losses, strict=True)]
+    def update(self, state: State, reading: Reading) -> Fields:
+        loss = positive(reading.loss)
+        if np.isnan(loss).all():
+            return {}
+        past, recent = state["weight"], rate_weights(loss, state["last_loss"], self.temperature)
+        first, last = latest(state["first_loss"], loss), latest(loss, state["last_loss"])
         if random.Random((self.seed << 64) + reading.step).random() >= self.rho:
-            past = rate_weights(lasts, firsts, self.temperature)
-        return [
-            (self.alpha * old + (1 - self.alpha) * new, first, last)
-            for old, new, first, last in zip(past, recent, firsts, lasts, strict=True)
-        ]
+            past = rate_weights(last, first, self.temperature)
+        weight = self.alpha * past + (1 - self.alpha) * recent
+        return {"weight": weight, "first_loss": first, "last_loss": last}

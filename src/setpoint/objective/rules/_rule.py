@@ -1,96 +1,148 @@
-"""What every weighting rule is given, and what it must provide."""
+"""What a weighting rule is given, and what it must provide."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Integral
-from typing import ClassVar
+import inspect
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
 
-from setpoint.objective._targets import Target, as_finite
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-State = tuple[float, ...]
-"""All that a rule remembers about one term. Its length is fixed, and it begins with the weight."""
+from setpoint.objective._targets import Target
+from setpoint.objective.rules._options import whole_number
 
-NEVER = -1.0  # as the step of a last measurement
-TERM_NORM, REFERENCE_NORM = 0, 1  # the rows of `Reading.gradients`
+Array = NDArray[np.float64]
+State = dict[str, Array]
+Fields = Mapping[str, ArrayLike]
 
 
-@dataclass(slots=True)
-class Reading:
-    """One optimizer step's pooled measurements. Lists are by slot; NaN means not measured."""
+class Reading(NamedTuple):
+    """One optimizer step's measurements, pooled over micro-batches and ranks.
+
+    Each array has one float64 element for each of the rule's terms. NaN means not measured.
+
+    Attributes:
+        step: The optimizer step that was measured, counted from 0.
+        main: The signed, weighted sum of all the objective's main terms. NaN if there is none.
+        loss: The mean of the term's finite losses.
+        value: The mean of `Term.measured` where that was given, and else the loss.
+        finite: The fraction of the calls that had the term in which it was finite.
+        weight: The weight that was applied to that loss.
+        target: The value of the rule's `target`.
+        term_norm: The norm of the term's unweighted gradient, for a rule that `needs_gradients`.
+        main_norm: That of the main terms' weighted sum, for a rule that `needs_reference` too.
+        parameter_sum: A checksum that stays the same while the term's parameters do not move.
+    """
 
     step: int
-    losses: list[float]
-    values: list[float]  # `Term.measured` where it was given, else the loss
-    targets: list[float]
-    gradients: list[list[float]]  # the joined batch's squared norms, if a rule measures gradients
-    main: float  # the summed sizes of the weighted terms that the goals are traded against
+    main: float
+    loss: Array
+    value: Array
+    finite: Array
+    weight: Array
+    target: Array
+    term_norm: Array
+    main_norm: Array
+    parameter_sum: Array
+
+    def select(self, slots: range) -> "Reading":
+        """A copy that holds only the terms in `slots`."""
+        return Reading(self.step, self.main, *np.array(self[2:])[:, slots.start : slots.stop])
 
 
-class Rule(ABC):
-    """How a term, or a group of terms, is weighted. A rule holds options and no state."""
+class Rule:
+    """The base class of rules. Subclass it and write `update`.
 
-    kind: ClassVar[str]  # names the layout of the state in a checkpoint
-    takes_group: ClassVar[bool] = False
-    is_main: ClassVar[bool] = True  # counts towards `Reading.main`
-    lookahead: ClassVar[int] = 0  # 1 if the target is asked about the coming step
+    A rule holds only options. What changes during a run is its state: a dict of float64 arrays
+    with one row for each of its terms. The objective keeps that state, and saves it in checkpoints.
 
-    target: Target | None = None
+    Args:
+        start: The step at which the terms switch on. Until then they are only reported.
+
+    Attributes:
+        target: A number or a `Target` that the rule aims at. The report judges the terms by it.
+        side: 1 if the target is an upper bound, -1 if it is a lower bound, and 0 if neither.
+        is_main: Whether the terms are part of the main loss, which goals and shares weigh against.
+        needs_gradients: Whether to measure `Reading.term_norm`, at the call's `at=`.
+        needs_reference: Whether to measure `Reading.main_norm` along with it.
+    """
+
+    takes_one: ClassVar[bool] = True
+    takes_group: ClassVar[bool] = True
+    is_main: ClassVar[bool] = True
+    needs_gradients: ClassVar[bool] = False
+    needs_reference: ClassVar[bool] = False
+    side: ClassVar[int] = 0
+
+    target: Target | float | None = None
+    start: int = 0
 
     def __init__(self, *, start: int = 0) -> None:
         self.start = whole_number(start, "start", least=0)
 
-    @abstractmethod
-    def initial_states(self, size: int) -> list[State]:
-        """The states of this rule's `size` terms before anything is measured."""
+    def initial_state(self, size: int) -> Fields:
+        """Every field of the state, `"weight"` among them, for `size` terms.
 
-    @abstractmethod
-    def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
-        """Replace `states[slot]` for each of this rule's `slots`. It must not raise."""
+        A number stands for that value for each term. By default there is only a weight of 1.
+        """
+        return {"weight": 1.0}
+
+    def update(self, state: State, reading: Reading) -> Fields:
+        """The fields of `state` that `reading` changes. Called once a step, from `start` on.
+
+        It runs on every rank, so it must depend on nothing but its arguments and the options.
+        """
+        raise NotImplementedError
+
+    def metrics(self, state: State, reading: Reading) -> Fields:
+        """More entries for `Objective.metrics()`, given the latest measurements. NaN omits one."""
+        return {}
+
+    def restore(self, state: State) -> Fields:
+        """The fields of a checkpoint's `state` that this rule's options overrule."""
+        return {}
+
+    def is_due(self, step: int, state: State) -> ArrayLike:
+        """Whether a rule that `needs_gradients` needs them at `step`. By default, always."""
+        return step >= self.start
+
+    @property
+    def kind(self) -> str:
+        """The name that a checkpoint knows the rule by. By default, that of its class."""
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        options = [
+            f"{name}={getattr(self, name)!r}"
+            for name, parameter in inspect.signature(type(self)).parameters.items()
+            if repr(getattr(self, name, parameter.default)) != repr(parameter.default)
+        ]
+        return f"{type(self).__name__}({', '.join(options)})"
 
 
 class GradientRule(Rule):
-    """A rule that reads gradient norms. Its states hold, second, the step of the last good one."""
+    """A rule that reads gradient norms on a schedule. Its state has the field `measured_at`."""
 
-    needs_reference: ClassVar[bool] = False  # the norm for the main terms' weighted sum, too
+    needs_gradients = True
 
     def __init__(self, *, every: int = 1, start: int = 0) -> None:
         super().__init__(start=start)
         self.every = whole_number(every, "every", least=1)
 
-    def is_due(self, step: int, state: State) -> bool:
-        """Whether to measure at `step`: on schedule, or because the last try found nothing."""
+    def is_due(self, step: int, state: State) -> ArrayLike:
+        """On schedule, or because the last try found nothing."""
         age = step - self.start
-        if age < 0:
-            return False
+        if age < 0 or age % self.every == 0:
+            return age >= 0
         newest_read = age - 2  # the step after it is still in flight
         scheduled = self.start + max(newest_read - newest_read % self.every, 0)
-        return age % self.every == 0 or state[1] < scheduled
+        return ~(state["measured_at"] >= scheduled)
 
 
-def unit_interval(value: object, argument: str, *, zero: bool = True, one: bool = True) -> float:
-    """`value` as a float from 0 to 1, or an error. `zero` and `one` say whether each is allowed."""
-    number = as_finite(value, argument)
-    if not (0 < number < 1 or (zero and number == 0) or (one and number == 1)):
-        interval = f"{'[' if zero else '('}0, 1{']' if one else ')'}"
-        raise ValueError(
-            f"{argument} must be in {interval}, got {value!r}. Pass a number in that range."
-        )
-    return number
+def latest(new: Array, old: Array) -> Array:
+    """`new`, with `old` where that is NaN."""
+    return np.where(np.isnan(new), old, new)
 
 
-def positive_number(value: object, argument: str) -> float:
-    """`value` as a float above 0, or an error that names `argument`."""
-    number = as_finite(value, argument)
-    if number <= 0:
-        raise ValueError(f"{argument} must be positive, got {value!r}. Pass a number above 0.")
-    return number
-
-
-def whole_number(value: object, argument: str, *, least: int) -> int:
-    """`value` as an int, or an error that names `argument`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(
-            f"{argument} must be a number of steps, got {value!r}. Pass an int of {least} or more."
-        )
-    return int(value)
+def positive(numbers: Array) -> Array:
+    """`numbers`, with NaN in place of any that has no finite logarithm."""
+    return np.where((numbers > 0) & (numbers < np.inf), numbers, np.nan)

@@ -1,20 +1,13 @@
 """The rule that gives a term a stated fraction of the gradient."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+
+from numpy.typing import ArrayLike
 
 from setpoint.objective._targets import as_finite
 from setpoint.objective.rules import _forecast
-from setpoint.objective.rules._rule import (
-    NEVER,
-    REFERENCE_NORM,
-    TERM_NORM,
-    GradientRule,
-    Reading,
-    State,
-    positive_number,
-)
+from setpoint.objective.rules._options import positive_number
+from setpoint.objective.rules._rule import Fields, GradientRule, Reading, State
 
 LARGEST_WEIGHT = 1e30  # leaves float32 room for the weighted sum
 # A term that starts at its minimum, like a KL to a reference model, has only rounding error for a
@@ -24,20 +17,6 @@ WARM_UP, EVIDENCE, EVIDENCE_AT_ZERO = 24, 8, 1
 # fraction to the largest recent gradient, which fades by PEAK_DECAY a step. Both are logarithms.
 HEADROOM, PEAK_DECAY = math.log(5), 0.1
 LONGEST_GAP = 10  # a longer wait between measurements ages the peak no further
-
-
-class _Memory(NamedTuple):
-    """The head of a share's state; the forecast's filters follow it. Ratios are logarithms."""
-
-    weight: float
-    measured_at: float = NEVER
-    evidence: float = 0.0
-    ratio: float = 0.0  # the term's unweighted norm over the fixed terms', when last measured
-    fall: float = 0.0  # in that ratio, from the measurement before
-    peak: float = 0.0
-
-
-_FILTERS = len(_Memory._fields)
 
 
 class Share(GradientRule):
@@ -64,7 +43,8 @@ class Share(GradientRule):
         ```
     """
 
-    kind = "share"
+    kind = "Share"
+    takes_group = False
     is_main = False
     needs_reference = True
 
@@ -91,57 +71,72 @@ class Share(GradientRule):
                 f"{initial_weight!r}. To push a term up, negate the term."
             )
 
-    def initial_states(self, size: int) -> list[State]:
-        return [(*_Memory(self.initial_weight), *_forecast.begin(0.0))]
+    def initial_state(self, size: int) -> Fields:
+        return {
+            "weight": self.initial_weight,
+            "measured_at": math.nan,
+            "evidence": 0.0,
+            "log_ratio": math.nan,  # of the term's unweighted norm to the fixed terms'
+            "fall": 0.0,  # in `log_ratio`, from the measurement before
+            "peak": math.nan,  # of `log_ratio`, lately
+            **_forecast.begin(0.0),
+        }
 
-    def is_due(self, step: int, state: State) -> bool:
-        warming_up = step >= self.start and _Memory(*state[:_FILTERS]).evidence < WARM_UP
+    def is_due(self, step: int, state: State) -> ArrayLike:
+        warming_up = step >= self.start and state["evidence"].item() < WARM_UP
         return warming_up or super().is_due(step, state)
 
-    def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
-        slot = slots[0]
-        observed = _log_ratio(reading.gradients, slot)
-        if observed is None:
-            return
-        old = _Memory(*states[slot][:_FILTERS])
-        elapsed = max(reading.step - old.measured_at, 1)
+    def update(self, state: State, reading: Reading) -> Fields:
+        if (observed := _log_ratio(reading)) is None:
+            return {}
+        elapsed = reading.step - state["measured_at"].item()
         fall, peak = 0.0, observed
-        if old.measured_at != NEVER:
-            fall = old.ratio - observed
+        if not math.isnan(elapsed):
+            fall = state["log_ratio"].item() - observed
             # Two falls in a row are a trend and not a collapse, so the peak follows them.
-            fading = max(PEAK_DECAY * min(elapsed, LONGEST_GAP), min(fall, old.fall))
-            peak = max(old.peak - fading, observed)
+            trend = min(fall, state["fall"].item())
+            fading = max(PEAK_DECAY * min(elapsed, LONGEST_GAP), trend)
+            peak = max(state["peak"].item() - fading, observed)
 
-        weight, evidence = old.weight, old.evidence
+        weight, evidence = state["weight"].item(), state["evidence"].item()
         if evidence < WARM_UP:
-            evidence += EVIDENCE if reading.losses[slot] else EVIDENCE_AT_ZERO
+            evidence += EVIDENCE if reading.loss.item() else EVIDENCE_AT_ZERO
             filters = _forecast.begin(observed)
         else:
-            elapsed = min(elapsed, max(self.every, LONGEST_GAP))
-            filters = _forecast.observe(states[slot][_FILTERS:], observed, elapsed)
+            filters = _forecast.observe(state, observed, min(elapsed, max(self.every, LONGEST_GAP)))
         if evidence >= WARM_UP:
             # The weight is first applied two steps after the measurement, and for `every` steps.
             expected = _forecast.predict(filters, ahead=2 + (self.every - 1) / 2)
-            inverse = math.exp(min(-expected, HEADROOM - peak, 700))
-            weight = min(self.fraction * inverse, self.max_weight)
-        states[slot] = (weight, float(reading.step), evidence, observed, fall, peak, *filters)
+            weight = min(self.fraction * _exp(min(-expected, HEADROOM - peak)), self.max_weight)
+        return {
+            "weight": weight,
+            "measured_at": reading.step,
+            "evidence": evidence,
+            "log_ratio": observed,
+            "fall": fall,
+            "peak": peak,
+            **filters,
+        }
 
-    def latest_ratio(self, state: State, newer: list[list[list[float]]], slot: int) -> float:
-        """The unweighted ratio of norms in the last of the `newer` gradients, else in `state`."""
-        memory = _Memory(*state[:_FILTERS])
-        latest = math.nan if memory.measured_at == NEVER else memory.ratio
-        for gradients in newer:
-            if (observed := _log_ratio(gradients, slot)) is not None:
-                latest = observed
-        return math.exp(min(latest, 700))
+    def restore(self, state: State) -> Fields:
+        return {"weight": min(state["weight"].item(), self.max_weight)}
+
+    def metrics(self, state: State, reading: Reading) -> Fields:
+        observed = _log_ratio(reading)
+        ratio = _exp(state["log_ratio"].item() if observed is None else observed)
+        return {"share": reading.weight * ratio}
 
     def __repr__(self) -> str:
         return f"Share({self.fraction:g})"
 
 
-def _log_ratio(gradients: list[list[float]], slot: int) -> float | None:
+def _log_ratio(reading: Reading) -> float | None:
     """The log of the term's norm over the fixed terms', or None if either is zero or unknown."""
-    own, reference = gradients[TERM_NORM][slot], gradients[REFERENCE_NORM][slot]
+    own, reference = reading.term_norm.item(), reading.main_norm.item()
     if 0 < own < math.inf and 0 < reference < math.inf:
-        return (math.log(own) - math.log(reference)) / 2
+        return math.log(own) - math.log(reference)
     return None
+
+
+def _exp(logarithm: float) -> float:
+    return math.exp(min(logarithm, 700))  # any more would overflow

@@ -17,5 +17,7 @@ class SoftAdapt(DWA):
         start: The step at which the terms switch on.
     """
 
+    kind = "SoftAdapt"
+
     def __init__(self, *, period: int = 1, temperature: float = 1.0, start: int = 0) -> None:
         super().__init__(period=period, temperature=temperature, start=start)

@@ -1,9 +1,10 @@
 """Uncertainty weighting."""
 
-import math
+import numpy as np
 
 from setpoint.objective.rules._group import WAITING, WIDEST, GroupRule
-from setpoint.objective.rules._rule import Reading, State, unit_interval
+from setpoint.objective.rules._options import unit_interval
+from setpoint.objective.rules._rule import Fields, Reading, State, latest, positive
 
 STEEPEST = 5.0  # the gradient in s grows with the loss, so one large loss would throw s far off
 
@@ -25,27 +26,25 @@ class Uncertainty(GroupRule):
         start: The step at which the terms switch on.
     """
 
-    kind = "uncertainty"
+    kind = "Uncertainty"
 
     def __init__(self, *, lr: float = 0.1, calibrate: bool = False, start: int = 0) -> None:
         super().__init__(start=start)
         self.lr = unit_interval(lr, "lr", zero=False)
         self.calibrate = calibrate
 
-    def initial_states(self, size: int) -> list[State]:
-        # The weight, s, and whether s is still to be set from a first loss.
-        return [(WAITING, 0.0, 1.0) if self.calibrate else (0.5, 0.0, 0.0)] * size
+    def initial_state(self, size: int) -> Fields:
+        weight = WAITING if self.calibrate else 0.5
+        return {"weight": weight, "log_variance": 0.0, "calibrating": bool(self.calibrate)}
 
-    def update(
-        self, states: list[State], losses: list[float], reading: Reading, group: slice
-    ) -> list[State]:
-        return list(map(self._update_one, states, losses, reading.losses[group]))
-
-    def _update_one(self, state: State, loss: float, signed_loss: float) -> State:
-        weight, s, unset = state
-        if not loss:
-            # A term that has only ever been negative has no variance, and gets the usual start.
-            return (0.5, s, unset) if unset and signed_loss < 0 else state
-        s = math.log(loss) if unset else s - self.lr * max(0.5 - weight * loss, -STEEPEST)
-        s = max(-WIDEST, min(s, WIDEST))
-        return (math.exp(-s) / 2, s, 0.0)
+    def update(self, state: State, reading: Reading) -> Fields:
+        loss, s, calibrating = positive(reading.loss), state["log_variance"], state["calibrating"]
+        stepped = s - self.lr * np.maximum(0.5 - state["weight"] * loss, -STEEPEST)
+        s = latest(np.where(calibrating, np.log(loss), stepped).clip(-WIDEST, WIDEST), s)
+        # A term that has only ever been negative has no variance, and gets the usual start.
+        is_known = (loss > 0) | (reading.loss < 0)
+        return {
+            "weight": np.where(is_known, np.exp(-s) / 2, state["weight"]),
+            "log_variance": s,
+            "calibrating": calibrating * np.isnan(loss),
+        }

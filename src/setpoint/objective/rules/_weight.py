@@ -1,9 +1,7 @@
 """Weights that are set, not steered."""
 
-from collections.abc import Sequence
-
-from setpoint.objective._targets import RelativeTarget, Target, as_finite, as_target
-from setpoint.objective.rules._rule import Reading, Rule, State
+from setpoint.objective._targets import RelativeTarget, Target, as_target
+from setpoint.objective.rules._rule import Rule
 
 
 class Weight(Rule):
@@ -14,9 +12,8 @@ class Weight(Rule):
         start: The step at which the term switches on. Until then it is only reported.
     """
 
-    kind = "weight"
-    lookahead = 1
-    target: Target
+    kind = "Weight"
+    takes_group = False
 
     def __init__(self, schedule: float | Target, *, start: int = 0) -> None:
         super().__init__(start=start)
@@ -25,32 +22,18 @@ class Weight(Rule):
                 f"schedule must depend on the step alone, got {schedule!r}. "
                 "To keep two terms at a ratio, use Hold(RelativeTarget(...))."
             )
-        self.target = as_target(schedule, "schedule")
-
-    def initial_states(self, size: int) -> list[State]:
-        return [(as_finite(self.target.get_target(step=0), "schedule at step 0"),)]
-
-    def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
-        states[slots[0]] = (reading.targets[slots[0]],)
+        self.schedule = as_target(schedule, "schedule")
 
     def __repr__(self) -> str:
-        return f"Weight({self.target!r})"
+        return f"Weight({self.schedule!r})"
 
 
-class Fixed(Rule):
+class Fixed(Weight):
     """What a plain number in the rules stands for."""
 
-    kind = "weight"
-
     def __init__(self, weight: float) -> None:
-        super().__init__()
+        super().__init__(weight)
         self.weight = weight
-
-    def initial_states(self, size: int) -> list[State]:
-        return [(self.weight,)]
-
-    def advance(self, states: list[State], slots: Sequence[int], reading: Reading) -> None:
-        states[slots[0]] = (self.weight,)
 
     def __repr__(self) -> str:
         return f"{self.weight:g}"
