@@ -11,6 +11,7 @@ from torch import nn
 
 import setpoint as sp
 from setpoint import _torch
+from setpoint.objective.measure import _nodes
 
 
 def run_python(source):
@@ -121,3 +122,67 @@ def test_without_the_private_names_it_works_and_says_what_it_lost():
         assert lost == {"wrong-gradient", "half-precision"}, report
         assert "nonfinite" in {item.code for item in report.findings}, report
     """)
+
+
+def test_only_torchs_own_nodes_are_built_in():
+    x = torch.ones(2, requires_grad=True)
+    view = x.clone()
+    view[0].relu_()
+    copies = [x.double(), x.clone(), x[...]]
+    assert {_torch.builtin_node_name(y.grad_fn) for y in copies} == _nodes.COPIES
+    assert _torch.builtin_node_name(view.grad_fn) == "CopySlices"
+    assert _torch.builtin_node_name(x.sin().grad_fn.next_functions[0][0]) == "AccumulateGrad"
+    assert _torch.builtin_node_name(Double.apply(x).grad_fn) is None
+    assert _torch.node_function(Double.apply(x).grad_fn) is Double
+
+
+@pytest.mark.parametrize("name", sorted(x for x in _nodes.WRAPPERS if x.startswith("torch.")))
+def test_a_wrapper_is_where_it_was(name):
+    module, _, attribute = name.rpartition(".")
+    function = _torch.find(f"{module}:{attribute}")
+    assert issubclass(function, torch.autograd.Function) and function.__module__ == module
+
+
+def test_a_node_knows_its_gradients_and_its_age():
+    x = torch.ones(3, 2, dtype=torch.float64, requires_grad=True)
+    first = x.split(2)[0]
+    found = [(y.shape, y.dtype, y.device) for y in _torch.gradient_metadata(first.grad_fn)]
+    assert found == [([2, 2], x.dtype, x.device), ([1, 2], x.dtype, x.device)]
+    assert _torch.sequence_number(first.sin().grad_fn) > _torch.sequence_number(first.grad_fn)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(None, y)
+        return x * y
+
+
+@pytest.mark.parametrize("operation", [torch.mul, lambda x, y: x[y.long()], Product.apply])
+def test_saved_tensors_are_shown_unless_they_have_hooks(operation):
+    x, y, calls = torch.ones(2, requires_grad=True), torch.ones(2), []
+    result = operation(x, y)
+    assert any(saved.tolist() == [1, 1] for saved in _torch.saved_tensors(result.grad_fn))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: calls.append(x)):
+        result = operation(x, y)
+    assert _torch.saved_tensors(result.grad_fn) is None
+    assert not calls
+
+
+def test_python_that_is_called_from_cpp_is_stopped():
+    calls, tracer = [], sys.gettrace()
+    assert _torch.call_without_python(torch.ones, 2).tolist() == [1, 1]
+    with pytest.raises(_torch.PythonCalledError):
+        _torch.call_without_python(torch.ones(2).apply_, lambda x: calls.append(x))
+    assert not calls and sys.gettrace() is tracer
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_compiled_node_says_whether_it_donates_buffers(donate):
+    torch.compiler.reset()
+    x = torch.ones(2, requires_grad=True)
+    with torch._functorch.config.patch(donated_buffer=donate):
+        result = torch.compile(lambda x: x.cos().sin(), backend="aot_eager")(x)
+    assert _torch.is_compiled_node(result.grad_fn)
+    assert _torch.may_donate_buffers(result.grad_fn) is donate
+    assert not any(_torch.is_compiled_node(y.grad_fn) for y in (x.sin(), Double.apply(x)))

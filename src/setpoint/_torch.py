@@ -8,7 +8,8 @@ import gc
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -114,11 +115,15 @@ def is_compiler_loaded() -> bool:
 
 BUILTIN_NODES = "torch:_C._functions"
 NO_TORCH_FUNCTION = "torch:_C.DisableTorchFunction"
+NO_DISPATCH_MODES = "torch.utils._python_dispatch:_disable_current_modes"
 _shows_unpack_hook = find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
 
 
-def no_torch_function() -> Any:
-    return find(NO_TORCH_FUNCTION)()
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Hide operations from `__torch_function__`, and from modes such as a FLOP counter."""
+    with find(NO_TORCH_FUNCTION)(), find(NO_DISPATCH_MODES)():
+        yield
 
 
 def builtin_node_name(node: Any) -> str | None:

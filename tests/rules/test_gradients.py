@@ -226,3 +226,67 @@ class TestCompiled:
         objective = torch.compile(make_objective(), backend="aot_eager", fullgraph=True)
         with pytest.raises(RuntimeError, match="compile the model"):
             settle(self.caller(model, x, "output"), objective, steps=1)
+
+
+def test_hooks_between_at_and_the_terms_see_only_the_real_backward(model, x):
+    calls = []
+    model[2].register_full_backward_hook(lambda *_: calls.append("module"))
+    output = model(x)
+    output.register_hook(lambda _: calls.append("output"))
+    make_objective()({"main": output.sum(), "term": output.norm()}, at=model.parameters())
+    assert not calls
+
+
+def test_a_loss_from_inside_the_model_shares_the_original_of_a_copied_output(model, x):
+    def call(at_copy=True):
+        with torch.autocast("cpu", torch.bfloat16):
+            output = model(x)
+            main = F.mse_loss(output, x)
+        copy = output.float().clone()
+        return main, copy.abs().mean(), copy if at_copy else output
+
+    assert settle(call) == pytest.approx(wanted(*call(at_copy=False)), rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_custom_function_with_an_unused_output_inside_a_checkpoint(model, x, dtype):
+    class Split(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, scale, x):
+            ctx.save_for_backward(x)
+            return x.square() * scale, x.clone()
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return None, 6 * ctx.saved_tensors[0] * first + second
+
+    def call(autocast=dtype is torch.float16):
+        with torch.autocast("cpu", torch.float16, enabled=autocast):
+            output = checkpoint(lambda x: Split.apply(3, model(x))[0], x, use_reentrant=False)
+        return F.mse_loss(output.float(), x), 1e-9 * output.float().mean(), [*model.parameters()]
+
+    assert settle(call) == pytest.approx(wanted(*call(False)), rel=10 * torch.finfo(dtype).eps)
+
+
+def test_a_checkpoint_is_recomputed_once_for_each_pass(model, x):
+    calls = []
+    model.register_forward_pre_hook(lambda *_: calls.append("forward"))
+    output = checkpoint(model, x, use_reentrant=False)
+    make_objective()({"main": output.sum(), "term": output.norm()}, at=model.parameters())
+    assert len(calls) == 3
+
+
+def test_a_reentrant_checkpoint_is_refused_before_it_adds_to_a_gradient(model, x):
+    hidden = model[0](x)
+    output = checkpoint(model[1:], hidden, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="use_reentrant"):
+        make_objective()({"main": output.sum(), "term": output.norm()}, at=hidden)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_freed_parameters_are_refused_before_they_are_read(model, x):
+    hidden = model[0](x)
+    output = model[1:](hidden)
+    model[2].weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="Pass the sharded model's output"):
+        make_objective()({"main": output.sum(), "term": output.norm()}, at=hidden)

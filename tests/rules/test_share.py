@@ -107,10 +107,13 @@ def test_a_kl_that_starts_at_zero_does_not_wreck_plain_sgd(frozen_steps):
 def test_every_spares_the_other_steps_their_backward_passes():
     objective = sp.Objective({"main": 1.0, "term": sp.Share(0.25, every=10, start=3)})
     x, measured = torch.ones((), requires_grad=True), []
-    for step in range(45):
-        term = 2 * x
-        term.register_hook(lambda _, step=step: measured.append(step))
-        objective({"main": x, "term": term}, at=x)
+
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, grad: measured.append(step) or 2 * grad)
+
+    for step in range(45):  # noqa: B007
+        objective({"main": x, "term": Double.apply(x)}, at=x)
         objective.step()
     assert measured == [3, 4, 5, 6, 13, 23, 33, 43]
     assert objective.weights["term"] == pytest.approx(0.125)

@@ -31,10 +31,7 @@ def work(rank, folder):
         train(case, *case)
         train(("lopsided", *case), *case, edit=without_c if rank else dict)
     train("find_unused", "Share", "parameters", find_unused_parameters=True)
-    try:
-        train("static", "Share", "parameters", static_graph=True)
-    except RuntimeError as error:
-        results["static"] = str(error)
+    train("static", "Share", "parameters", static_graph=True)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 
@@ -43,11 +40,11 @@ def test_two_ranks_match_one_process(tmp_path):
     torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
 
-    assert "static_graph" in first.pop("static")
     for key, (weights, parameters) in first.items():
         assert torch.equal(weights, second[key][0]), key
         assert torch.equal(parameters, second[key][1]), key
         assert (weights[-1] > 0).all(), key
-    for key, case in [*zip(CASES, CASES, strict=True), ("find_unused", ("Share", "parameters"))]:
+    wrapped = [(key, ("Share", "parameters")) for key in ("find_unused", "static")]
+    for key, case in [*zip(CASES, CASES, strict=True), *wrapped]:
         run = Run(*case)
         assert_close(first[key], (run.train(STEPS), run.parameters()), msg=str(key))

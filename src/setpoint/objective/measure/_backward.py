@@ -2,24 +2,24 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from setpoint import _torch
-from setpoint.objective.measure._nodes import Edge, Node, edge_of, inputs_of, run
+from setpoint.objective.measure._nodes import Edge, Node, call_repeatable, edge_of, inputs_of
 
 WeightedSum = Sequence[tuple[Tensor, float]]  # losses with their weights
 Graph = dict[Node, list[Edge]]  # each node's inputs
+Call = Callable[[Node, Sequence[Tensor | None]], list[Tensor | None]]
 
 # In float16 a norm below 1 loses elements to underflow, and one element of 65504 overflows.
 FLOAT16_NORM = 64.0
-
-
-def roots_of(losses: WeightedSum) -> list[Edge]:
-    return [edge_of(loss) for loss, _ in losses]
+# On a CPU, one float32 sum of squares is off by 0.25% at 40 million elements.
+BY_ROWS_FROM = 2**18
 
 
 def upstream(edges: Iterable[Edge], stop_at: Collection[Node] = ()) -> Graph:
@@ -52,13 +52,15 @@ def leading_to(ends: Collection[Edge], graph: Graph) -> Graph:
 
 
 def backward(
-    losses: WeightedSum, path: Graph, ends: Collection[Edge]
+    losses: WeightedSum, path: Graph, ends: Collection[Edge], call: Call = call_repeatable
 ) -> Iterator[tuple[Edge, Tensor]]:
     """Run the nodes of `path`, and yield the gradient at each of `ends` as soon as it is complete.
 
-    Use it inside `unobserved()`, and only on nodes that are repeatable.
+    Use it without grad and without autocast.
     """
-    waiting = Counter(source for inputs in path.values() for source, _ in inputs)
+    roots = [edge_of(loss) for loss, _ in losses]
+    path = _behind(roots, path)
+    waiting = Counter(source for edges in (roots, *path.values()) for source, _ in edges)
     received: dict[Node, dict[int, Tensor]] = {}
     ready: list[tuple[int, int, Node]] = []
 
@@ -71,8 +73,6 @@ def backward(
         if not waiting[node]:  # the newest first, as in the engine, which keeps few gradients alive
             heapq.heappush(ready, (-_torch.sequence_number(node), id(node), node))
 
-    roots = roots_of(losses)
-    waiting.update(node for node, _ in roots)
     for root, (loss, weight) in zip(roots, losses, strict=True):
         send(root, torch.full_like(loss, weight, dtype=_widened(loss.dtype)))
     while ready:
@@ -80,9 +80,23 @@ def backward(
         gradients = received.pop(node, {})
         yield from (((node, i), x) for i, x in gradients.items() if (node, i) in ends)
         if inputs := path.get(node):
-            results = _run_in_range(node, gradients, inputs) if gradients else [None] * len(inputs)
+            results = (
+                _call_in_range(call, node, gradients, inputs) if gradients else [None] * len(inputs)
+            )
             for edge, result in zip(inputs, results, strict=True):
                 send(edge, result)
+
+
+def _behind(roots: list[Edge], path: Graph) -> Graph:
+    """The part of `path` that `roots` lead to."""
+    reached: Graph = {}
+    pending = list(roots)
+    while pending:
+        node, _ = pending.pop()
+        if node in path and node not in reached:
+            reached[node] = path[node]
+            pending += path[node]
+    return reached
 
 
 def _conformed(gradient: Tensor, edge: Edge) -> Tensor:
@@ -97,20 +111,20 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype is torch.float16 else dtype
 
 
-def _run_in_range(
-    node: Node, gradients: dict[int, Tensor], inputs: list[Edge]
+def _call_in_range(
+    call: Call, node: Node, gradients: dict[int, Tensor], inputs: list[Edge]
 ) -> Sequence[Tensor | None]:
     """Run `node`. Gradients travel in float32, and are scaled for each node that uses float16."""
     dtypes = [expected.dtype for expected in _torch.gradient_metadata(node)]
-    if torch.float16 not in dtypes and torch.float16 not in map(dtype_at, inputs):
-        return run(node, [gradients.get(i) for i in range(len(dtypes))])
+    if torch.float16 not in dtypes and torch.float16 not in map(_dtype_at, inputs):
+        return call(node, [gradients.get(i) for i in range(len(dtypes))])
     scale = FLOAT16_NORM / joint_norm([norm(x) for x in gradients.values()]).clamp(min=1e-30)
     scaled = {i: (x * scale).to(dtypes[i]) for i, x in gradients.items()}
-    results = run(node, [scaled.get(i) for i in range(len(dtypes))])
+    results = call(node, [scaled.get(i) for i in range(len(dtypes))])
     return [x if x is None else x.to(_widened(x.dtype)) / scale.to(x.device) for x in results]
 
 
-def dtype_at(edge: Edge) -> torch.dtype:
+def _dtype_at(edge: Edge) -> torch.dtype:
     return _torch.gradient_metadata(edge[0])[edge[1]].dtype
 
 
@@ -118,23 +132,19 @@ def norm(gradient: Tensor) -> Tensor:
     """The Euclidean norm of a dense, sparse or complex gradient, in at least float32."""
     if gradient.layout != torch.strided:
         gradient = gradient.to_sparse().coalesce().values()
-    return torch.linalg.vector_norm(
-        gradient, dtype=torch.promote_types(gradient.dtype, torch.float32)
-    )
+    dtype = torch.promote_types(gradient.dtype, torch.float32)
+    if gradient.ndim < 2 or gradient.numel() < BY_ROWS_FROM:
+        return vector_norm(gradient, dtype=dtype)
+    return vector_norm(vector_norm(gradient, dim=tuple(range(1, gradient.ndim)), dtype=dtype))
 
 
 def joint_norm(norms: Sequence[Tensor]) -> Tensor:
     """The norm of several gradients together, from each one's own."""
-    return torch.linalg.vector_norm(torch.stack([x.to(norms[0].device) for x in norms]))
+    return vector_norm(torch.stack([x.to(norms[0].device) for x in norms]))
 
 
 @contextmanager
-def unobserved(device: torch.device) -> Iterator[None]:
-    """The modes of a real backward pass: no graph, no autocast, and no `__torch_function__`."""
-    with (
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast(device.type, enabled=False),
-        _torch.without_torch_function(),
-    ):
+def without_autocast(device: torch.device) -> Iterator[None]:
+    """A real backward pass runs outside autocast, but an objective may be called inside it."""
+    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
         yield

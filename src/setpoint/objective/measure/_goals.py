@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from setpoint import _torch
 from setpoint.objective.measure._backward import (
     Graph,
     WeightedSum,
@@ -15,13 +16,13 @@ from setpoint.objective.measure._backward import (
     joint_norm,
     leading_to,
     norm,
-    roots_of,
-    unobserved,
     upstream,
+    without_autocast,
 )
 from setpoint.objective.measure._nodes import (
     Edge,
     Node,
+    edge_of,
     is_freed,
     is_plain,
     leaf_of,
@@ -52,7 +53,7 @@ def goal_gradients(main: WeightedSum, goals: Sequence[Tensor], at: Sequence[Tens
     dtype = torch.float32 if device.type == "mps" else torch.float64
     found = torch.full((3, len(goals)), math.nan, dtype=dtype, device=device)
     # Any failure, such as a lack of memory or a change in torch, only leaves NaN behind.
-    with suppress(Exception), unobserved(device):
+    with suppress(Exception), torch.no_grad(), without_autocast(device), _torch.without_modes():
         comparison = _Comparison(_Loss(main), {original_of(x) for x in at if x.requires_grad})
         for column, loss in zip(found.unbind(1), goals, strict=True):
             with suppress(Exception):
@@ -73,7 +74,7 @@ class _Loss:
 
     def __init__(self, losses: WeightedSum) -> None:
         self.losses = [(loss, weight) for loss, weight in losses if weight and loss.requires_grad]
-        self.roots = roots_of(self.losses)
+        self.roots = [edge_of(loss) for loss, _ in self.losses]
         self.graph = upstream(self.roots)
         self.leaves = {node: x for node in self.graph if (x := leaf_of(node)) is not None}
         self.has_parameters = any(isinstance(x, nn.Parameter) for x in self.leaves.values())

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,6 @@ from setpoint.objective.measure import _sketch
 from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._meter import GRADIENTS, Meter
 from setpoint.objective.measure._probe import Probe
-from setpoint.objective.rules._rule import NEVER
 
 At = Tensor | Iterable[Tensor] | None
 GRADIENT_CHANNELS = 2 * _sketch.CHANNELS  # the term's gradient, and the fixed terms'
@@ -34,40 +34,43 @@ def _record(steering: Steering, meter: Meter, batch: Batch, at: At) -> None:
     inspected: set[int] = set()
     for rule, slots in roster.gradient_entries:
         present = [slot for slot in slots if slot in losses]
-        is_due = any(rule.is_due(step, steering.states[slot]) for slot in present)
+        wanted = np.broadcast_to(rule.is_due(step, steering.states[slots]), len(slots))
+        is_due = any(wanted[slot - slots.start] for slot in present)
         if is_due:
             due |= dict.fromkeys(present, rule.needs_reference)
         if is_due or step == 0:  # what would be refused at the rule's `start` is refused at once
             inspected.update(present, roster.main_slots if rule.needs_reference else ())
     if not inspected:
         return
-    probe = Probe(tensors, [losses[i] for i in inspected & losses.keys()], meter.tally.dtype, step)
+    probe = Probe(tensors, [losses[i] for i in inspected & losses.keys()], step)
     if not due:
         return
 
     reference = None
     main = [slot for slot in roster.main_slots if slot in losses and steering.weights[slot]]
     if main and any(due.values()):
-        first, *others = (steering.weights[slot] * losses[slot] for slot in main)
-        if (reference := probe.measure(sum(others, first))) is None:
+        weighted = [(losses[slot], steering.weights.item(slot)) for slot in main]
+        if (reference := probe.measure(weighted)) is None:
             _warn_if_stuck(steering, next(filter(due.get, due)), "the fixed terms")
 
     channels = meter.tally.new_full((2, _sketch.CHANNELS, len(roster.names)), math.nan)
     for slot, needs_reference in due.items():
         if needs_reference and reference is None:
             continue
-        if (own := probe.measure(losses[slot])) is None:
+        if (own := probe.measure([(losses[slot], 1.0)])) is None:
             _warn_if_stuck(steering, slot, "the term")
             continue
         summaries = [own, reference] if needs_reference and reference is not None else [own]
-        found = torch.stack([_sketch.to_channels(summary) for summary in summaries])
+        found = torch.stack([_sketch.to_channels(summary.to(channels)) for summary in summaries])
         # 0 * inf is NaN, so one bad number drops the whole measurement.
         channels[: len(found), : found.shape[1], slot] = found + 0 * found.sum()
     meter.record(channels.flatten(0, 1), None, slice(GRADIENTS, None))
 
 
 def _warn_if_stuck(steering: Steering, slot: int, subject: str) -> None:
-    if steering.states[slot][1] == NEVER:
+    slots = next(slots for slots in steering.states if slot in slots)
+    measured_at = steering.states[slots].get("measured_at")
+    if measured_at is None or np.isnan(measured_at[slot - slots.start]):
         warnings.warn(
             f"No gradient of {subject} reaches `at`, so {steering.roster.rules[slot]!r} cannot "
             f"move the weight of {steering.roster.names[slot]!r}. Pass tensors that all these "

@@ -46,18 +46,21 @@ def original_of(tensor: Tensor) -> Edge:
 
 def inputs_of(node: Node) -> list[Edge]:
     """The edges that `node` sends gradients along, with wrappers left out."""
-    return [_unwrapped(edge) for edge in node.next_functions if edge[0] is not None]
+    return list(map(_unwrapped, _next_edges(node)))
+
+
+def _next_edges(node: Node) -> list[Edge]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
 
 
 def _unwrapped(edge: Edge) -> Edge:
     node, output = edge
     while isinstance(node, BackwardCFunction) and _function_name(node) in WRAPPERS:
-        needed = node.needs_input_grad  # type: ignore[attr-defined]
+        needed = _needed_arguments(node)
         argument = len(needed) - len(_torch.gradient_metadata(node)) + output
         if not needed[argument]:
             break
-        edges = [edge for edge in node.next_functions if edge[0] is not None]  # type: ignore[attr-defined]
-        node, output = edges[sum(needed[:argument])]
+        node, output = _next_edges(node)[sum(needed[:argument])]
     return node, output
 
 
@@ -75,7 +78,7 @@ def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
     """Those of `nodes` that must not be run before the real backward pass."""
     found, on_views, any_freed = set(), set(), False
     for node in nodes:
-        saved = _torch.saved_tensors(node) if _is_known(node) else None
+        saved = _torch.saved_tensors(node) if is_repeatable_kind(node) else None
         if saved is None or not all(map(is_plain, saved)):
             found.add(node)
         elif any(map(is_freed, saved)):
@@ -87,7 +90,8 @@ def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
     return found | on_views if any_freed else found
 
 
-def _is_known(node: Node) -> bool:
+def is_repeatable_kind(node: Node) -> bool:
+    """Whether `node` is built into torch, or of a Function that is marked as repeatable."""
     if isinstance(node, BackwardCFunction):  # not inherited: a subclass has its own backward
         return vars(_torch.node_function(node)).get("setpoint_repeatable", False)
     return _torch.builtin_node_name(node) is not None
@@ -111,13 +115,28 @@ def is_freed(tensor: Tensor) -> bool:
     return not tensor.untyped_storage().nbytes()
 
 
-def run(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+def call(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The gradients for `inputs_of(node)`. It fires no hook and frees nothing."""
     if isinstance(node, BackwardCFunction):
-        results, needed = node.apply(*gradients), node.needs_input_grad  # type: ignore[attr-defined]
-    else:
-        # An in-place operation on a view hides its node, which may be a custom or a hooked one.
-        hides = _is_in_place_on_view(node)
-        results = _torch.call_without_python(node, *gradients) if hides else node(*gradients)
-        needed = [source is not None for source, _ in node.next_functions]
-    return list(compress(results if isinstance(results, tuple) else [results], needed))
+        return _select(node.apply(*gradients), _needed_arguments(node))
+    return _select(node(*gradients), _connected(node))
+
+
+def call_repeatable(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Like `call`, for a node that `unrepeatable` has let through."""
+    if _is_in_place_on_view(node):  # it hides a node, which may be custom or have hooks
+        return _select(_torch.call_without_python(node, *gradients), _connected(node))
+    return call(node, gradients)
+
+
+def _select(results: Any, needed: Iterable[bool]) -> list[Tensor | None]:
+    return list(compress(results if isinstance(results, (tuple, list)) else [results], needed))
+
+
+def _connected(node: Node) -> list[bool]:
+    return [source is not None for source, _ in node.next_functions]
+
+
+def _needed_arguments(node: Node) -> tuple[bool, ...]:
+    """For a custom Function: which of its arguments, tensors or not, need a gradient."""
+    return node.needs_input_grad

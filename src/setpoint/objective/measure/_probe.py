@@ -1,98 +1,133 @@
-"""Extra backward passes that measure a gradient, and leave the real one as it would have been."""
+"""The extra passes of `Share` and `GradNorm`, which the user has asked for as far as `at`.
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+Unlike a goal's, they also run custom Functions and recompute checkpoints.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
-from setpoint.objective.measure._graph import inspect_graph
+from setpoint import _torch
+from setpoint.objective.measure._backward import (
+    Graph,
+    WeightedSum,
+    backward,
+    joint_norm,
+    leading_to,
+    norm,
+    upstream,
+    without_autocast,
+)
+from setpoint.objective.measure._nodes import (
+    Edge,
+    Node,
+    call,
+    edge_of,
+    is_freed,
+    is_repeatable_kind,
+    original_of,
+)
 from setpoint.objective.measure._sketch import sketch
 
-# In float16 a scaled norm below 1 loses elements to underflow, and one element of 65504 overflows.
-SMALLEST_NORM, IDEAL_NORM = 1.0, 64.0
-RESCALINGS = 6
+T = TypeVar("T")
 
 
 class Probe:
     """Measures gradients at `tensors`. Building it refuses a graph that this would damage."""
 
-    def __init__(
-        self, tensors: list[Tensor], losses: list[Tensor], dtype: torch.dtype, step: int
-    ) -> None:
-        self._tensors, self._dtype, self._step = tensors, dtype, step
-        self._in_float16 = torch.float16 in inspect_graph(losses, tensors)
+    def __init__(self, tensors: list[Tensor], losses: list[Tensor], step: int) -> None:
+        self._step = step
         self._at_parameters = all(isinstance(x, nn.Parameter) for x in tensors)
+        # Mixed precision, DDP and ZeRO-3 hand out copies of a model's outputs, which a loss that
+        # was computed inside the model does not depend on.
+        self._ends = {original_of(x): x for x in tensors}
+        nodes = {node for node, _ in self._ends}
+        roots = [edge_of(loss) for loss in losses]
+        # Among several nodes, one may lie behind another.
+        graph = upstream(roots, stop_at=nodes if len(nodes) == 1 else ())
+        self._path = leading_to(self._ends, graph)
+        _refuse_hidden([*roots, *(x for inputs in graph.values() for x in inputs)], self._ends)
+        _refuse_unsafe(self._path)
 
-    def measure(self, loss: Tensor) -> Tensor | None:
-        """The norm of `loss`'s gradient, then its sketch at parameters; None if it has none."""
-        with _shielded(self._tensors), torch.autocast(loss.device.type, enabled=False):
-            return self._rescaled_pass(loss) if self._in_float16 else self._pass(loss, 1.0)
+    def measure(self, losses: WeightedSum) -> Tensor | None:
+        """The norm of the gradient of `losses`, then its sketch at parameters; None for none."""
+        with without_autocast(losses[0][0].device):
+            return _as_in_backward(lambda: self._summarise(losses))
 
-    def _rescaled_pass(self, loss: Tensor) -> Tensor | None:
-        """Search for a scale that float16 can carry. Like `GradScaler`, it waits for the device."""
-        size = abs(loss.item())
-        if not math.isfinite(size):
-            return self._pass(loss, math.nan)
-        # The gradient of a mean over n elements has a norm of about the mean / sqrt(n).
-        elements = 1 if self._at_parameters else sum(x.numel() for x in self._tensors)
-        scale = IDEAL_NORM * math.sqrt(elements or 1) / (size or 1.0)
-        too_small, too_large, best = 0.0, math.inf, None
-        for _ in range(RESCALINGS):
-            scale = 2.0 ** round(min(math.log2(scale), 120))  # a power of two rounds nothing
-            if (summary := self._pass(loss, scale)) is None:
-                return None
-            norm = summary[0].item()
-            if not math.isfinite(norm):
-                too_large, factor = scale, 2.0**-8
-            else:
-                best = summary / scale
-                if norm >= SMALLEST_NORM:
-                    break
-                too_small, factor = scale, IDEAL_NORM / norm if norm else 2.0**16
-            if too_large <= 2 * too_small:
-                break
-            scale *= factor
-            if not too_small < scale < too_large:
-                scale = math.sqrt(too_small * too_large)
-        return summary if best is None else best
-
-    def _pass(self, loss: Tensor, scale: float) -> Tensor | None:
-        gradients = torch.autograd.grad(
-            loss, self._tensors, torch.full_like(loss, scale), retain_graph=True, allow_unused=True
-        )
-        if all(gradient is None for gradient in gradients):
+    def _summarise(self, losses: WeightedSum) -> Tensor | None:
+        gradients = dict(backward(losses, self._path, self._ends, _call_any))
+        if not gradients:
             return None
+        device = losses[0][0].device
+        size = joint_norm([norm(x) for x in gradients.values()]).to(device).unsqueeze(0)
+        if not self._at_parameters:
+            return size
+        # A sketch needs each part in its place.
         parts = [
-            _plain(torch.zeros_like(tensor) if gradient is None else gradient).to(loss.device)
-            for tensor, gradient in zip(self._tensors, gradients, strict=True)
-            if gradient is not None or self._at_parameters  # a sketch needs each part in its place
+            _as_real(gradients[edge] if edge in gradients else torch.zeros_like(x)).to(device)
+            for edge, x in self._ends.items()
         ]
-        norms = torch.stack([torch.linalg.vector_norm(part, dtype=self._dtype) for part in parts])
-        norm = torch.linalg.vector_norm(norms, dim=0, keepdim=True)
-        return torch.cat([norm, sketch(parts, self._step)]) if self._at_parameters else norm
+        return torch.cat([size, sketch(parts, self._step)])
 
 
-def _plain(gradient: Tensor) -> Tensor:
-    """`gradient` as dense, real numbers."""
+def _as_real(gradient: Tensor) -> Tensor:
     dense = gradient.to_dense()
     return torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
 
 
-@contextmanager
-def _shielded(tensors: list[Tensor]) -> Iterator[None]:
-    """Hide a pass from the tensors' hooks and `retain_grad()`, which `autograd.grad` would run."""
-    hooks = [(x._backward_hooks, dict(x._backward_hooks)) for x in tensors if x._backward_hooks]
-    retained = [(x, x.grad) for x in tensors if x.retains_grad]
-    for registered, _ in hooks:
-        registered.clear()
-    for tensor, _ in retained:
-        tensor.grad = None
-    try:
-        yield
-    finally:
-        for registered, saved in hooks:
-            registered.update(saved)
-        for tensor, gradient in retained:
-            tensor.grad = gradient
+def _call_any(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    if not isinstance(node, BackwardCFunction) or is_repeatable_kind(node):
+        return call(node, gradients)
+    filled = [
+        torch.zeros(like.shape, dtype=like.dtype, device=like.device) if x is None else x
+        for x, like in zip(gradients, _torch.gradient_metadata(node), strict=True)
+    ]
+    # A reentrant checkpoint would add to `.grad`. Within `autograd.grad` it refuses to run.
+    return _as_in_backward(lambda: call(node, filled), accumulating=False)
+
+
+def _as_in_backward(function: Callable[[], T], accumulating: bool = True) -> T:
+    """Call `function` from within a backward pass of the engine's, over a graph of its own.
+
+    There a checkpoint is recomputed once for all that it saved, and compiled code frees nothing.
+    """
+    results = []
+    with torch.enable_grad():
+        leaf = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        root = leaf.clone()
+    root.register_hook(lambda _: results.append(function()))
+    if accumulating:
+        root.backward(retain_graph=True)
+    else:
+        torch.autograd.grad(root, leaf, retain_graph=True)
+    return results.pop()
+
+
+def _refuse_hidden(reached: list[Edge], ends: dict[Edge, Tensor]) -> None:
+    compiled = {node for node, _ in ends if _torch.is_compiled_node(node)}
+    if compiled and any(edge[0] in compiled and edge not in ends for edge in reached):
+        raise RuntimeError(
+            "`at` and a term come out of the same torch.compile region, which hides any "
+            "gradient between them. Compile only the model, compute the terms outside it, and "
+            "pass all of the outputs that they use as `at`."
+        )
+
+
+def _refuse_unsafe(path: Graph) -> None:
+    for node in path:
+        # With donation on, whether a second pass works depends on which kind of pass came first.
+        if _torch.is_compiled_node(node) and _torch.may_donate_buffers(node):
+            raise RuntimeError(
+                "The gradient at `at` passes through torch.compile code, which cannot be relied "
+                "on to run backward twice. Pass the compiled model's output as `at` and compute "
+                "the terms outside it, or set torch._functorch.config.donated_buffer = False "
+                "before compiling."
+            )
+        if any(map(is_freed, _torch.saved_tensors(node) or ())):
+            raise RuntimeError(
+                "The gradient at `at` needs parameters that FSDP or ZeRO-3 has freed until the "
+                "real backward pass. Pass the sharded model's output as `at`."
+            )
