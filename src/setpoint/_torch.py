@@ -116,6 +116,8 @@ def is_compiler_loaded() -> bool:
 BUILTIN_NODES = "torch:_C._functions"
 NO_TORCH_FUNCTION = "torch:_C.DisableTorchFunction"
 NO_DISPATCH_MODES = "torch.utils._python_dispatch:_disable_current_modes"
+DISABLE_COMPILER = "torch:_disable_dynamo"  # the public name loads the compiler when it decorates
+never_compiled = find(DISABLE_COMPILER) or torch.compiler.disable
 _shows_unpack_hook = find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
 
 

@@ -24,7 +24,7 @@ UNMEASURED = float(torch.finfo(torch.float32).min)
 INFINITE = float(torch.finfo(torch.float64).max)
 LAST = {"last_loss": LOSS, "last_value": VALUE, "last_finite": FINITE}
 # These can differ between ranks, and a distributed checkpoint takes each key from any one rank.
-UNCHECKED = ("/tally", "/target")
+UNCHECKED = ("/tally", "/gradient_request", "/target")
 
 
 def save(steering: Steering, meter: Meter) -> dict[str, Tensor]:
@@ -60,6 +60,7 @@ def _gather(steering: Steering, meter: Meter) -> Arrays:
         "last_target": steering.targets,
         "applied_weight": steering.applied,
         "warned": steering.warned.astype(float),
+        "gradient_request": steering.requests.to_array(len(roster.names)),
         "in_flight": steering.in_flight.array(),
         "tally": meter.tally.cpu().double().numpy(),
         "history": steering.history.tally,
@@ -113,6 +114,7 @@ def _load(steering: Steering, meter: Meter, saved: Arrays) -> None:
         steering.law.load_state_dict(fields(roster.goal_slots.tolist(), steering.law.state_dict()))
     steering.steps, steering.last, steering.states, steering.targets = steps, last, states, targets
     steering.applied, steering.warned = part("applied_weight"), part("warned") > 0
+    steering.requests.restore(part("gradient_request"))
     steering.in_flight = Parcel(torch.from_numpy(part("in_flight")))
     steering.history.restore(max(steps - 1, 0), part("history"), part("recent"))
     steering.refresh(set_weights)

@@ -129,6 +129,7 @@ def _common_parts(saved: Arrays, own: Arrays, name: str, unmeasured: float) -> d
     """What every term has. A gradient measurement that was under way is dropped."""
     parts: dict[str, Any] = dict(zip(LAST, _entry(saved, f"{name}/last", (5,)), strict=True))
     parts["last_finite"] = unmeasured if parts["last_loss"] == unmeasured else 1.0
+    parts["gradient_request"] = own[f"{name}/gradient_request"]
     for part in ("history", "recent"):
         parts[part] = _entry(saved, f"{name}/{part}", own[f"{name}/{part}"].shape)
     channels = np.size(saved.get(f"{name}/in_flight", ()))

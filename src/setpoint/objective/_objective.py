@@ -17,7 +17,8 @@ from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
 from setpoint.objective._usage import UsageWatch
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._gradients import GRADIENT_CHANNELS, At, record_gradients
+from setpoint.objective.measure._channels import gradient_channels
+from setpoint.objective.measure._gradients import At, record_gradients
 from setpoint.objective.measure._meter import GRADIENTS, Meter
 from setpoint.objective.report._diagnosis import diagnose, new_warnings
 from setpoint.objective.report._metrics import latest_metrics
@@ -56,7 +57,7 @@ class Objective(nn.Module):
             terms: For every name in the rules, a scalar tensor, a `Term`, or None if the term is
                 absent from this batch.
             at: Where `Share` and `GradNorm` measure gradients: a tensor, several tensors or
-                parameters that the terms depend on. Other rules do not use it.
+                parameters that the terms depend on. Goals need none, but use it if given.
         """
         batch, weights = self._observe(terms, at)
         return torch.dot(batch.summed, weights)
@@ -109,7 +110,7 @@ class Objective(nn.Module):
         return plot_history(self._steering)
 
     def _allocate(self, roster: Roster, device: torch.device) -> None:
-        channels = GRADIENTS + GRADIENT_CHANNELS * roster.measures_gradients
+        channels = GRADIENTS + gradient_channels(roster.measures_gradients)
         with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
             self._steering = Steering(roster, channels)
             self._meter = Meter(roster.names, channels, device)
@@ -126,8 +127,7 @@ class Objective(nn.Module):
             weights = meter.weights.cpu() if summed.is_cpu else meter.weights
             return batch, weights.to(summed, copy=True)
         meter.move(summed.device)
-        if steering.roster.measures_gradients:
-            record_gradients(steering, meter, batch, at)
+        record_gradients(steering, meter, batch, at)
         meter.record_terms(batch.values, batch.counts)
         if not torch.compiler.is_compiling():
             self._usage.called()

@@ -8,8 +8,9 @@ import numpy as np
 from setpoint.objective._questions import SET_WEIGHT, TARGET, Questions
 from setpoint.objective._roster import Roster
 from setpoint.objective.law import Law, Observation
+from setpoint.objective.measure._channels import gradient_norms
 from setpoint.objective.measure._meter import FINITE, GRADIENTS, LOSS, VALUE, Parcel
-from setpoint.objective.measure._sketch import gradient_norms
+from setpoint.objective.measure._requests import Requests
 from setpoint.objective.report._history import History
 from setpoint.objective.rules._rule import Array, Reading, State, latest
 from setpoint.objective.rules._state import first_state, next_state
@@ -43,6 +44,8 @@ class Steering:
         self.questions = Questions(roster)
         self.steps = 0
         self.law = new_law(roster)
+        self.requests = Requests()
+        self.requests.ask(roster.goal_slots[self.law.wants_gradients])
         self.states = {
             slots: first_state(rule, roster.names_of(slots)) for rule, slots in roster.stateful
         }
@@ -101,6 +104,7 @@ class Steering:
         reading, self.last, set_weights, self.states = plan
         if len(self.roster.goal_slots):
             self.law.update(self._observation(reading))
+            self.requests.ask(self.roster.goal_slots[self.law.wants_gradients])
         if self.steps:
             self.history.append(reading.value, reading.weight, reading.target)
         self.targets, self.in_flight, self.applied = reading.target, parcel, self.weights

@@ -1,4 +1,4 @@
-"""Gradient norms of the terms, for the rules that need them."""
+"""Records the gradient norms that the goals and the other rules ask for."""
 
 import math
 import warnings
@@ -8,25 +8,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from setpoint import _torch
 from setpoint._messages import SetpointWarning
 from setpoint.objective._steering import Steering
 from setpoint.objective.measure import _sketch
+from setpoint.objective.measure._backward import WeightedSum
 from setpoint.objective.measure._batch import Batch
+from setpoint.objective.measure._channels import PARAMETER_SUM, SKETCHES, TERM_SQUARE
+from setpoint.objective.measure._goals import goal_gradients
 from setpoint.objective.measure._meter import GRADIENTS, Meter
 from setpoint.objective.measure._probe import Probe
 
 At = Tensor | Iterable[Tensor] | None
-GRADIENT_CHANNELS = 2 * _sketch.CHANNELS  # the term's gradient, and the fixed terms'
 
 
 def record_gradients(steering: Steering, meter: Meter, batch: Batch, at: At) -> None:
-    """Record the gradient norms that are due at this step."""
-    # The error for fullgraph=True quotes the next line, comment and all.
-    _record(steering, meter, batch, at)  # Share and GradNorm cannot be compiled: compile the model
+    """Record the gradient norms that are due at this call."""
+    if steering.roster.measures_gradients:
+        # The error for fullgraph=True quotes the next line, comment and all.
+        at = _for_rules(steering, meter, batch, at)  # for Share and GradNorm, compile the model
+    if torch.compiler.is_compiling() or not steering.requests.standing:
+        return
+    if batch.summed.is_cuda and torch.cuda.is_current_stream_capturing():
+        return  # a CUDA graph would repeat the measurement at every replay
+    if goals := steering.requests.take(batch.losses, batch.counted):
+        # After a graph break this runs eagerly, but the compiler would take up what it calls.
+        record = _torch.never_compiled(_for_goals) if _torch.is_compiler_loaded() else _for_goals
+        record(steering, meter, batch, goals, at)
 
 
-@torch._disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
-def _record(steering: Steering, meter: Meter, batch: Batch, at: At) -> None:
+def _main_loss(steering: Steering, batch: Batch) -> WeightedSum:
+    terms = ((batch.losses[i], steering.weights.item(i)) for i in steering.roster.main_slots)
+    return [(x, weight) for x, weight in terms if weight and x is not None and x.requires_grad]
+
+
+def _for_goals(
+    steering: Steering, meter: Meter, batch: Batch, goals: dict[int, Tensor], at: At
+) -> None:
+    tensors = [x for x in _listed(at) if isinstance(x, Tensor)]
+    found = goal_gradients(_main_loss(steering, batch), list(goals.values()), tensors)
+    found[:PARAMETER_SUM].square_()
+    channels = meter.tally.new_full((SKETCHES, len(batch.losses)), math.nan)
+    for slot, column in zip(goals, found.unbind(1), strict=True):
+        channels[:, slot] = column
+    has_samples = None if batch.counts is None else batch.counts > 0
+    meter.record(channels, has_samples, slice(GRADIENTS, GRADIENTS + SKETCHES))
+
+
+@_torch.never_compiled
+def _for_rules(steering: Steering, meter: Meter, batch: Batch, at: At) -> list[Tensor]:
+    """Returns the tensors of `at`, since a generator can be read only once."""
     roster, step = steering.roster, steering.steps
     tensors = _as_tensors(at)
     losses = {i: x for i, x in enumerate(batch.losses) if x is not None and x.requires_grad}
@@ -40,31 +71,38 @@ def _record(steering: Steering, meter: Meter, batch: Batch, at: At) -> None:
             due |= dict.fromkeys(present, rule.needs_reference)
         if is_due or step == 0:  # what would be refused at the rule's `start` is refused at once
             inspected.update(present, roster.main_slots if rule.needs_reference else ())
-    if not inspected:
-        return
-    probe = Probe(tensors, [losses[i] for i in inspected & losses.keys()], step)
-    if not due:
-        return
-
-    reference = None
-    main = [slot for slot in roster.main_slots if slot in losses and steering.weights[slot]]
-    if main and any(due.values()):
-        weighted = [(losses[slot], steering.weights.item(slot)) for slot in main]
-        if (reference := probe.measure(weighted)) is None:
+    if inspected:
+        probe = Probe(tensors, [losses[i] for i in inspected & losses.keys()], step)
+        main = _main_loss(steering, batch) if any(due.values()) else []
+        reference = probe.measure(main) if main else None
+        if main and reference is None:
             _warn_if_stuck(steering, next(filter(due.get, due)), "the fixed terms")
+        summaries = {}
+        for slot, needs_reference in due.items():
+            if needs_reference and reference is None:
+                continue
+            if (own := probe.measure([(losses[slot], 1.0)])) is None:
+                _warn_if_stuck(steering, slot, "the term")
+            else:
+                summaries[slot] = (
+                    [own, reference] if needs_reference and reference is not None else [own]
+                )
+        if summaries:
+            _record_summaries(meter, summaries)
+    return tensors
 
-    channels = meter.tally.new_full((2, _sketch.CHANNELS, len(roster.names)), math.nan)
-    for slot, needs_reference in due.items():
-        if needs_reference and reference is None:
-            continue
-        if (own := probe.measure([(losses[slot], 1.0)])) is None:
-            _warn_if_stuck(steering, slot, "the term")
-            continue
-        summaries = [own, reference] if needs_reference and reference is not None else [own]
-        found = torch.stack([_sketch.to_channels(summary.to(channels)) for summary in summaries])
-        # 0 * inf is NaN, so one bad number drops the whole measurement.
-        channels[: len(found), : found.shape[1], slot] = found + 0 * found.sum()
-    meter.record(channels.flatten(0, 1), None, slice(GRADIENTS, None))
+
+def _record_summaries(meter: Meter, summaries: dict[int, list[Tensor]]) -> None:
+    """By slot, what a probe found for the term and perhaps for the main loss."""
+    channels = torch.full_like(meter.tally[0, GRADIENTS:], math.nan)
+    for slot, summary in summaries.items():
+        found = torch.stack(summary).to(channels)
+        found += 0 * found.sum()  # 0 * inf is NaN, so one bad number drops the whole measurement
+        channels[TERM_SQUARE : len(found), slot] = found[:, 0].square()
+        if found.shape[1] > 1:
+            sketches = _sketch.to_channels(found[:, 1:]).flatten()
+            channels[SKETCHES : SKETCHES + len(sketches), slot] = sketches
+    meter.record(channels, None, slice(GRADIENTS, None))
 
 
 def _warn_if_stuck(steering: Steering, slot: int, subject: str) -> None:
@@ -81,10 +119,14 @@ def _warn_if_stuck(steering: Steering, slot: int, subject: str) -> None:
         )
 
 
+def _listed(at: At) -> list[object]:
+    return list(at) if isinstance(at, Iterable) and not isinstance(at, Tensor) else [at]
+
+
 def _as_tensors(at: At) -> list[Tensor]:
     """The distinct tensors in `at` that require grad."""
     remedy = "Call objective(terms, at=output) with the model's output, or at=layer.parameters()."
-    given = list(at) if isinstance(at, Iterable) and not isinstance(at, Tensor) else [at]
+    given = _listed(at)
     for item in given:
         if not isinstance(item, Tensor):
             holder = "" if item is at else f"{type(at).__name__} of "

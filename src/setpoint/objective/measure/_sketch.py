@@ -13,8 +13,7 @@ from torch import Tensor
 from setpoint.objective.rules._rule import Array
 
 WIDTH = 509  # a prime, so that the rows do not line up with a layer's
-SQUARE, SKETCH_SQUARE, SKETCH = 0, 1, 2  # one gradient's channels
-CHANNELS = SKETCH + WIDTH
+CHANNELS = 1 + WIDTH  # a sketch's squared norm, then the sketch
 
 
 def sketch(parts: list[Tensor], seed: int) -> Tensor:
@@ -25,21 +24,16 @@ def sketch(parts: list[Tensor], seed: int) -> Tensor:
     return rows.new_empty(len(rows)).bernoulli_(generator=generator).mul_(2).sub_(1) @ rows
 
 
-def to_channels(summary: Tensor) -> Tensor:
-    """The first channels for a `summary`, which is a norm and, at parameters, a sketch after it."""
-    squares = summary.square()
-    if len(summary) == 1:
-        return squares
-    return torch.cat([squares[:1], squares[1:].sum(0, keepdim=True), summary[1:]])
+def to_channels(sketches: Tensor) -> Tensor:
+    """From (gradients, WIDTH) to (gradients, CHANNELS)."""
+    return torch.cat([sketches.square().sum(1, keepdim=True), sketches], 1)
 
 
-def gradient_norms(means: Array) -> tuple[Array, Array, Array] | None:
-    """The joined batch's term_norm, main_norm and parameter_sum, or None if nothing was measured."""
-    if not len(means):
-        return None
-    means = means.reshape(-1, CHANNELS, means.shape[1])
+def uncancelled(means: Array) -> Array:
+    """The squared norm of the calls' mean gradient, over the mean of their squared norms.
+
+    `means` is (gradients, CHANNELS, terms). For a single call the result is 1 whatever the sketch's
+    error, so that norm is exact. It is 1 without a sketch too.
+    """
     with np.errstate(all="ignore"):
-        # For a single call this is 1 whatever the sketch's error, so that norm is exact.
-        uncancelled = np.square(means[:, SKETCH:]).sum(1) / means[:, SKETCH_SQUARE]
-        term_norm, main_norm = np.sqrt(np.nan_to_num(uncancelled, nan=1.0) * means[:, SQUARE])
-    return term_norm, main_norm, np.full_like(term_norm, np.nan)
+        return np.nan_to_num(np.square(means[:, 1:]).sum(1) / means[:, 0], nan=1.0)
