@@ -114,7 +114,7 @@ def test_diverged_run_does_not_look_healthy():
     with pytest.warns(sp.SetpointWarning, match="diverged") as caught:
         run.train(200)
     assert len(caught) == 1
-    assert run.row.status == "approaching" and "NaN" in run.row.advice
+    assert run.row.status == "diverged" and "NaN" in run.row.advice
 
 
 def test_report_before_any_step_and_for_an_absent_term():

@@ -44,6 +44,8 @@ def settled(series: Series) -> Series:
     """The measurements alone, without the run's first quarter or a lone wild episode."""
     steps = _closed_up(series.steps, series.measured)
     blocks = _closed_up(series.blocks, np.isfinite(series.blocks).sum(0))
+    rounding = 1e-9 * np.fmax.reduce(abs(steps))  # equal blocks may be summed in another order
+    blocks = np.where(abs(blocks - blocks[-1]) < rounding, blocks[-1], blocks)
     return Series(_without_spike(steps), _without_spike(blocks), series.measured)
 
 
@@ -79,7 +81,7 @@ def _longest_steady(points: Array) -> tuple[Array, Array, Array]:
 
 
 def _batch_means(points: Array, parts: int = PARTS) -> Array:
-    return points.reshape(parts, len(points) // parts, -1).mean(1)
+    return points.reshape(parts, len(points) // parts, points.shape[1]).mean(1)
 
 
 def _has_departed(deviations: Array, spread: Array | float = 0, span: Array | float = 1) -> Mask:

@@ -79,10 +79,6 @@ class History:
         with np.errstate(invalid="ignore"):
             return (firsts + np.minimum(firsts + stride, self.steps) - 1) / 2, sums / counts
 
-    def recent(self) -> Array:
-        """Up to `RECENT` last rows, oldest first: (steps, 3, terms)."""
-        return self.latest[max(RECENT - self.steps, 0) :]
-
     def series(self, newest: Array) -> list[Series]:
         """The values, weights and targets, with the row `newest` as one more step."""
         sums, counts = self.tally

@@ -6,9 +6,9 @@ import numpy as np
 
 from setpoint._messages import require_extra
 from setpoint.objective._steering import Steering
+from setpoint.objective.report._findings import has_diverged
 from setpoint.objective.report._history import TARGET, VALUE, WEIGHT
 from setpoint.objective.report._report import printable
-from setpoint.objective.rules._goals import Goal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +19,7 @@ def plot_history(steering: Steering) -> "Figure":
     require_extra("plot", "Objective.plot()", "matplotlib")
     from matplotlib import pyplot
 
-    roster = steering.roster
+    roster, diverged = steering.roster, has_diverged(steering)
     steps, means = steering.history.blocks()
     figure, grid = pyplot.subplots(
         len(roster.names),
@@ -32,17 +32,22 @@ def plot_history(steering: Steering) -> "Figure":
     for slot, (left, right) in enumerate(grid):
         name = printable(roster.names[slot])
         lines = [(left, VALUE, "value", "C0-"), (right, WEIGHT, "weight", "C1-")]
-        if isinstance(roster.rules[slot], Goal):
+        if roster.rules[slot].target is not None:
             lines.append((left, TARGET, "target", "k--"))
         for axes, channel, label, style in lines:
             series = means[:, channel, slot]
-            known = series == series
-            axes.plot(steps[known].tolist(), series[known].tolist(), style, label=label, lw=1.3)
+            known = ~np.isnan(series)
+            is_sparse = known.sum() < 2 or np.diff(known.astype(int)).max() > 0
+            marker = "." if is_sparse and channel == VALUE else ""
+            axes.plot(steps[known], series[known], style, marker=marker, label=label, lw=1.3)
             if channel != TARGET and _spans_decades(series[known]):
                 axes.set_yscale("log", nonpositive="mask")
         if len(left.lines) > 1:
             left.legend(frameon=False)
-        _finish(left, name)
+        if diverged[slot]:
+            last_finite = steps[~np.isnan(means[:, VALUE, slot])].max(initial=0)
+            left.axvspan(last_finite, steering.steps, color="C3", alpha=0.15, lw=0)
+        _finish(left, f"{name} (diverged)" if diverged[slot] else name)
         _finish(right, f"{name}: weight")
     for axes in grid[-1]:
         axes.set_xlabel("step")

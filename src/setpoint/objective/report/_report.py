@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["met", "slack", "approaching", "oscillating", "unreachable"]
+Status = Literal["met", "slack", "approaching", "oscillating", "unreachable", "diverged"]
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,11 @@ class TermReport:
     Attributes:
         name: The term's name.
         rule: The name of its rule's class, or `"Fixed"` for a plain number.
-        value: Its recent mean, over as many steps as its noise calls for. NaN if never measured.
+        value: Its mean over the latest steady stretch. NaN if never measured, or diverged.
         weight: The signed weight that the next call applies.
-        target: The target over the same steps, or None for a term that has none.
-        status: `"met"`, `"slack"`, `"approaching"`, `"oscillating"` or `"unreachable"`; None for
-            a term that has no target.
+        target: The target, averaged likewise if it moves, or None for a term that has none.
+        status: `"met"`, `"slack"`, `"approaching"`, `"oscillating"`, `"unreachable"` or
+            `"diverged"`. None for a term that has no target, unless it has diverged.
         advice: What is wrong and what to try, or an empty string.
     """
 
