@@ -180,3 +180,68 @@ def assert_unnoticed(build, device="cpu", autocast=None):
     assert calls == plain_calls
     assert_close(after, plain, rtol=0, atol=0)
     return found
+
+
+class Scorer(nn.Module):
+    """Like a Hugging Face model, it returns a loss along with the output that it came from."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(6, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 6))
+
+    def forward(self, x):
+        output = self.net(x)
+        return F.mse_loss(output, x), output
+
+
+def step_and_read(objective):
+    """Take a step, and return what the rules will be told about it."""
+    objective.step()
+    return objective._steering.plan().reading
+
+
+def train_scorer(model, batches, rule, update, present=True):
+    """`update(loss)` takes an optimizer step. Returns each step's weight and reading."""
+    objective = sp.Objective({"main": 1.0, "term": rule})
+    weights, readings = [], []
+    for x in batches:
+        main, output = model(x)
+        term = output.abs().mean() if present else None
+        weights.append(objective.weights["term"])
+        update(objective({"main": main, "term": term}, at=output if rule.needs_gradients else None))
+        readings.append(step_and_read(objective))
+    return weights, readings
+
+
+def sgd(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def update(loss):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return update
+
+
+def replay(model, batches, weights, update, present=True):
+    """The same training as a plain weighted sum."""
+    for x, weight in zip(batches, weights, strict=True):
+        main, output = model(x)
+        update(main + weight * output.abs().mean() if present else main)
+
+
+def first_norms(x, at):
+    """The term's and the main loss's norms for an unwrapped `Scorer`, at `at(model, output)`."""
+    model = Scorer().to(x.device)
+    main, output = model(x)
+    return [engine_norm(loss, at(model, output)) for loss in (output.abs().mean(), main)]
+
+
+def at_parameters(model, output):
+    return model.parameters()
+
+
+def at_output(model, output):
+    return output
