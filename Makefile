@@ -2,14 +2,22 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWER_TORCH ?= torch==2.14.1
+NEWER_VENV := $(VENV)/newer
+# What depends most on torch itself, and needs no training framework.
+CORE_TESTS := tests/test_torch_names.py tests/objective tests/losses tests/checks tests/cli \
+	--ignore tests/checks/test_libraries.py
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-newer lint docs
 
 demo: $(VENV)/.demo
 	$(BIN)/setpoint demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-newer: $(NEWER_VENV)/.core
+	$(NEWER_VENV)/bin/pytest -n 2 --dist worksteal $(CORE_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,4 +31,10 @@ docs: $(VENV)/.dev
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@
+
+$(NEWER_VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(NEWER_VENV)
+	$(NEWER_VENV)/bin/pip install --quiet "$(NEWER_TORCH)" --editable ".[demo]" \
+		pytest pytest-xdist kornia pytorch-msssim
 	touch $@

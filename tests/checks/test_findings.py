@@ -177,6 +177,8 @@ def test_mean_of_means_gives_both_values():
 
 
 def test_distributions_are_no_cut_and_only_their_validation_waits():
+    # The first `torch.compile` of a process turns this off.
+    torch.distributions.Distribution.set_default_validate_args(True)
     report = report_on("divergence_from_a_prior")
     assert verdicts(report) == [("warning", "host-sync")], report
     assert "validate_args" in report.warnings[0].fix
