@@ -12,6 +12,7 @@ nav:
       - Two-loss weighters: weighters.md
   - Steer:
       - Steering to targets: steering.md
+      - The report: report.md
       - The control law: control-law.md
       - Steering compared: steering-benchmark.md
       - Terms that have no target: balancing.md

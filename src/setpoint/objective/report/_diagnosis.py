@@ -109,8 +109,6 @@ def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Stat
         return "slack", "The bound holds with room to spare, and its weight is fading."
     if steps < rule.start:
         return "approaching", f"It switches on at step {rule.start}."
-    if abs(gap) < 2 * found.uncertainty:
-        return "approaching", f"Noise leaves its mean uncertain by {found.uncertainty:.2g}."
     is_out_of_reach = found.stalled and abs(gap) > found.tolerance
     is_out_of_reach &= _is_stuck(found.condition, steps - rule.start)
     if limit in OBSTACLES:
@@ -121,6 +119,8 @@ def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Stat
             f"The best value seen is {found.best_value:.4g}, and the weight has reached {reached} "
             f"({weight:.3g}). {remedy} {_no_effect(found.futile_growth)}"
         ).strip()
+    if abs(gap) < 2 * found.uncertainty:
+        return "approaching", f"Noise leaves its mean uncertain by {found.uncertainty:.2g}."
     return "approaching", _no_effect(found.futile_growth)
 
 

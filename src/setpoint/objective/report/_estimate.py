@@ -64,7 +64,9 @@ def _longest_steady(points: Array) -> tuple[Array, Array, Array]:
         (todo,) = np.nonzero((found[2] == 0) & np.isfinite(points[-length]))
         if not len(todo):
             continue
-        stretch = points[-length:, todo] - points[-1, todo]  # so that a constant stays exact
+        stretch = (
+            points[-length:].take(todo, 1) - points[-1, todo]
+        )  # so that a constant stays exact
         parts = _batch_means(stretch)
         mean, between, spread = parts.mean(0), parts.var(0), stretch.std(0)
         lag = trend(parts)
@@ -73,7 +75,8 @@ def _longest_steady(points: Array) -> tuple[Array, Array, Array]:
         drifts |= abs(lag.mean) > 2 * lag.uncertainty
         # Parts that differ less than independent points would are a period beating with them.
         drifts &= between > PARTS * spread**2 / length / 2
-        steady = ~drifts & np.isfinite(spread) & ~_has_departed(stretch - mean)
+        steady = ~drifts & np.isfinite(spread)
+        steady[steady] = ~_has_departed((stretch - mean).compress(steady, 1))
         error = np.sqrt(between / (PARTS - 1) + lag.mean**2)
         result = np.broadcast_arrays(mean + points[-1, todo], error, length, spread)
         found[:, todo] = np.where(steady, result, 0.0)
@@ -104,9 +107,12 @@ def _closed_up(points: Array, count: Array) -> Array:
     """The last three quarters of `count` measurements, moved up to the end."""
     size = WINDOWS[-1]
     points = np.concatenate([np.full((size, points.shape[1]), np.nan), points])
-    order = np.argsort(np.isfinite(points), axis=0, kind="stable")[-size:]
+    known = np.isfinite(points)
+    holed = (known[:-1] > known[1:]).any(0)
+    order = np.argsort(known[:, holed], axis=0, kind="stable")
+    points[:, holed] = np.take_along_axis(points[:, holed], order, 0)
     age = np.arange(size)[::-1, None]
-    return np.where(age < 0.75 * count, np.take_along_axis(points, order, 0), np.nan)
+    return np.where(age < 0.75 * count, points[-size:], np.nan)
 
 
 def _without_spike(points: Array) -> Array:

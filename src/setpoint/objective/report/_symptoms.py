@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from setpoint.objective.report._estimate import PARTS, settled, trend
+from setpoint.objective.report._estimate import PARTS, SURE, settled, trend
 from setpoint.objective.report._history import Array, Mask, Series
 
 TOLERANCE = 0.05  # of the target
@@ -37,7 +37,7 @@ def has_stalled(gap: Series, weight: Series, block_length: int, steps: Array) ->
     widening, doubt = np.stack(trend(parts)) / (span * block_length / 2)  # in each step
     horizon = max(LONG_RUN, 5 * len(gap.blocks) * block_length)
     closes = parts[-1] + (widening + 2 * doubt) * horizon < 0
-    may_close = parts[-1] + (widening - 2 * doubt) * SHORT_RUN < 0
+    may_close = parts[-1] + (widening - SURE * doubt) * SHORT_RUN < 0
     sizes = abs(_last_parts(weight.blocks[:, judged], span))
     growth = trend(sizes / sizes.mean(0))
     gives_way = growth.mean - 2 * growth.uncertainty > TOLERANCE
