@@ -12,8 +12,8 @@ NAMES = ("a", "b", "c")
 GROUP_RULES = {
     "Uncertainty": sp.Uncertainty,
     "GradNorm": sp.GradNorm,
-    "calibrated_Uncertainty": partial(sp.Uncertainty, calibrate=True),
-    "calibrated_GradNorm": partial(sp.GradNorm, calibrate=True),
+    "uncalibrated_Uncertainty": partial(sp.Uncertainty, calibrate=False),
+    "uncalibrated_GradNorm": partial(sp.GradNorm, calibrate=False),
     "DWA": partial(sp.DWA, period=3),
     "SoftAdapt": sp.SoftAdapt,
     "ReLoBRaLo": partial(sp.ReLoBRaLo, rho=0.7),

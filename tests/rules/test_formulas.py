@@ -51,7 +51,8 @@ def test_uncertainty_matches_torchjd_under_sgd(unit):
     losses, peer = falling_losses(), scalarization.UW(3).double()
     losses[:, 0] *= unit
     optimizer = torch.optim.SGD(peer.parameters(), lr=0.1)
-    for row, weights in zip(losses, weights_after_each(sp.Uncertainty(), losses), strict=True):
+    ours = weights_after_each(sp.Uncertainty(calibrate=False), losses)
+    for row, weights in zip(losses, ours, strict=True):
         optimizer.zero_grad()
         peer(row).backward()
         if unit != 1:
@@ -129,7 +130,8 @@ def test_famo_matches_torchjd_given_the_smoothed_losses(smoothing):
 
 
 def test_gradnorm_first_steps():
-    weights = weights_after_each(sp.GradNorm(alpha=2, lr=0.5), [[4, 100], [2, 100]], [1, 9])
+    rule = sp.GradNorm(alpha=2, lr=0.5, calibrate=False)
+    weights = weights_after_each(rule, [[4, 100], [2, 100]], [1, 9])
     first = 0.5 * math.log(9)
     second = 0.5 * first + 0.5 * math.log(0.5**2 * 9)
     assert_close(weights, torch.stack([two_way(first), two_way(second)]))
@@ -154,9 +156,7 @@ def test_gradnorm_balances_tasks_that_take_turns():
     assert objective.weights == pytest.approx({"a": 1.8, "b": 0.2}, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    "rule", [sp.Uncertainty(calibrate=True), sp.GradNorm(calibrate=True), sp.FAMO()], ids=str
-)
+@pytest.mark.parametrize("rule", [sp.Uncertainty(), sp.GradNorm(), sp.FAMO()], ids=str)
 def test_a_term_in_large_units_never_reaches_the_optimizer_unscaled(rule):
     objective = sp.Objective({("a", "b"): rule})
     x, gradients = torch.ones((), requires_grad=True), []
@@ -178,3 +178,59 @@ def test_a_negative_term_is_still_trained(rule):
 def test_terms_at_scales_1_and_10000_are_evened_out(rule):
     weights = weights_after_each(rule(), [[1, 1e4]] * 200, [1, 1e4])[-1]
     assert (weights[0] / weights[1]).item() == pytest.approx(1e4, rel=0.01)
+
+
+def test_uncertainty_calibrates_a_large_term_at_once_and_a_small_one_by_e_a_step():
+    weights = weights_after_each(sp.Uncertainty(), [[1e4, 1e-4]] * 12)
+    assert weights[:, 0].tolist() == pytest.approx([0.5e-4] * 12)
+    assert weights[:, 1].tolist() == pytest.approx([min(math.e**n, 1e4) / 2 for n in range(1, 13)])
+
+
+def descend(rule, terms, start, steps, optimizer=torch.optim.SGD, lr=0.1):
+    """Where `x` is after each step on `terms(x)`."""
+    x, path = torch.tensor(start, requires_grad=True), []
+    objective, optimizer = sp.Objective({("a", "b"): rule}), optimizer([x], lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        objective(dict(zip("ab", terms(x), strict=True))).backward()
+        optimizer.step()
+        objective.step()
+        path.append(x.detach().clone())
+    return torch.stack(path)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e-5, 1e-2])
+def test_uncertainty_survives_a_term_that_starts_at_its_minimum(offset):
+    def terms(x):
+        return (x - 1 + 0.3 * torch.randn(())) ** 2 + 0.1, (x - offset) ** 2
+
+    assert descend(sp.Uncertainty(), terms, 0.0, 40, lr=0.05).abs().max() < 10
+
+
+@pytest.mark.filterwarnings("ignore:No gradient of the term")
+def test_gradnorm_trains_at_equal_weights_while_it_has_no_gradient_to_go_by():
+    objective = sp.Objective({("a", "b"): sp.GradNorm()})
+    x, elsewhere = (torch.ones((), requires_grad=True) for _ in range(2))
+    for _ in range(2):
+        objective({"a": x, "b": 9 * x}, at=elsewhere)
+        objective.step()
+    assert objective.weights == {"a": 1, "b": 1}
+    for _ in range(2):
+        objective({"a": x, "b": 9 * x}, at=x)
+        objective.step()
+    assert objective.weights == pytest.approx({"a": 1.8, "b": 0.2})
+
+
+@pytest.mark.parametrize("optimizer", [(torch.optim.SGD, 0.1), (torch.optim.Adam, 0.02)])
+@pytest.mark.parametrize(
+    "vanishing",
+    [torch.square, lambda x: x.relu() ** 2, lambda x: torch.nn.functional.softplus(20 * x) / 20],
+    ids=["square", "hinge", "tail"],
+)
+def test_famo_goes_on_training_a_task_after_another_has_reached_0(vanishing, optimizer):
+    def terms(x):
+        return vanishing(x[0]), 0.1 * (x[1] - 3) ** 2 + 1
+
+    end = descend(sp.FAMO(), terms, [1.0, 0.0], 600, *optimizer)[-1]
+    assert vanishing(end[0]) < 1e-3
+    assert end[1].item() == pytest.approx(3, rel=0.05)

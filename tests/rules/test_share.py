@@ -131,3 +131,39 @@ def test_it_holds_its_weight_while_the_fixed_term_is_absent_or_flat():
         objective({"main": main, "term": 5 * x}, at=x)
         objective.step()
     assert objective.weights["term"] == pytest.approx(0.05)
+
+
+def descend(term, rule=None, optimizer=torch.optim.SGD):
+    """The weights, and the parameters, of a run in which nothing opposes `term` of x[1]."""
+    x, weights, path = torch.tensor([0.0, 1.0], requires_grad=True), [], []
+    objective = sp.Objective({"main": 1.0, "term": rule or sp.Share(0.25)})
+    optimizer = optimizer([x], lr=0.05)
+    for _ in range(500):
+        optimizer.zero_grad()
+        objective({"main": (x[0] - 1 + torch.randn(())) ** 2, "term": term(x[1])}, at=x).backward()
+        optimizer.step()
+        objective.step()
+        weights.append(objective.weights["term"])
+        path.append(x.detach().clone())
+    return weights, torch.stack(path)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("unit", [1e-4, 1.0])
+@pytest.mark.parametrize("term", [torch.square, lambda x: x**4, F.softplus])
+def test_the_weight_does_not_chase_a_gradient_that_training_makes_vanish(term, unit, optimizer):
+    weights, path = descend(lambda x: unit * term(x), optimizer=optimizer)
+    assert 10 < max(weights) * unit < 300
+    assert path[:, 1].abs().max() < (12 if term is F.softplus else 5)
+
+
+def test_a_collapse_for_good_is_not_chased():
+    assert max(follow([1] * 20 + [1e-12] * 400)[20:]) < 1e-8
+
+
+def test_max_weight_replaces_the_default_limit():
+    assert max(descend(lambda x: x**4, sp.Share(0.25, max_weight=1e6))[0]) == 1e6
+
+
+def test_wild_batches_do_not_lower_the_limit_for_good():
+    assert follow([1] * 20 + [1e6] * 10 + [1] * 200)[-1] == pytest.approx(0.25, rel=0.1)

@@ -74,7 +74,7 @@ def pickled_rules(pickled: Rules | Roster) -> Rules:
 def other_kind(name: str, found: str | None, wanted: str) -> ValueError:
     return ValueError(
         f"state_dict was saved with another kind of rule for {name!r}: {found}, where this "
-        f"objective has {wanted}. Build the objective with the kinds of rule that it was saved with."
+        f"objective has {wanted}. Build it with the kinds of rule that it was saved with."
     )
 
 
@@ -122,6 +122,9 @@ def _rule_fields(kind: str, vector: np.ndarray) -> dict[str, Any]:
         )
         if np.isnan(fields["measured_at"]):
             fields["log_ratio"] = fields["peak"] = np.nan
+        fields["largest_norms"] = fields["last_main"] = np.full(2, np.nan)
+    elif kind == "FAMO":
+        fields["peak"] = fields["level"]
     return fields
 
 

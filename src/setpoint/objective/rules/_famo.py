@@ -4,9 +4,20 @@ import numpy as np
 
 from setpoint.objective.rules._group import WAITING, GroupRule, softmax
 from setpoint.objective.rules._options import positive_number, unit_interval
-from setpoint.objective.rules._rule import Array, Fields, Reading, State, latest, positive
+from setpoint.objective.rules._rule import (
+    Array,
+    Fields,
+    Reading,
+    State,
+    latest,
+    positive,
+    raise_peak,
+)
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8  # Adam's; its gradient here has no units
+# A term that nears 0 takes all the weight in the paper's formula. So each term keeps this part of
+# what it would have if all had fallen alike from their peaks.
+RESERVE = 0.5
 
 
 class FAMO(GroupRule):
@@ -19,7 +30,8 @@ class FAMO(GroupRule):
     The paper finds `d` by a second forward pass on the same batch. Here it comes from successive
     batches, with `L` a moving average, so there is no second pass. The returned loss is the
     weighted sum, which has the gradient of the paper's sum of logarithms. A term's weight is 1e-8
-    until its first loss has been read, normally for two steps.
+    until its first loss has been read, normally for two steps. A term that nears 0 does not starve
+    the others, which keep about half of the weights that they would have if all had fallen alike.
 
     Args:
         lr: Adam's step size for `u`.
@@ -45,19 +57,28 @@ class FAMO(GroupRule):
 
     def initial_state(self, size: int) -> Fields:
         adam = dict.fromkeys(["logit", "updates", "mean_gradient", "mean_square"], 0.0)
-        return {"weight": WAITING, "level": np.nan, **adam}
+        return {"weight": WAITING, "level": np.nan, "peak": np.nan, **adam}
 
     def update(self, state: State, reading: Reading) -> Fields:
         loss, before = positive(reading.loss), state["level"]
         smoothed = positive(self.smoothing * before + (1 - self.smoothing) * loss)
         level = latest(smoothed, latest(loss, before))
         fall = np.log(before) - np.log(smoothed)
-        state = state | self._adam_step(state, fall) | {"level": level}
+        state = (
+            state
+            | self._adam_step(state, fall)
+            | {"level": level, "peak": raise_peak(state["peak"], level)}
+        )
 
         # A term that has only ever been negative has no logarithm, and gets 1 / N.
         weight, known = np.where(reading.loss < 0, 1 / len(loss), state["weight"]), level > 0
         if known.any():
-            weight[known] = softmax((state["logit"] - np.log(level))[known], known.mean())
+            published, alike = (
+                softmax((state["logit"] - np.log(state[size]))[known], 1.0)
+                for size in ("level", "peak")
+            )
+            shares = np.maximum(published, RESERVE * alike)
+            weight[known] = known.mean() / shares.sum() * shares
         return state | {"weight": weight}
 
     def _adam_step(self, state: State, fall: Array) -> State:

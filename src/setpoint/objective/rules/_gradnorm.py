@@ -27,7 +27,7 @@ class GradNorm(GroupRule, GradientRule):
         every: Measure on one step in this many. A measurement costs one backward pass for each
             term, as far as `at`.
         calibrate: Go all the way at the first measurement, with weights of 1e-8 until it has been
-            read. Use it if the terms' sizes differ by orders of magnitude.
+            read. If false, the weights begin at 1 as in the paper, whatever the terms' units.
         start: The step at which the terms switch on.
     """
 
@@ -39,7 +39,7 @@ class GradNorm(GroupRule, GradientRule):
         alpha: float = 1.5,
         lr: float = 0.05,
         every: int = 1,
-        calibrate: bool = False,
+        calibrate: bool = True,
         start: int = 0,
     ) -> None:
         super().__init__(every=every, start=start)
@@ -61,11 +61,12 @@ class GradNorm(GroupRule, GradientRule):
             "first_loss": latest(state["first_loss"], loss),
             "last_loss": latest(loss, state["last_loss"]),
         }
-        if np.isnan(norm).all():
-            return new
         rate, weight = self.lr, state["weight"]
-        if self.calibrate and np.isnan(state["norm"]).all():
+        # Terms that come with no gradient to measure are not left waiting.
+        if self.calibrate and np.isnan(state["norm"]).all() and not np.isnan(reading.loss).all():
             rate, weight = 1.0, np.ones_like(weight)
+        if np.isnan(norm).all():
+            return new | {"weight": weight}
 
         # A term with no recent gradient keeps its weight. One with no positive loss is average.
         active = new["measured_at"] >= reading.step - RECENT * self.every

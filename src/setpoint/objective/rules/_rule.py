@@ -14,6 +14,8 @@ Array = NDArray[np.float64]
 State = dict[str, Array]
 Fields = Mapping[str, ArrayLike]
 
+PEAK_GROWTH = 1.1  # in one measurement
+
 
 class Reading(NamedTuple):
     """One optimizer step's measurements, pooled over micro-batches and ranks.
@@ -141,6 +143,11 @@ class GradientRule(Rule):
 def latest(new: Array, old: Array) -> Array:
     """`new`, with `old` where that is NaN."""
     return np.where(np.isnan(new), old, new)
+
+
+def raise_peak(peak: Array, new: Array) -> Array:
+    """The largest size that has lasted. It rises slowly, so that a few wild steps hardly count."""
+    return np.fmax(peak, np.fmin(new, PEAK_GROWTH * peak))
 
 
 def positive(numbers: Array) -> Array:

@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from setpoint.objective._targets import as_finite
 from setpoint.objective.rules import _forecast
 from setpoint.objective.rules._options import positive_number
-from setpoint.objective.rules._rule import Fields, GradientRule, Reading, State
+from setpoint.objective.rules._rule import Array, Fields, GradientRule, Reading, State, raise_peak
 
 LARGEST_WEIGHT = 1e30  # leaves float32 room for the weighted sum
 # A term that starts at its minimum, like a KL to a reference model, has only rounding error for a
@@ -17,6 +18,9 @@ WARM_UP, EVIDENCE, EVIDENCE_AT_ZERO = 24, 8, 1
 # fraction to the largest recent gradient, which fades by PEAK_DECAY a step. Both are logarithms.
 HEADROOM, PEAK_DECAY = math.log(5), 0.1
 LONGEST_GAP = 10  # a longer wait between measurements ages the peak no further
+# A gradient that vanishes for good would ask for an infinite weight. Without a max_weight, the
+# limit is this many times the weight that suits the run's largest gradients. At 1,000, SGD blew up.
+MOST_GAIN = 100.0
 
 
 class Share(GradientRule):
@@ -33,7 +37,8 @@ class Share(GradientRule):
         every: Measure on one step in this many. A measurement costs two backward passes from the
             terms to `at`. Until one finds a gradient, it is repeated at each step.
         initial_weight: The weight until the first measurements are in, normally for four steps.
-        max_weight: A limit on the weight.
+        max_weight: A limit on the weight. By default it is 100 times the weight that suits the
+            largest gradients of the run, so that a vanishing gradient is not chased for ever.
         start: The step at which the term switches on. Until then it is only reported.
 
     Example:
@@ -79,6 +84,8 @@ class Share(GradientRule):
             "log_ratio": math.nan,  # of the term's unweighted norm to the fixed terms'
             "fall": 0.0,  # in `log_ratio`, from the measurement before
             "peak": math.nan,  # of `log_ratio`, lately
+            "largest_norms": [[math.nan] * 2],  # the term's and the fixed terms', in the whole run
+            "last_main": [[math.nan] * 2],  # the fixed terms' sum, and its gradient's norm
             **_forecast.begin(0.0),
         }
 
@@ -99,15 +106,22 @@ class Share(GradientRule):
             peak = max(state["peak"].item() - fading, observed)
 
         weight, evidence = state["weight"].item(), state["evidence"].item()
+        largest = np.array([[reading.term_norm.item(), reading.main_norm.item()]])
+        main = [[reading.main, reading.main_norm.item()]]
         if evidence < WARM_UP:
             evidence += EVIDENCE if reading.loss.item() else EVIDENCE_AT_ZERO
             filters = _forecast.begin(observed)
         else:
             filters = _forecast.observe(state, observed, min(elapsed, max(self.every, LONGEST_GAP)))
+            if fall > 0 and main == state["last_main"].tolist():
+                # While the model stands still, a gradient falls only because its term is rescaled.
+                state["largest_norms"][0, 0] *= max(math.exp(-fall), 1 / MOST_GAIN)
+            largest = raise_peak(state["largest_norms"], largest)
         if evidence >= WARM_UP:
             # The weight is first applied two steps after the measurement, and for `every` steps.
             expected = _forecast.predict(filters, ahead=2 + (self.every - 1) / 2)
-            weight = min(self.fraction * _exp(min(-expected, HEADROOM - peak)), self.max_weight)
+            weight = self.fraction * _exp(min(-expected, HEADROOM - peak))
+            weight = min(weight, self._limit(largest))
         return {
             "weight": weight,
             "measured_at": reading.step,
@@ -115,6 +129,8 @@ class Share(GradientRule):
             "log_ratio": observed,
             "fall": fall,
             "peak": peak,
+            "largest_norms": largest,
+            "last_main": main,
             **filters,
         }
 
@@ -125,6 +141,12 @@ class Share(GradientRule):
         observed = _log_ratio(reading)
         ratio = _exp(state["log_ratio"].item() if observed is None else observed)
         return {"share": reading.weight * ratio}
+
+    def _limit(self, largest_norms: Array) -> float:
+        if self.max_weight != LARGEST_WEIGHT:
+            return self.max_weight
+        own, reference = largest_norms[0]
+        return min(MOST_GAIN * self.fraction * (reference / own), LARGEST_WEIGHT)
 
     def __repr__(self) -> str:
         return f"Share({self.fraction:g})"
