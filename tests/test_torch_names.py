@@ -186,3 +186,9 @@ def test_a_compiled_node_says_whether_it_donates_buffers(donate):
     assert _torch.is_compiled_node(result.grad_fn)
     assert _torch.may_donate_buffers(result.grad_fn) is donate
     assert not any(_torch.is_compiled_node(y.grad_fn) for y in (x.sin(), Double.apply(x)))
+
+
+def test_a_replica_is_seen():
+    module = nn.Identity()
+    assert _torch.is_replica(module._replicate_for_data_parallel())
+    assert not _torch.is_replica(module)

@@ -61,6 +61,14 @@ def _is_fsdp1_loaded() -> bool:
     return hasattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel")
 
 
+# For the objective.
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `module` is one of the shallow copies that `nn.DataParallel` calls."""
+    return "_is_replica" in module.__dict__
+
+
 # For the checker, which skips each probe whose names it cannot `find`, and reports that.
 
 VERSION_COUNTER = "torch:Tensor._version"

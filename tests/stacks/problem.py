@@ -1,5 +1,7 @@
 """One small float64 problem, and the plain loop that every stack must agree with."""
 
+from statistics import fmean
+
 import torch
 from torch import nn
 
@@ -10,8 +12,10 @@ STEPS = 12
 
 
 def make_objective(**options):
-    ramp = sp.LinearTrajectoryTarget(0.01, 0.001, 20)
-    return sp.Objective({"fit": 1.0, "size": sp.AtMost(ramp), "pull": sp.Hold(0.5)}, **options)
+    """With an `initial_weight` the law needs no gradients, which differ from stack to stack."""
+    size = sp.AtMost(sp.LinearTrajectoryTarget(0.01, 0.001, 20), initial_weight=0.1)
+    pull = sp.Hold(0.5, initial_weight=0.1)
+    return sp.Objective({"fit": 1.0, "size": size, "pull": pull}, **options)
 
 
 def make_model():
@@ -67,8 +71,39 @@ def train(model, objective, batches, loss_of=None):
 
 def reference(batches=None):
     result = train(make_model(), make_objective(), make_batches() if batches is None else batches)
-    assert result["weights"]["size"] > 0  # or agreeing with it would show nothing
+    assert 0 < result["weights"]["size"] != 0.1  # or agreeing with it would show nothing
     return result
+
+
+def land(wrap=lambda model: model, share=lambda rows: [rows], compile_step=lambda step: step):
+    """Train to a bound that is given no option, and check the result. Returns every weight.
+
+    `share` gives this process's micro-batches. With unit inputs and labels of twice the first, the
+    bound is met at a slope of 1 and a weight of 1.
+    """
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1, bias=False)
+    wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0.02)
+    objective = sp.Objective({"fit": 1.0, "size": sp.AtMost(1.0)})
+
+    @compile_step
+    def loss_of(x):
+        pred = wrapped(x)
+        fit = (pred - 2 * x[:, :1]).square().mean()
+        return objective({"fit": fit, "size": pred.square().mean()})
+
+    weights, sizes = [], []
+    for rows in torch.randn(700, 128, 4):
+        optimizer.zero_grad()
+        for part in (parts := share(rows)):
+            (loss_of(part) / len(parts)).backward()
+        optimizer.step()
+        objective.step()
+        weights.append(objective.weights["size"])
+        sizes.append(model.weight.square().sum().item())
+    assert abs(fmean(sizes[-200:]) - 1) < 0.05
+    assert abs(fmean(weights[-200:]) - 1) < 0.1
+    return weights
 
 
 def outcome(model, objective):

@@ -9,6 +9,7 @@ import setpoint as sp
 from tests.stacks.problem import (
     Holder,
     assert_same,
+    land,
     make_batches,
     make_model,
     make_objective,
@@ -40,6 +41,12 @@ def test_inductor_trains_like_eager_and_compiles_once():
     assert compilations(counter) == 1
 
 
+def test_with_no_options_a_wholly_compiled_step_lands_as_an_eager_one_does():
+    counter = CompileCounterWithBackend("aot_eager")
+    land(compile_step=torch.compile(backend=counter, fullgraph=True))
+    assert compilations(counter) == 1
+
+
 def test_activation_checkpointing_around_the_model_inside_the_graph():
     model, objective = make_model(), make_objective()
     fast, _ = compiled(lambda x: objective(checkpoint(measure, model, x, use_reentrant=False)))
@@ -67,6 +74,15 @@ def test_changing_counts_and_measurements_do_not_keep_recompiling(number, graphs
     assert objective.metrics()["x/value"] == pytest.approx(3 * mean)
     assert x.grad == 2 * sum(range(2, 14))
     assert compilations(counter) <= graphs
+
+
+def test_a_step_without_a_measurement_compiles():
+    objective = sp.Objective({"x": 2.0})
+    fast, counter = compiled(objective)
+    for measured in (None, torch.tensor(3.0)) * 3:
+        assert fast({"x": sp.Term(torch.tensor(5.0), measured=measured)}) == 10
+    assert (objective.metrics()["x/value"], objective.metrics()["x/loss"]) == (3, 5)
+    assert compilations(counter) == 2
 
 
 def test_each_pattern_of_absent_terms_compiles_once():

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
+from accelerate.utils.fsdp_utils import fsdp2_load_full_state_dict
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -23,6 +25,7 @@ from tests.stacks.problem import (
     Holder,
     assert_same,
     counted,
+    land,
     make_batches,
     make_model,
     make_objective,
@@ -73,6 +76,39 @@ def test_uneven_ranks_equal_the_joined_batch(placement, wrap):
     on_two_ranks(placement, wrap, reference())
 
 
+def land_together(rank):
+    assert_ranks_agree(land(DistributedDataParallel, lambda rows: rows.chunk(2)[rank].chunk(2)))
+
+
+def test_with_no_options_two_ranks_hold_the_same_weights_and_land_as_one_does():
+    on_two_ranks(land_together)
+
+
+def load_as_accelerate_does(rank, expected):
+    model, batches = Holder(), make_batches()
+    train(model, model.objective, batches[:7], model)
+    fresh = fsdp2(Holder())
+    accelerator = Accelerator(cpu=True)
+    fsdp2_load_full_state_dict(accelerator, fresh, {} if rank else model.state_dict())
+    assert_same(train(fresh, fresh.objective, batches[7:], fresh), expected)
+
+
+def test_accelerates_fsdp2_loader_restores_an_objective_inside_the_model():
+    on_two_ranks(load_as_accelerate_does, reference())
+
+
+def save_within_a_step(rank, folder):
+    objective = make_objective()
+    objective(constant_terms(1.0 + rank))
+    dcp.save({"objective": objective}, checkpoint_id=folder)
+    dcp.load({"objective": (resumed := make_objective())}, checkpoint_id=folder)
+    assert resumed.metrics()["fit/value"] in (1, 2)
+
+
+def test_a_distributed_checkpoint_of_ranks_that_differ_within_a_step_opens(tmp_path):
+    on_two_ranks(save_within_a_step, tmp_path)
+
+
 def resume(rank, wrap, folder, expected):
     def build():
         model = Holder()
@@ -103,7 +139,7 @@ def test_a_distributed_checkpoint_resumes(wrap, tmp_path):
 
 def train_with_penalty(rank, wrap, expected=None):
     model = wrap(make_model())
-    objective = sp.Objective({"fit": 1.0, "penalty": sp.AtMost(1.0)})
+    objective = sp.Objective({"fit": 1.0, "penalty": sp.AtMost(1.0, initial_weight=0.1)})
 
     def loss_of(rows):
         fit = measure(model, rows if rank is None else rows.chunk(2)[rank])["fit"]
@@ -111,7 +147,7 @@ def train_with_penalty(rank, wrap, expected=None):
         return objective({"fit": fit, "penalty": penalty})
 
     result = train(model, objective, make_batches(), loss_of)
-    assert result["weights"]["penalty"] > 0
+    assert 0 < result["weights"]["penalty"] != 0.1
     if expected is not None:
         assert_same(result, expected)
     return result

@@ -11,6 +11,7 @@ import setpoint as sp
 from tests.stacks.problem import (
     Holder,
     assert_same,
+    land,
     make_batches,
     make_model,
     make_objective,
@@ -46,6 +47,7 @@ def test_the_call_does_not_synchronise():
             objective({"fit": x, "size": 2 * x, "pull": 3 * x}).backward()
             fit, size = sp.Term(x, count=step + 1), sp.Term(2 * x, measured=2 * x, count=x)
             objective({"fit": fit, "size": size, "pull": None}).backward()
+            objective({"fit": x, "size": sp.Term(2 * x, measured=None), "pull": None}).backward()
         objective.step()
     assert objective.metrics()["size/value"] == 2
 
@@ -77,6 +79,25 @@ def test_compiled_training_gives_the_cpus_weights(mode):
         assert_same_as_cpu(train(model, model.objective, make_batches().to(DEVICE), fast))
 
 
+def test_with_no_options_a_run_lands():
+    land(lambda model: model.to(DEVICE), lambda rows: [rows.to(DEVICE)])
+
+
+@pytest.mark.filterwarnings("ignore:Was asked to gather")
+def test_data_parallel_measures_every_replica():
+    model = Holder().to(DEVICE)
+    wrapped = torch.nn.DataParallel(model, [0, torch.cuda.device_count() - 1])
+    batches = make_batches().to(DEVICE)
+    assert_same_as_cpu(train(model, model.objective, batches, lambda rows: wrapped(rows).mean()))
+
+
+def test_a_term_on_the_cpu_may_stand_beside_one_on_the_gpu():
+    objective = sp.Objective({"host": 2.0, "device": 3.0})
+    terms = {"host": torch.tensor(1.0), "device": torch.ones((), device=DEVICE)}
+    assert objective(terms).item() == 5
+    assert objective.eval()(dict.fromkeys(terms, terms["host"])).item() == 5
+
+
 def test_a_run_moves_between_devices_with_a_measurement_in_flight():
     batches, model = make_batches(), Holder()
     train(model, model.objective, batches[:4], model)
@@ -106,8 +127,9 @@ def test_autocast_with_a_scaler(dtype):
     assert 0 < objective.weights["size"] < float("inf")
 
 
-def test_nccl_pools_even_before_any_term_has_arrived(tmp_path):
-    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+@pytest.mark.parametrize("backend", ["nccl", None, "gloo", "cpu:gloo,cuda:nccl"])
+def test_a_group_pools_even_before_any_term_has_arrived(backend, tmp_path):
+    dist.init_process_group(backend, f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
         make_objective().step()
         result = train(make_model().to(DEVICE), make_objective(), make_batches().to(DEVICE))

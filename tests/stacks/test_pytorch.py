@@ -1,6 +1,7 @@
 """One process: accumulation, precision, recomputation, optimizers and grad modes."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.stacks.problem import (
     Holder,
     assert_same,
     counted,
+    land,
     make_batches,
     make_model,
     make_objective,
@@ -33,6 +35,27 @@ def test_four_uneven_micro_batches_equal_one_batch():
         optimizer.step()
         objective.step()
     assert_same(outcome(model, objective), reference())
+
+
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_with_no_options_micro_batches_land_as_one_batch_does(micro_batches):
+    land(share=lambda rows: rows.chunk(micro_batches))
+
+
+def test_every_replica_of_data_parallel_is_measured():
+    model = Holder()
+
+    def replica_loss(rows):
+        replica = model._replicate_for_data_parallel()
+        replica.objective = model.objective._replicate_for_data_parallel()
+        return replica(rows) * len(rows) / 16
+
+    with ThreadPoolExecutor(4) as threads:
+
+        def loss_of(rows):
+            return sum(threads.map(replica_loss, rows.split([1, 7, 3, 5])))
+
+        assert_same(train(model, model.objective, make_batches(), loss_of), reference())
 
 
 def test_pooling_factors_give_each_term_its_own_mask(request):

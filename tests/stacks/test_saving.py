@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from operator import attrgetter
 
 import pytest
 import safetensors.torch
@@ -81,6 +82,12 @@ def test_equal_states_compare_equal_and_hold_no_nan():
         state, again = module.state_dict(), copy.deepcopy(module).state_dict()
         assert all(torch.equal(state[key], again[key]) for key in state)
         assert all(tensor.isfinite().all() for tensor in state.values())
+
+
+def test_every_key_of_a_models_state_is_an_attribute():
+    model = Holder()
+    for key, tensor in model.state_dict().items():
+        assert torch.equal(attrgetter(key)(model), tensor)
 
 
 def test_a_cast_checkpoint_is_refused():

@@ -1,6 +1,7 @@
 """The module that weights the terms and records them."""
 
 import copy
+import threading
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from setpoint import _torch
 from setpoint._messages import SetpointWarning
 from setpoint.objective import _checkpoint
 from setpoint.objective._migration import pickled_rules
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 PACKED = "_extra_state"
+_REPLICA_LOCK = threading.Lock()  # `nn.DataParallel` runs each replica in a thread
 
 
 class Objective(nn.Module):
@@ -97,7 +100,7 @@ class Objective(nn.Module):
             `"<term>/weight"`, the weight that was applied to that loss. A goal adds
             `"<term>/target"` and `"<term>/error"`, the value minus the target, and a `Share`
             adds `"<term>/share"`. An absent term keeps its last value, and a key is left out
-            until it has one.
+            until it has one. A term that has diverged gives NaN.
         """
         return latest_metrics(self._steering, self._meter)
 
@@ -126,12 +129,25 @@ class Objective(nn.Module):
             # The cast is made on the side that is sure to have the dtype.
             weights = meter.weights.cpu() if summed.is_cpu else meter.weights
             return batch, weights.to(summed, copy=True)
-        meter.move(summed.device)
-        record_gradients(steering, meter, batch, at)
-        meter.record_terms(batch.values, batch.counts)
+        if _torch.is_replica(self):
+            self._record_replica(batch, at)
+        else:
+            meter.move(summed.device)
+            record_gradients(steering, meter, batch, at)
+            meter.record_terms(batch)
         if not torch.compiler.is_compiling():
             self._usage.called()
         return batch, meter.weights.to(summed, copy=True)
+
+    def _record_replica(self, batch: Batch, at: At) -> None:
+        """Replicas share the meter. It takes the terms of all, and the gradients of its device."""
+        meter = self._meter
+        with _REPLICA_LOCK:
+            if meter.device.type == "cpu":
+                meter.move(batch.summed.device)
+            if meter.device == batch.summed.device:
+                record_gradients(self._steering, meter, batch, at)
+            meter.record_terms(batch)
 
     def extra_repr(self) -> str:
         roster = self._steering.roster
@@ -155,6 +171,9 @@ class Objective(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         """Restore what `get_extra_state` returned."""
         _checkpoint.load_packed(self._steering, self._meter, state)
+
+    # Accelerate's FSDP2 loader looks up each key of a model's state as an attribute.
+    _extra_state = property(get_extra_state, set_extra_state)
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         # `torch.distributed.checkpoint` and `from_pretrained` look each key of a model up as an

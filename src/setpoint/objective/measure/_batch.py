@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from setpoint.objective._term import Default, Term, Terms
-from setpoint.objective.measure._meter import VALUE
 
 # Compiled code cannot make a tensor that requires grad.
 _ZERO_WITH_GRAD = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
@@ -22,11 +21,13 @@ class Batch:
         counted: Whether each is present and switched on.
         summed: The counted losses, and 0 for the others, as one differentiable vector.
         values: What to record, detached: broadcasts to the meter's (LOSS to FINITE, terms).
-        counts: How much each value counts, or None if all count once.
+        counts: How much each term counts, or None if all count once.
+        unmeasured: The slots that have a loss, but no new measurement.
     """
 
     losses: Sequence[Tensor | None]
     counts: Tensor | None = None
+    unmeasured: tuple[int, ...] = ()
 
     def __init__(
         self, terms: Terms, names: tuple[str, ...], switched_on: list[bool], home: torch.device
@@ -95,11 +96,10 @@ class Batch:
         losses = self.values
         given = torch.ones_like(losses) if self.counts is None else self.counts
         measured, counts = list(losses.unbind()), list(given.unbind())
-        unmeasured = []
         for slot, term in annotated:
             argument = f"terms[{names[slot]!r}]"
             if term.measured is None:
-                unmeasured.append(slot)
+                self.unmeasured += (slot,)
             elif not isinstance(term.measured, Default):
                 measured[slot] = _as_number(term.measured, f"{argument}.measured", losses)
             if term.count is not None and term.loss is not None:
@@ -107,10 +107,6 @@ class Batch:
         values = torch.stack(measured)
         self.values = torch.stack([losses, values, losses + 0 * values])
         self.counts = torch.stack(counts).nan_to_num(0.0, 0.0).clamp(min=0)
-        if unmeasured:
-            self.counts = self.counts.repeat(len(self.values), 1)
-            for slot in unmeasured:
-                self.counts[VALUE, slot].zero_()
 
 
 def _check_names(terms: Terms, names: tuple[str, ...]) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._ranks import Ranks
 from setpoint.objective.rules._rule import Array
 
@@ -34,8 +35,18 @@ class Meter:
         if device != self.device:
             self._place(self.weights.cpu(), self.tally.cpu(), device)
 
-    def record_terms(self, values: Tensor, counts: Tensor | None) -> None:
-        """Add a `Batch`'s `values`, leaving out those that are not finite."""
+    def record_terms(self, batch: Batch) -> None:
+        """Add the batch's values, leaving out those that are not finite."""
+        values, counts = batch.values, batch.counts
+        if values.device != self.device:  # a replica's, under `nn.DataParallel`
+            values, counts = (
+                values.to(self.device),
+                None if counts is None else counts.to(self.device),
+            )
+        if batch.unmeasured and counts is not None:
+            counts = counts.repeat(GRADIENTS, 1)
+            for slot in batch.unmeasured:
+                counts[VALUE, slot].zero_()
         self._terms.add_(_sample(self._term_offsets, self._term_gains, values, counts))
         self._terms.add_(self._attempt if counts is None else self._attempt * counts)
 
