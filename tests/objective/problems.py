@@ -31,6 +31,21 @@ class Run:
         return self.objective.report()["goal"]
 
 
+class Counting(sp.Target):
+    def __init__(self):
+        self.asked = []
+
+    def get_target(self, *, step):
+        self.asked.append(step)
+        return 1 + 1 / len(self.asked)
+
+    def state_dict(self):
+        return {"asked": self.asked}
+
+    def load_state_dict(self, state):
+        self.asked = list(state["asked"])
+
+
 def bowl(x, step):
     """At a weight of w the optimum is x = 2 / (1 + w), so the goal term is 4 / (1 + w)²."""
     return {"main": (x - 2) ** 2, "goal": x**2}

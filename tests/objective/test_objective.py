@@ -1,33 +1,18 @@
-"""The call, the step, bad input and checkpoints."""
+"""The call, the step and bad input."""
 
+import copy
+import dataclasses
 import math
 import pickle
-import random
 import tracemalloc
-from pathlib import Path
 
 import pytest
 import torch
 
 import setpoint as sp
-from tests.objective.problems import Run, assert_same_state, bowl, feed, steered
+from tests.objective.problems import Counting, assert_same_state, bowl, feed, steered
 
 ONE = torch.tensor(1.0)
-
-
-class Counting(sp.Target):
-    def __init__(self):
-        self.asked = []
-
-    def get_target(self, *, step):
-        self.asked.append(step)
-        return 1 + 1 / len(self.asked)
-
-    def state_dict(self):
-        return {"asked": self.asked}
-
-    def load_state_dict(self, state):
-        self.asked = list(state["asked"])
 
 
 def test_call_returns_the_weighted_sum_and_changes_no_weight():
@@ -87,6 +72,59 @@ def test_micro_batches_pool_by_count_and_skip_absent_and_non_finite_terms():
         objective({"a": sp.Term(torch.tensor(value), count=count)})
     feed(objective, a=None)
     assert objective.metrics()["a/value"] == 1
+
+
+def test_measured_none_is_no_measurement_but_the_loss_is_weighted():
+    objective = sp.Objective({"a": 2.0, "b": 3.0})
+    x = torch.tensor(5.0, requires_grad=True)
+    objective({"a": sp.Term(x, measured=None), "b": sp.Term(x)}).backward()
+    objective.step()
+    metrics = objective.metrics()
+    assert (x.grad, metrics["a/loss"], metrics["b/value"]) == (5, 5, 5) and "a/value" not in metrics
+    for measured in (None, 7.0, None):
+        objective({"a": sp.Term(x, measured=measured), "b": None})
+    for _ in range(3):
+        objective.step()
+        objective({"a": sp.Term(x, measured=None), "b": x})
+        assert objective.metrics()["a/value"] == 7
+
+
+@pytest.mark.parametrize(
+    "remake",
+    [
+        lambda term: dataclasses.replace(term, count=2),
+        copy.deepcopy,
+        lambda x: pickle.loads(pickle.dumps(x)),
+    ],
+)
+def test_a_copied_term_keeps_whether_measured_was_left_out(remake):
+    objective = sp.Objective({"left out": 1.0, "none": 1.0})
+    objective({"left out": remake(sp.Term(ONE)), "none": remake(sp.Term(ONE, measured=None))})
+    assert [key for key in objective.metrics() if key.endswith("value")] == ["left out/value"]
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        [ONE.half(), ONE.half()],
+        [ONE.half(), ONE],
+        [ONE.long(), ONE.long()],
+        [ONE.view(1), ONE.view(1)],
+        [ONE.view(1, 1), ONE],
+        [torch.nn.Parameter(ONE), ONE],
+    ],
+)
+def test_any_tensor_of_one_element_is_a_term(terms):
+    loss = sp.Objective({"a": 1e5, "b": 0.5})(dict(zip("ab", terms, strict=True)))
+    assert (loss.item(), loss.shape, loss.dtype) == (100_000.5, (), torch.float32)
+
+
+def test_a_constant_target_may_be_moved_during_a_run():
+    target = sp.ConstantTarget(1.0)
+    objective = sp.Objective({"a": sp.Hold(target)})
+    target.target = 3.0
+    feed(objective, a=1.0)
+    assert objective.metrics()["a/target"] == 3
 
 
 def test_eval_and_no_grad_record_nothing():
@@ -183,54 +221,15 @@ def test_stepping_an_objective_left_in_eval_warns_once():
     assert len(caught) == 1
 
 
-def resumable(reverse=False):
-    def terms(x, step):
-        noise = random.Random(step).gauss(1, 0.1)
-        extra = {"ratio": x.abs() if step % 3 else None, "ramp": x, "late": x**4}
-        return {"main": (x - 2) ** 2, "goal": noise * x**2, **extra}
-
-    rules = {
-        "main": 1.0,
-        "goal": sp.Hold(Counting()),
-        "ratio": sp.AtLeast(sp.RelativeTarget(0.1, of="main")),
-        "ramp": sp.Weight(sp.LinearTrajectoryTarget(0, 0.1, 150)),
-        "late": sp.AtMost(2.0, start=120),
-    }
-    return Run(dict(reversed(rules.items())) if reverse else rules, terms)
-
-
-@pytest.mark.parametrize("split", [0, 1, 100, 257])
-def test_resumed_run_equals_an_unbroken_one(split, tmp_path):
-    straight = resumable().train(split + 100)
-    first, second = resumable().train(split), resumable()
-    torch.save(first.objective.state_dict(), tmp_path / "objective.pt")
-    second.objective.load_state_dict(torch.load(tmp_path / "objective.pt"))
-    second.x.data, second.values, second.weights = first.x.data, first.values, first.weights
-    assert second.train(100).weights == straight.weights
-    assert_same_state(second.objective.state_dict(), straight.objective.state_dict())
-
-
-def test_checkpoint_is_keyed_by_name_not_by_order():
-    saved, reordered = resumable().train(50).objective, resumable(reverse=True).objective
-    reordered.load_state_dict(saved.state_dict())
-    assert reordered.weights == saved.weights
-
-
-@pytest.mark.parametrize(
-    ("rules", "change", "message"),
-    [
-        ({"main": 1.0, "kl": sp.Hold(1.0)}, {}, r"for the terms \['goal', 'main'\].*'kl'"),
-        ({"main": 1.0, "goal": 0.5}, {}, "kinds of rule"),
-        ({"main": 1.0, "goal": sp.Hold(1.0)}, {"format": torch.tensor(99)}, "99.*upgrade"),
-    ],
-)
-def test_wrong_checkpoint_is_refused_and_changes_nothing(rules, change, message):
-    saved = steered(sp.Hold(1.0)).train(10).objective.state_dict() | change
-    objective = sp.Objective(rules)
-    before = objective.state_dict()
-    with pytest.raises(ValueError, match=message):
-        objective.load_state_dict(saved)
-    assert_same_state(objective.state_dict(), before)
+def test_a_main_term_that_is_never_present_warns_once():
+    late = sp.Weight(1.0, start=150)
+    rules = {"never": 1.0, "rare": 1.0, "late": late, "off": 0, "goal": sp.AtMost(2.0)}
+    objective = sp.Objective(rules | {"penalty": 0.1})
+    with pytest.warns(sp.SetpointWarning, match="'never' has never been present") as caught:
+        for step in range(300):
+            present = {"rare": 1.0 if step == 40 else None, "late": 1.0 if step >= 150 else None}
+            feed(objective, **dict.fromkeys(rules) | present, penalty=1.0)
+    assert [warning.filename for warning in caught] == [feed.__code__.co_filename]
 
 
 def test_memory_does_not_grow_with_the_run():
@@ -249,11 +248,3 @@ def test_memory_does_not_grow_with_the_run():
     finally:
         tracemalloc.stop()
     assert late[0] - early[0] < 20_000 and late[1] == early[1]
-
-
-def test_released_checkpoint_still_opens():
-    saved = torch.load(Path(__file__).with_name("format_1.pt"))  # `bowl` after 600 steps
-    run = steered(sp.Hold(1.0), start=1.0)
-    run.objective.load_state_dict(saved)
-    assert run.objective.report().steps == 600 and run.row.status == "met"
-    assert run.train(100).weights == pytest.approx([1] * 100, rel=0.1)
