@@ -109,6 +109,15 @@ def test_term_that_is_still_falling_lags_by_no_more_than_is_admitted(rng, steps,
     assert np.mean(abs(mean - curve[-1]) <= 3 * uncertainty) >= 0.9
 
 
+@pytest.mark.parametrize("steps", LENGTHS[2:])
+@pytest.mark.parametrize("before", [0.6, 1.0])
+def test_transient_that_has_passed_leaves_no_mark(rng, steps, before):
+    time = (clock(steps) / steps - np.linspace(0.3, 0.8, RUNS)) * 30
+    curve = np.where(time < 0, before, 1 + 2 * np.exp(-((time - 1) ** 2)))
+    mean, uncertainty = estimated(curve + 0.12 * rng.normal(size=curve.shape))
+    assert np.mean(abs(mean - 1) < 0.04) >= 0.98 and (abs(mean - 1) < 0.04 + uncertainty).all()
+
+
 def test_units_and_an_offset_carry_through(rng):
     values = rng.lognormal(size=(700, RUNS))
     plain, moved = estimated(values), estimated(1000 - 8 * values)

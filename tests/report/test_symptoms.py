@@ -74,3 +74,8 @@ def test_gap_that_has_levelled_off_has_stalled(rng, noise, steps):
 
 def test_limit_that_is_giving_way_is_no_stall(rng):
     assert not stalled(np.ones((600, RUNS)), 600, weights=1e-6 * 1.002 ** clock(600)).any()
+
+
+def test_gap_that_keeps_bursting_has_stalled_in_the_end(rng):
+    gaps = 0.5 + 300 * (rng.random((2500, RUNS)) < 0.004)
+    assert stalled(gaps, 2200).mean() >= 0.9

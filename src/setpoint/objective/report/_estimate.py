@@ -13,6 +13,7 @@ from setpoint.objective.report._history import Array, Mask, Series
 PARTS = 8
 WINDOWS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128)  # the lengths of stretch that are tried
 WILD = 5.0  # times the largest departure at any other time
+MEDIAN_OF = 32  # last points, for the level that a spike departs from
 SURE = 3.0  # standard deviations
 
 
@@ -68,19 +69,27 @@ def _longest_steady(points: Array) -> tuple[Array, Array, Array]:
             points[-length:].take(todo, 1) - points[-1, todo]
         )  # so that a constant stays exact
         parts = _batch_means(stretch)
-        mean, between, spread = parts.mean(0), parts.var(0), stretch.std(0)
-        lag = trend(parts)
-        # Von Neumann's ratio is near 2 for independent parts, and 1.31 if an end part stands out.
-        drifts = np.square(np.diff(parts, axis=0)).mean(0) < 1.35 * between
-        drifts |= abs(lag.mean) > 2 * lag.uncertainty
-        # Parts that differ less than independent points would are a period beating with them.
-        drifts &= between > PARTS * spread**2 / length / 2
-        steady = ~drifts & np.isfinite(spread)
+        mean, spread = parts.mean(0), stretch.std(0)
+        steady = np.isfinite(spread) & ~_drifts(parts, spread, length)
         steady[steady] = ~_has_departed((stretch - mean).compress(steady, 1))
-        error = np.sqrt(between / (PARTS - 1) + lag.mean**2)
+        error = np.sqrt(parts.var(0) / (PARTS - 1) + trend(parts).mean ** 2)  # scatter and lag
         result = np.broadcast_arrays(mean + points[-1, todo], error, length, spread)
         found[:, todo] = np.where(steady, result, 0.0)
     return found[:2], found[2], found[3]
+
+
+def _drifts(parts: Array, spread: Array, length: int) -> Mask:
+    """Whether the `parts` of `length` points, with that `spread`, show a slope, curve or bump."""
+    variance, rise = parts.var(0), trend(parts)
+    slope = abs(rise.mean) > 2 * rise.uncertainty
+    # Von Neumann's ratio is near 2 for independent parts, and 1.31 if an end part stands out.
+    moves = np.square(np.diff(parts, axis=0))
+    curve = moves.mean(0) < 1.35 * variance
+    bump = np.median(moves, axis=0) < 0.25 * variance  # level, but for one episode
+    bump |= parts[-3:].var(0) < 0.03 * variance  # level since an episode
+    # Far less than chance is a period beating with the parts, and about as much is skewed noise.
+    share, chance = variance / spread**2, PARTS / length
+    return ((slope | curve) & (share > chance / 2)) | (bump & (share > min(2 * chance, 0.6)))
 
 
 def _batch_means(points: Array, parts: int = PARTS) -> Array:
@@ -116,14 +125,13 @@ def _closed_up(points: Array, count: Array) -> Array:
 
 
 def _without_spike(points: Array) -> Array:
-    """Put the median in place of a lone wild episode. If it goes on, drop what came before."""
+    """Put the recent median in place of a lone wild episode. If it goes on, drop what preceded."""
     measured = np.isfinite(points).sum(0)
-    median = np.take_along_axis(np.sort(points, 0), np.stack([measured - 1, measured]) // 2, 0)
-    size = np.nan_to_num(abs(points - median.mean(0)))
+    middle = (np.minimum(measured, MEDIAN_OF) - [[1], [0]]) // 2
+    median = np.take_along_axis(np.sort(points[-MEDIAN_OF:], 0), middle, 0).mean(0)
+    size = np.nan_to_num(abs(points - median))
     time = np.arange(len(points))[:, None]
     usual = (size * (abs(time - size.argmax(0)) > measured // PARTS)).max(0)
-    wild = (size > WILD * usual) & (measured >= PARTS)
-    goes_on = np.minimum(size[-1], size[-2]) > usual
-    return np.select(
-        [goes_on & (time < wild.argmax(0)), wild & ~goes_on], [np.nan, median.mean(0)], points
-    )
+    wild = (size > usual) & (size.max(0) > WILD * usual) & (measured >= PARTS)
+    goes_on = wild[-1] & wild[-2]
+    return np.select([goes_on & (time < wild.argmax(0)), wild & ~goes_on], [np.nan, median], points)

@@ -9,7 +9,7 @@ TOLERANCE = 0.05  # of the target
 TOLERANCE_AT_ZERO = 0.01  # of the term's largest size
 WILD_STEPS = 16  # an excursion this short may be a few bad batches
 LONG_RUN = 20_000  # a gap that is sure to close within so many steps is on its way
-SHORT_RUN = 2000  # and so is one that, for all its noise lets one say, may close within these
+SHORT_RUN = 2000  # for this long, so is one whose noise could hide that it closes within these
 
 
 def tolerance(target: Array, gap: Series, block_length: int) -> Array:
@@ -38,6 +38,7 @@ def has_stalled(gap: Series, weight: Series, block_length: int, steps: Array) ->
     horizon = max(LONG_RUN, 5 * len(gap.blocks) * block_length)
     closes = parts[-1] + (widening + 2 * doubt) * horizon < 0
     may_close = parts[-1] + (widening - SURE * doubt) * SHORT_RUN < 0
+    may_close &= steps[judged] < SHORT_RUN
     sizes = abs(_last_parts(weight.blocks[:, judged], span))
     growth = trend(sizes / sizes.mean(0))
     gives_way = growth.mean - 2 * growth.uncertainty > TOLERANCE
