@@ -73,11 +73,11 @@ def test_a_detached_loss_has_a_norm_of_0():
     assert goal_gradients([], [a.sum()])[:2, 0].tolist() == [2, 0]
 
 
-def test_plain_tensors_count_only_where_there_is_no_parameter():
+def test_plain_tensors_count_only_for_a_goal_that_reaches_no_parameter():
     a, b = torch.ones(4, requires_grad=True), nn.Parameter(torch.ones(9))
     assert norms(a.sum(), 3 * a.sum()) == [6, 2]
     assert norms(a.sum() + b.sum(), 3 * (a.sum() + b.sum())) == [9, 3]
-    assert norms(a.sum() + b.sum(), a.sum()) == [0, 3]
+    assert norms(2 * a.sum() + b.sum(), a.sum()) == [2, 4]
 
 
 def test_a_large_gradient_keeps_its_precision():
@@ -215,3 +215,8 @@ def test_the_checksum_shows_the_least_move_of_the_goals_parameters(model, dtype,
     element = model[0].weight.data[3, 3]
     element.copy_(element.nextafter(element + 1))
     assert abs(checksum() - before) >= 1
+
+
+def test_an_input_does_not_stand_for_the_parameters_that_a_checkpoint_hides(model, x):
+    main, goal = two_losses(checkpoint(model, x.requires_grad_(), use_reentrant=True))
+    assert goal_gradients([(main, 1.0)], [goal])[2].isnan()

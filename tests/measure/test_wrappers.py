@@ -38,13 +38,12 @@ def fsdp2(model, device="cpu", **options):
 
 
 # Each wrapper, and how far a goal's measurement gets under it.
-WRAPPERS = [
+DDP = [
     (DistributedDataParallel, at_parameters),
     (partial(DistributedDataParallel, static_graph=True), at_parameters),
     (partial(DistributedDataParallel, find_unused_parameters=True), at_parameters),
-    (fsdp2, at_output),
-    (partial(fsdp2, reshard_after_forward=False), at_parameters),
 ]
+FSDP2 = [(fsdp2, at_output), (partial(fsdp2, reshard_after_forward=False), at_parameters)]
 
 
 def make_batches(rank=0):
@@ -72,19 +71,24 @@ def goal():
     return sp.AtMost(0.01, initial_weight=0.5)
 
 
-def on_each_rank(rank):
+def on_each_rank(rank, wrappers):
     def pooled(at, ranks=(0, 1)):
         return np.sqrt(np.square([first_norms(make_batches(r)[0], at) for r in ranks]).mean(0))
 
-    for wrap, at in WRAPPERS:
+    for wrap, at in wrappers:
         check = partial(check_wrapper, partial(with_sgd, wrap), batches=make_batches(rank))
         assert_ranks_agree(check(goal(), expected=pooled(at)))
         assert_ranks_agree(check(goal(), expected=pooled(at, [0]), present=rank == 0))
         assert_ranks_agree(check(sp.Share(0.25), expected=pooled(at_output)))
 
 
-def test_ddp_and_fsdp2_on_two_ranks():
-    on_two_ranks(on_each_rank)
+def test_ddp_on_two_ranks():
+    on_two_ranks(on_each_rank, DDP)
+
+
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU here")
+def test_fsdp2_on_two_ranks():
+    on_two_ranks(on_each_rank, FSDP2)
 
 
 def under_zero(_, folder):

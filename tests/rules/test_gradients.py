@@ -290,3 +290,15 @@ def test_freed_parameters_are_refused_before_they_are_read(model, x):
     model[2].weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="Pass the sharded model's output"):
         make_objective()({"main": output.sum(), "term": output.norm()}, at=hidden)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors_between_at_and_the_terms(model, x, layout):
+    def call():
+        output = model(x)
+        nested = torch.nested.as_nested_tensor([output[:5], output[5:]], layout=layout)
+        short, long = (3 * nested).unbind()
+        return short.square().mean(), long.mean(), output
+
+    assert settle(call) == pytest.approx(wanted(*call()), rel=1e-5)

@@ -1,7 +1,7 @@
 """A backward pass that calls the graph's nodes itself, so that nothing else learns of it."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -24,31 +24,28 @@ BY_ROWS_FROM = 2**18
 
 def upstream(edges: Iterable[Edge], stop_at: Collection[Node] = ()) -> Graph:
     """The nodes of `edges` and all behind them, going no further than those in `stop_at`."""
+    return _walk(edges, lambda node: [] if node in stop_at else inputs_of(node))
+
+
+def leading_to(ends: Collection[Edge], graph: Graph) -> Graph:
+    """The part of `graph` that has to be run to find the gradients at `ends`."""
+    users: Graph = defaultdict(list)
+    for node, inputs in graph.items():
+        for source, _ in inputs:
+            users[source].append((node, 0))
+    last = [(node, 0) for node, inputs in graph.items() if any(edge in ends for edge in inputs)]
+    return {node: graph[node] for node in _walk(last, users.__getitem__)}
+
+
+def _walk(edges: Iterable[Edge], onward: Callable[[Node], list[Edge]]) -> Graph:
     graph: Graph = {}
     pending = list(edges)
     while pending:
         node, _ = pending.pop()
         if node not in graph:
-            graph[node] = [] if node in stop_at else inputs_of(node)
+            graph[node] = onward(node)
             pending += graph[node]
     return graph
-
-
-def leading_to(ends: Collection[Edge], graph: Graph) -> Graph:
-    """The part of `graph` that has to be run to find the gradients at `ends`."""
-    users: dict[Node, list[Node]] = {}
-    pending = []
-    for node, inputs in graph.items():
-        for edge in inputs:
-            users.setdefault(edge[0], []).append(node)
-            if edge in ends:
-                pending.append(node)
-    path: Graph = {}
-    while pending:
-        if (node := pending.pop()) not in path:
-            path[node] = graph[node]
-            pending += users.get(node, ())
-    return path
 
 
 def backward(
@@ -59,8 +56,8 @@ def backward(
     Use it without grad and without autocast.
     """
     roots = [edge_of(loss) for loss, _ in losses]
-    path = _behind(roots, path)
-    waiting = Counter(source for edges in (roots, *path.values()) for source, _ in edges)
+    reached = _walk(roots, lambda node: path.get(node, []))
+    waiting = Counter(source for edges in (roots, *reached.values()) for source, _ in edges)
     received: dict[Node, dict[int, Tensor]] = {}
     ready: list[tuple[int, int, Node]] = []
 
@@ -79,7 +76,7 @@ def backward(
         node = heapq.heappop(ready)[-1]
         gradients = received.pop(node, {})
         yield from (((node, i), x) for i, x in gradients.items() if (node, i) in ends)
-        if inputs := path.get(node):
+        if inputs := reached[node]:
             results = (
                 _call_in_range(call, node, gradients, inputs) if gradients else [None] * len(inputs)
             )
@@ -87,22 +84,10 @@ def backward(
                 send(edge, result)
 
 
-def _behind(roots: list[Edge], path: Graph) -> Graph:
-    """The part of `path` that `roots` lead to."""
-    reached: Graph = {}
-    pending = list(roots)
-    while pending:
-        node, _ = pending.pop()
-        if node in path and node not in reached:
-            reached[node] = path[node]
-            pending += path[node]
-    return reached
-
-
 def _conformed(gradient: Tensor, edge: Edge) -> Tensor:
     """Undo broadcasting and type promotion, which nodes leave to the engine."""
     expected = _torch.gradient_metadata(edge[0])[edge[1]]
-    if list(gradient.shape) != expected.shape:
+    if not gradient.is_nested and list(gradient.shape) != expected.shape:
         gradient = gradient.sum_to_size(expected.shape)
     return gradient.to(expected.device, _widened(expected.dtype))
 

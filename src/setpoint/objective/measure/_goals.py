@@ -23,8 +23,8 @@ from setpoint.objective.measure._nodes import (
     Edge,
     Node,
     edge_of,
+    is_dense,
     is_freed,
-    is_plain,
     leaf_of,
     original_of,
     unrepeatable,
@@ -36,7 +36,12 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by
 CHECKSUM_RANGE = 2**24  # float32 holds every integer below it
 
 
-def goal_gradients(main: WeightedSum, goals: Sequence[Tensor], at: Sequence[Tensor] = ()) -> Tensor:
+def goal_gradients(
+    main: WeightedSum,
+    goals: Sequence[Tensor],
+    at: Sequence[Tensor] = (),
+    dtype: torch.dtype = torch.float64,
+) -> Tensor:
     """For each goal: its gradient norm, the main loss's, and a checksum of its parameters.
 
     It never raises, reads nothing on the host, and runs only nodes that are repeatable.
@@ -45,19 +50,20 @@ def goal_gradients(main: WeightedSum, goals: Sequence[Tensor], at: Sequence[Tens
         main: The main terms, each with its weight.
         goals: The goals' unweighted losses.
         at: Where to compare. A goal that cannot be compared there is measured as without it.
+        dtype: That of the result.
 
     Returns:
         Shape (3, goals), on the losses' device.
     """
     device = goals[0].device
-    dtype = torch.float32 if device.type == "mps" else torch.float64
     found = torch.full((3, len(goals)), math.nan, dtype=dtype, device=device)
     # Any failure, such as a lack of memory or a change in torch, only leaves NaN behind.
     with suppress(Exception), torch.no_grad(), without_autocast(device), _torch.without_modes():
-        comparison = _Comparison(_Loss(main), {original_of(x) for x in at if x.requires_grad})
+        main_loss = _Loss(main)
+        comparison = _Comparison(main_loss, {original_of(x) for x in at if x.requires_grad})
         for column, loss in zip(found.unbind(1), goals, strict=True):
             with suppress(Exception):
-                goal = _Loss([(loss, 1.0)])
+                goal = _Loss([(loss, 1.0)], beside=main_loss)
                 _put(column[2], comparison.checksum(goal))
                 term_norm, main_norm = comparison.norms(goal)
                 _put(column[1], main_norm)
@@ -70,14 +76,18 @@ def _put(cell: Tensor, number: Number) -> None:
 
 
 class _Loss:
-    """A weighted sum of losses, and its graph."""
+    """A weighted sum of losses, and its graph. What is known `beside` it is not looked at again."""
 
-    def __init__(self, losses: WeightedSum) -> None:
+    def __init__(self, losses: WeightedSum, beside: "_Loss | None" = None) -> None:
         self.losses = [(loss, weight) for loss, weight in losses if weight and loss.requires_grad]
         self.roots = [edge_of(loss) for loss, _ in self.losses]
         self.graph = upstream(self.roots)
+        known, opaque = (beside.graph.keys(), beside.opaque) if beside else ((), set())
+        self.opaque: set[Node] = opaque | unrepeatable(self.graph.keys() - known)
         self.leaves = {node: x for node in self.graph if (x := leaf_of(node)) is not None}
-        self.has_parameters = any(isinstance(x, nn.Parameter) for x in self.leaves.values())
+        self.parameters = {n: x for n, x in self.leaves.items() if isinstance(x, nn.Parameter)}
+        # Beside parameters, other leaves are inputs, as in a gradient penalty.
+        self.trained = self.parameters or self.leaves
 
     def edges(self, graph: Graph) -> dict[Edge, None]:
         """The edges in `graph`, as an ordered set: sums over them must round alike in each run."""
@@ -97,8 +107,7 @@ class _Comparison:
 
     def __init__(self, main: _Loss, at: set[Edge]) -> None:
         self._main, self._at = main, at
-        self._opaque = unrepeatable(main.graph)
-        self._hidden = upstream((node, 0) for node in self._opaque).keys()
+        self._hidden = upstream((node, 0) for node in main.opaque).keys()
         self._visible = upstream(main.roots, self._hidden)
         self._frontier = {edge for edge in main.edges(self._visible) if edge[0] in self._hidden}
         self._checksums: dict[Node, Tensor] = {}
@@ -106,17 +115,16 @@ class _Comparison:
     def norms(self, goal: _Loss) -> tuple[Number, Number]:
         """The norms of the goal's gradient and of the main loss's, at the ends that both reach."""
         main = self._main
-        opaque = self._opaque | unrepeatable(goal.graph.keys() - main.graph.keys())
-        if shared := self._shared_at(goal, opaque):
+        if shared := self._shared_at(goal):
             return _total(goal.norms_at(shared, goal.graph), shared), _total(self._main_at, shared)
 
-        hidden = self._hidden | opaque
+        hidden = self._hidden | goal.opaque
         visible = upstream(goal.roots, hidden)
         edges = goal.edges(visible)
         frontier = [edge for edge in edges if edge[0] in hidden]
         if not self._frontier.issuperset(frontier):  # a part of the goal has no counterpart
             return math.nan, math.nan if main.losses else 0.0
-        leaves = [(node, 0) for node in self._trained(goal) if node not in hidden]
+        leaves = [(node, 0) for node in goal.trained if node not in hidden]
         ends = [edge for edge in leaves if edge[0] in main.leaves]
         # The frontier counts unless the main loss also gets behind it by a way of its own.
         bypasses = (edge for edge in self._frontier - set(frontier) if edge[0] not in main.leaves)
@@ -128,18 +136,17 @@ class _Comparison:
             return UNSEEN
         if self._frontier:  # the two share nothing, and the main loss's whole norm is unknown
             return UNSEEN if leaves else (0.0, math.nan)
-        whole = [(node, 0) for node in self._trained(main)]
+        whole = [(node, 0) for node in main.trained]
         return _total(goal.norms_at(set(leaves), visible), leaves), _total(self._main_norms, whole)
 
-    def _shared_at(self, goal: _Loss, opaque: set[Node]) -> list[Edge]:
+    def _shared_at(self, goal: _Loss) -> list[Edge]:
         """The edges of `at` that both losses reach, if they do so by repeatable nodes alone."""
         if not self._at:
             return []
         reached = self._at.intersection(self._main.edges(self._main.graph))
-        path = leading_to(reached, self._main.graph | goal.graph)
-        return (
-            [x for x in goal.edges(goal.graph) if x in reached] if opaque.isdisjoint(path) else []
-        )
+        if not goal.opaque.isdisjoint(leading_to(reached, self._main.graph | goal.graph)):
+            return []
+        return [edge for edge in goal.edges(goal.graph) if edge in reached]
 
     @cached_property
     def _main_at(self) -> dict[Edge, Tensor]:
@@ -147,19 +154,14 @@ class _Comparison:
 
     @cached_property
     def _main_norms(self) -> dict[Edge, Tensor]:
-        ends = self._frontier | {(node, 0) for node in self._trained(self._main)}
+        ends = self._frontier | {(node, 0) for node in self._main.leaves}
         return self._main.norms_at(ends, self._visible)
-
-    def _trained(self, loss: _Loss) -> list[Node]:
-        """The leaves of `loss`. Beside parameters, other leaves are inputs and do not count."""
-        only_parameters = loss.has_parameters or self._main.has_parameters
-        leaves = loss.leaves.items()
-        return [node for node, x in leaves if isinstance(x, nn.Parameter) or not only_parameters]
 
     def checksum(self, goal: _Loss) -> Number:
         """A sum of the bits of the goal's parameters: a sum of values would round a move away."""
-        leaves = {node: goal.leaves[node] for node in self._trained(goal)}
-        if not leaves or not all(map(_is_readable, leaves.values())):
+        # A reentrant checkpoint shows its inputs, and not its parameters.
+        leaves = goal.trained if goal.opaque.isdisjoint(goal.graph) else goal.parameters
+        if not leaves or not all(is_dense(x) and not is_freed(x) for x in leaves.values()):
             return math.nan
         device = goal.losses[0][0].device
         for node in leaves.keys() - self._checksums.keys():
@@ -167,10 +169,6 @@ class _Comparison:
             bits = real.view(INTEGERS[real.element_size()])
             self._checksums[node] = bits.sum(dtype=bits.dtype).to(device)
         return torch.stack([self._checksums[node] for node in leaves]).sum() % CHECKSUM_RANGE
-
-
-def _is_readable(leaf: Tensor) -> bool:
-    return is_plain(leaf) and leaf.layout == torch.strided and not is_freed(leaf)
 
 
 def _total(norms: dict[Edge, Tensor], ends: Sequence[Edge]) -> Number:

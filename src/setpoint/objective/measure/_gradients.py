@@ -46,7 +46,8 @@ def _for_goals(
     steering: Steering, meter: Meter, batch: Batch, goals: dict[int, Tensor], at: At
 ) -> None:
     tensors = [x for x in _listed(at) if isinstance(x, Tensor)]
-    found = goal_gradients(_main_loss(steering, batch), list(goals.values()), tensors)
+    main = _main_loss(steering, batch)
+    found = goal_gradients(main, list(goals.values()), tensors, meter.tally.dtype)
     found[:PARAMETER_SUM].square_()
     channels = meter.tally.new_full((SKETCHES, len(batch.losses)), math.nan)
     for slot, column in zip(goals, found.unbind(1), strict=True):

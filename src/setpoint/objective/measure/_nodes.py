@@ -106,9 +106,14 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether `tensor` is plain, and one block of memory."""
+    return is_plain(tensor) and tensor.layout == torch.strided
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether FSDP has taken away this tensor's storage, or ZeRO-3 its shape."""
-    if tensor.layout != torch.strided:
+    if not is_dense(tensor):
         return False
     if not tensor.numel():
         return isinstance(tensor, nn.Parameter)
