@@ -218,6 +218,16 @@ def test_a_subgroup_pools_only_its_own_ranks():
     on_two_ranks(in_subgroups, expected)
 
 
+def with_two_backends(rank, expected):
+    dist.Backend.register_backend("unused", dist.ProcessGroupGloo, devices=["cuda"])
+    group = dist.new_group(backend="cpu:gloo,cuda:unused")
+    assert feed(make_objective(process_group=group), [None if rank else 1.0] * 10) == expected
+
+
+def test_a_group_with_a_backend_for_each_device_pools_on_the_cpu_while_all_ranks_are_there():
+    on_two_ranks(with_two_backends, feed(make_objective(), [1.0] * 10))
+
+
 def received(rank, objective, expected):
     assert feed(objective, [1.0 + 2 * rank] * 140) == pytest.approx(expected.weights, rel=1e-4)
     assert objective.report()["fit"].value == pytest.approx(expected.report()["fit"].value)

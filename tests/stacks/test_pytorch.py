@@ -133,6 +133,18 @@ def test_casting_the_model_leaves_the_objective_exact(cast):
     assert_same(model.objective.state_dict(), twin.state_dict(), 0)
 
 
+def test_a_device_without_float64_adds_up_in_float32(monkeypatch):
+    model, batches, expected = Holder(), make_batches(), reference()
+    train(model, model.objective, batches[:4], model)
+    with monkeypatch.context() as patch:
+        patch.setattr("setpoint.objective.measure._meter._has_float64", lambda device: False)
+        narrow = copy.deepcopy(model)
+    train(narrow, narrow.objective, batches[4:8], narrow)
+    assert (loss := narrow.objective.metrics()["fit/loss"]) == torch.tensor(loss).item()
+    model.load_state_dict(narrow.state_dict())
+    assert_same(train(model, model.objective, batches[8:], model), expected, 1e-4)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_around_the_objective(reentrant):
     model = Holder()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from setpoint.objective import _migration
 from setpoint.objective._packing import archive, damaged, pack, to_bytes, unarchive, unpack
-from setpoint.objective._questions import keeps_state
+from setpoint.objective._questions import SET_WEIGHT, keeps_state
 from setpoint.objective._steering import Steering
 from setpoint.objective._targets import Target
 from setpoint.objective.measure._meter import FINITE, LOSS, VALUE, Meter, Parcel
@@ -66,7 +66,8 @@ def _gather(steering: Steering, meter: Meter) -> Arrays:
         "history": steering.history.tally,
         "recent": steering.history.latest,
     }
-    saved = {"format": np.array(FORMAT, np.int64), "steps": np.array(steering.steps, np.int64)}
+    saved: Arrays = {"format": np.array(FORMAT, np.int64)}
+    saved["steps"] = np.array(steering.steps, np.int64)
     for part, array in parts.items():
         encoded = _encode(array)
         saved |= {f"{name}/{part}": encoded[..., slot] for slot, name in enumerate(roster.names)}
@@ -104,7 +105,7 @@ def _load(steering: Steering, meter: Meter, saved: Arrays) -> None:
     steps, last = int(saved["steps"]), np.stack([part(name) for name in LAST])
     answers = np.stack([part("last_target"), steering.set_weights])
     for slot in roster.set_slots:
-        answers[1, slot] = saved[roster.key(slot, "weight")]
+        answers[SET_WEIGHT, slot] = saved[roster.key(slot, "weight")]
     targets, set_weights = steering.questions.ask(steps - 1, last[VALUE], saved=answers)
 
     for target, target_state in target_states:

@@ -64,8 +64,8 @@ def pickled_rules(pickled: Rules | Roster) -> Rules:
     for rule, slots in pickled.entries:
         if isinstance(rule, Fixed):
             rule = Fixed(rule.weight)
-        elif isinstance(rule, Weight):
-            rule.schedule = vars(rule).pop("target", None) or rule.schedule
+        elif isinstance(rule, Weight) and "target" in vars(rule):
+            rule.schedule = vars(rule).pop("target")
         names = tuple(pickled.names[slot] for slot in slots)
         rules[names if len(names) > 1 else names[0]] = rule
     return rules
@@ -93,7 +93,7 @@ def upgrade(saved: Arrays, own: Arrays, roster: Roster, unmeasured: float) -> Ar
         law = new_law(roster)
         law.resume(*np.array([vectors[slot][:2] for slot in roster.goal_slots]).T.copy())
         for field, array in law.state_dict().items():
-            goals = enumerate(roster.goal_slots)
+            goals = enumerate(roster.goal_slots.tolist())
             upgraded |= {roster.key(slot, field): array[row, ...] for row, slot in goals}
     return upgraded
 

@@ -172,8 +172,9 @@ class Objective(nn.Module):
         """Restore what `get_extra_state` returned."""
         _checkpoint.load_packed(self._steering, self._meter, state)
 
-    # Accelerate's FSDP2 loader looks up each key of a model's state as an attribute.
-    _extra_state = property(get_extra_state, set_extra_state)
+    # Accelerate's FSDP2 loader reads each key of a model's state as an attribute. `from_pretrained`
+    # assigns uninitialised memory to a key that its checkpoint lacks, which must change nothing.
+    _extra_state = property(get_extra_state, lambda self, unset: None)
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         # `torch.distributed.checkpoint` and `from_pretrained` look each key of a model up as an

@@ -54,6 +54,8 @@ class Steering:
         self.last = np.full((GRADIENTS, size), np.nan)
         self.warned = np.zeros(size, bool)
         self._unmeasured = np.full(size, np.nan)
+        # Most steps measure every term and no gradient. Bytes are the quickest to compare.
+        self._usual_gaps = np.repeat(np.arange(channels) >= GRADIENTS, size).tobytes()
         self._goal_starts = np.array(roster.starts)[roster.goal_slots]
         self._last_start = max((start for start in roster.starts if start < math.inf), default=0)
         self.targets, set_weights = self.questions.ask(-1, self.values)
@@ -77,21 +79,28 @@ class Steering:
 
     def reading(self, means: Array, last: Array, weights: Array, targets: Array) -> Reading:
         """A meter's `means` as the rules see them. `last` stands in for an absent main term."""
+        return self._reading(means, last, weights, targets, gradient_norms(means[GRADIENTS:]))
+
+    def _reading(
+        self, means: Array, last: Array, weights: Array, targets: Array, norms: tuple | None
+    ) -> Reading:
         main = math.nan
         for slot in self.roster.main_slots:
             weight, loss = weights.item(slot), last.item(LOSS, slot)
             if weight and loss == loss:
                 main = main + weight * loss if main == main else weight * loss
-        gradients = gradient_norms(means[GRADIENTS:]) or (self._unmeasured,) * 3
+        gradients = norms or (self._unmeasured,) * 3
         terms = means[LOSS], means[VALUE], means[FINITE]
         return Reading(self.steps - 1, main, *terms, weights, targets, *gradients)
 
     def plan(self) -> Plan:
         """Open the parcel in flight, and ask the targets and rules. If one fails, nothing moves."""
         means = self.in_flight.array()
-        last = latest(means[:GRADIENTS], self.last)
+        last, norms = means[:GRADIENTS], None
+        if np.isnan(means).tobytes() != self._usual_gaps:
+            last, norms = latest(last, self.last), gradient_norms(means[GRADIENTS:])
         answers = self.questions.ask(self.steps, last[VALUE])
-        reading = self.reading(means, last, self.applied, answers[TARGET])
+        reading = self._reading(means, last, self.applied, answers[TARGET], norms)
         states = self.states.copy()
         for rule, slots in self.roster.stateful:
             if reading.step >= rule.start:

@@ -46,7 +46,7 @@ class Batch:
             summed = torch.stack(losses)  # type: ignore[arg-type]
         except RuntimeError:
             return False
-        self.losses, self.counted = losses, switched_on  # type: ignore[assignment]
+        self.losses, self.counted = losses, switched_on
         self.summed, self.values = summed, summed.detach()
         return summed.dim() == 1 and summed.dtype in _WIDE
 
