@@ -14,9 +14,9 @@ EQUAL = "Equal weights"
 METHODS: dict[str, Rules] = {
     EQUAL: lambda names: dict.fromkeys(names, 1.0),
     "Uncertainty": lambda names: {names: sp.Uncertainty()},
-    "Uncertainty(calibrate=True)": lambda names: {names: sp.Uncertainty(calibrate=True)},
+    "Uncertainty(calibrate=False)": lambda names: {names: sp.Uncertainty(calibrate=False)},
     "GradNorm": lambda names: {names: sp.GradNorm()},
-    "GradNorm(calibrate=True)": lambda names: {names: sp.GradNorm(calibrate=True)},
+    "GradNorm(calibrate=False)": lambda names: {names: sp.GradNorm(calibrate=False)},
     "DWA": lambda names: {names: sp.DWA()},
     "SoftAdapt": lambda names: {names: sp.SoftAdapt()},
     "ReLoBRaLo": lambda names: {names: sp.ReLoBRaLo()},

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from unittest.mock import patch
 
 import cooper
 import torch
@@ -28,7 +29,9 @@ scatter about their targets, so no model is timed. Every step includes `backward
 
 - The plain sum is written both as `main + sum(w * term)` and as one stacked product. Added time
   is counted from the faster of the two.
-- setpoint is `objective(terms)` and `objective.step()`, with one `AtMost` for each goal.
+- setpoint is `objective(terms)` and `objective.step()`, with one `AtMost` for each goal. Its
+  measurements of gradients are switched off, since their cost is that of a model's backward pass.
+  The last column has them on, as by default, on these leaves.
 - Cooper is used as its README shows: `SimultaneousOptimizer.roll()` with `nuPI` as the dual
   optimizer, at the default `Kp=0`. All goals share one vector constraint, and the primal
   optimizer does nothing.
@@ -109,19 +112,25 @@ def _microseconds(step: Step, batches: list[dict[str, Tensor]]) -> float:
     return (time.process_time() - start) / len(batches) * 1e6
 
 
+def _without_gradients(timer: Callable[[], float]) -> float:
+    with patch("setpoint.objective._objective.record_gradients", lambda *_: None):
+        return timer()
+
+
 def _row(goals: int) -> list[object]:
     names = [f"term_{i}" for i in range(goals)]
     batches = [
         {name: (1 + 0.1 * torch.randn(())).requires_grad_() for name in ("main", *names)}
         for _ in range(STEPS)
     ]
-    makers = _looped_sum, _stacked_sum, _setpoint, _cooper, _bare_nupi
+    makers = _looped_sum, _stacked_sum, _setpoint, _cooper, _bare_nupi, _setpoint
     timers = [partial(_microseconds, make(names), batches) for make in makers]
+    timers[2] = partial(_without_gradients, timers[2])
     _warm_up, *rounds = ([timer() for timer in timers] for _ in range(ROUNDS + 1))
     looped, stacked, *totals = map(median, zip(*rounds, strict=True))
-    ours, *peers = (total - min(looped, stacked) for total in totals)
+    ours, *peers, measuring = (total - min(looped, stacked) for total in totals)
     ratios = [f"{ours / peer:.2f}" for peer in peers]
-    return [goals, *map(round, (looped, stacked, ours, *peers)), *ratios]
+    return [goals, *map(round, (looped, stacked, ours, *peers)), *ratios, round(measuring)]
 
 
 def main() -> None:
@@ -129,6 +138,7 @@ def main() -> None:
     torch.manual_seed(0)
     header = ["Goals", "Looped sum", "Stacked sum", "setpoint adds", "Cooper adds"]
     header += ["Bare nuPI adds", "setpoint / Cooper", "setpoint / bare nuPI"]
+    header += ["setpoint with gradients adds"]
     text = markdown(header, map(_row, GOAL_COUNTS)) + METHOD
     (RESULTS / "overhead.md").write_text(text)
     print(text)
