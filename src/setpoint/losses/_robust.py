@@ -4,6 +4,8 @@ Each formula is arranged not to cancel, so that small errors keep their precisio
 negative.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -31,9 +33,9 @@ def _charbonnier_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]
 def _log_cosh(residuals: Tensor) -> Tensor:
     # Unlike `abs`, this keeps the curvature at 0.
     sizes = residuals * torch.ones_like(residuals).copysign(residuals.detach())
-    inner = functional.hardtanh(sizes, -_STRAIGHT_FROM, _STRAIGHT_FROM)
-    e = inner.expm1()
-    return (e * e / (2 * e + 2)).log1p() + (sizes - inner)
+    e = functional.hardtanh(sizes, -_STRAIGHT_FROM, _STRAIGHT_FROM).expm1()
+    # Adding the excess over the clamp would give a slope of 1 + tanh - 1, which cancels near 0.
+    return torch.where(sizes < _STRAIGHT_FROM, (e * e / (2 * e + 2)).log1p(), sizes - math.log(2))
 
 
 def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
