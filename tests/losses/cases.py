@@ -126,6 +126,9 @@ def each(cases=CASES):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
+on_both_paths = pytest.mark.parametrize("path", ["shipped", "as-large"], indirect=True)
+
+
 def some_mask(shape=SHAPE):
     """Leaves whole windows in the first two samples, and nothing in the last."""
     mask = torch.ones(shape, dtype=torch.bool)

@@ -4,7 +4,11 @@ from setpoint.losses import _residuals, _windows
 
 
 @pytest.fixture(autouse=True)
-def _large_input_paths(monkeypatch):
-    """Small test inputs take the fused kernels and the chunking that large ones do."""
-    monkeypatch.setattr(_residuals, "FUSE_FROM", 0)
-    monkeypatch.setattr(_windows, "_CHUNK", 400)
+def path(request, monkeypatch):
+    """Small test inputs take the fused kernels and the chunking that large ones do.
+
+    With the parameter "shipped", an input's real size decides.
+    """
+    if getattr(request, "param", "as-large") == "as-large":
+        monkeypatch.setattr(_residuals, "FUSE_FROM", 0)
+        monkeypatch.setattr(_windows, "_CHUNK", 400)

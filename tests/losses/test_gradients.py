@@ -7,7 +7,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from setpoint.losses import _fast
-from tests.losses.cases import CASES, SHAPE, each, evaluate, some_mask
+from tests.losses.cases import CASES, SHAPE, each, evaluate, on_both_paths, some_mask
+
+pytestmark = on_both_paths
 
 # berHu's default threshold is detached on purpose, so finite differences disagree with it.
 DIFFERENTIABLE = [case for case in CASES if case.name != "depth.berhu_loss"]

@@ -7,7 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from setpoint import depth, losses
-from tests.losses.cases import CASES, SHAPE, each, evaluate, some_mask
+from tests.losses.cases import CASES, SHAPE, each, evaluate, on_both_paths, some_mask
+
+pytestmark = on_both_paths
 
 POISONS = (math.nan, math.inf, -math.inf, 0.0, -3.0, 1e38)
 

@@ -13,7 +13,9 @@ from torch.testing import assert_close
 
 from benchmarks.losses import published
 from setpoint import depth, losses
-from tests.losses.cases import evaluate
+from tests.losses.cases import evaluate, on_both_paths
+
+pytestmark = on_both_paths
 
 CAMERA = (50.0, 45.0, 14.0, 9.0)
 DEPTH = {
@@ -132,6 +134,14 @@ def test_log_cosh_is_precise_at_both_ends():
     )
     _, gradient = evaluate(losses.log_cosh_loss, [errors, 0 * errors], reduction="sum")
     assert_close(2 * gradient, errors.tanh(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_log_cosh_has_the_slope_tanh_at_every_size(reduction):
+    sizes = torch.cat([torch.logspace(-12, 12, 25), torch.tensor([19.99, 20, 20.01])])
+    errors = torch.cat([sizes, -sizes]).requires_grad_()
+    losses.log_cosh_loss(errors, torch.zeros_like(errors), reduction=reduction).sum().backward()
+    assert_close(errors.grad, errors.tanh(), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("loss", [losses.log_cosh_loss, losses.huber_loss, losses.charbonnier_loss])
