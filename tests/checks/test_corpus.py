@@ -1,6 +1,7 @@
 """Every loss of the corpus gets the verdict that it was written for."""
 
 import functools
+import statistics
 
 import pytest
 
@@ -22,7 +23,9 @@ def by_name(example):
 @pytest.mark.parametrize("example", FAULTY, ids=by_name)
 def test_fault_is_found_in_the_users_file(example):
     report = report_on(example)
-    found = [f for f in report.errors + report.warnings if f.code == example.code]
+    # A missing shape check does no harm on the given inputs, so it is a note.
+    counted = report.findings if "near_miss" in example.name else report.errors + report.warnings
+    found = [f for f in counted if f.code == example.code]
     assert found, report
     assert found[0].message.startswith("A near miss") == ("near_miss" in example.name), report
     assert example.name.startswith("torch_") or "corpus" in found[0].file, report
@@ -35,9 +38,7 @@ def test_sound_loss_gets_no_error(example):
 
 
 def test_sound_losses_seldom_get_a_warning():
-    codes = [finding.code for example in SOUND for finding in report_on(example).warnings]
-    assert len(codes) < 0.6 * len(SOUND)
-    assert len(codes) - codes.count("broadcast") < 0.4 * len(SOUND)
+    assert statistics.mean(len(report_on(example).warnings) for example in SOUND) < 0.4
 
 
 def test_verdicts_do_not_depend_on_the_draw():

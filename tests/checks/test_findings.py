@@ -18,9 +18,7 @@ def report_on(name):
 
 
 def verdicts(report):
-    """Accepting a near miss is a cause of its own, which most short losses share."""
-    found = report.errors + report.warnings
-    return [(f.severity, f.code) for f in found if not f.message.startswith("A near miss")]
+    return [(f.severity, f.code) for f in report.errors + report.warnings]
 
 
 def severities(report, code):
@@ -125,13 +123,13 @@ def test_overflow_on_given_half_inputs_is_an_error():
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
-        (lambda p, t: (p - t).abs().mean(), ["warning"]),
+        (lambda p, t: (p - t).abs().mean(), ["note"]),
         (F.l1_loss, ["note"]),
         (losses.l1_loss, []),
     ],
     ids=["silent", "announced", "refused"],
 )
-def test_near_miss_is_a_warning_if_it_is_silent(loss, expected, shape):
+def test_near_miss_is_a_note_unless_it_is_refused(loss, expected, shape):
     report = check(loss, torch.randn(shape), torch.randn(shape))
     assert severities(report, "broadcast") == expected, report
 

@@ -71,7 +71,7 @@ def _near_miss(case: Case, inputs: Inputs) -> Iterator[Finding]:
         treatment = "only draws a warning" if announced else "is accepted in silence"
         yield dataclasses.replace(
             fault,
-            severity="note" if announced else "warning",
+            severity="note",
             message=f"A near miss in shape {treatment}: {fault.message}",
             fix=_REFUSE.format(case.lead, name),
             input=f"`{name}` of shape {tuple(near.shape)}",
