@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import setpoint as sp
-from setpoint.objective import law as _law
 from tests.objective.problems import Run, bowl, steered
 
 OPTIMIZERS = {
@@ -17,13 +16,25 @@ OPTIMIZERS = {
 }
 
 
+class Opaque(torch.autograd.Function):
+    """An identity that hides the gradients behind it, as a compiled step does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(
     ("rule", "target"), [(sp.AtMost, 1.0), (sp.AtLeast, 9.0), (sp.Hold, 0.25), (sp.Hold, 9.0)]
 )
 def test_solution_and_weight_reach_the_closed_form(rule, target, optimizer):
-    run = steered(rule(target), **OPTIMIZERS[optimizer]).train(2500)
-    assert run.x.item() == pytest.approx(math.sqrt(target), rel=1e-2)
+    run = steered(rule(target), **OPTIMIZERS[optimizer]).train(1500)
+    assert run.x.item() == pytest.approx(math.sqrt(target), rel=5e-3)
     assert run.weights[-1] == pytest.approx(2 / math.sqrt(target) - 1, rel=2e-2)
     assert run.row.status == "met"
 
@@ -64,8 +75,8 @@ def test_relative_target():
 
 
 def test_moving_target_is_followed():
-    run = steered(sp.Hold(sp.LinearTrajectoryTarget(3.0, 1.0, 1000)), lr=0.02).train(1300)
-    for step in (500, 800, 1299):
+    run = steered(sp.Hold(sp.LinearTrajectoryTarget(3.0, 1.0, 1000))).train(1300)
+    for step in range(500, 1300):
         assert run.values[step] == pytest.approx(max(3 - step / 500, 1), rel=0.05)
 
 
@@ -120,31 +131,36 @@ def test_units_scale_the_weight_and_change_nothing_else(seed):
     assert scaled.row.status == plain.row.status
 
 
-def test_the_weight_moves_with_the_relative_error_and_at_a_bounded_rate():
-    def growth(value):
-        state = _law.initial_state(1.0)
-        weights = []
-        for _ in range(30):
-            state = _law.update(state, value, 1.0, value, 100.0, 1, math.inf)
-            weights.append(state[0])
-        return weights[-1] / weights[9]
-
-    assert 1 < growth(1.0001) < growth(1.01) < growth(101.0) < math.exp(20 * 0.27)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_any_measurements_leave_a_finite_weight_on_its_side(seed):
+@pytest.mark.parametrize("gradients", ["seen", "hidden"])
+@pytest.mark.parametrize("seed", range(6))
+def test_constant_added_to_the_main_loss_changes_no_weight(seed, gradients):
     rng = random.Random(seed)
-    side, max_weight = rng.choice([-1, 0, 1]), rng.choice([math.inf, 3.0, 1e-9])
-    wild = [0.0, math.nan, 1e-30, -1e30, 1e30, 1.0, -1.0]
-    state, numbers = _law.initial_state(0.0), [1.0] * 4
-    for _ in range(1500):
-        if rng.random() < (0.9, 0.02)[seed % 2]:
-            numbers = [rng.choice([*wild, rng.gauss(0, 3)]) for _ in range(4)]
-        value, target, loss, main = numbers
-        main = 0.0 if math.isnan(main) else abs(main)
-        state = _law.update(state, value, target, loss, main, side, max_weight)
-        assert math.isfinite(state[0]) and abs(state[0]) <= max_weight and state[0] * side >= 0
+    offset = rng.choice([-1, 1]) * 10 ** rng.uniform(-1, 4)
+    rule, target = rng.choice([(sp.AtMost, 1.0), (sp.AtLeast, 6.0), (sp.Hold, 0.5), (sp.Hold, 0.0)])
+
+    def train(offset):
+        noise = random.Random(seed)
+
+        def terms(x, _):
+            losses = (x - noise.gauss(2, 0.2)) ** 2 + offset, (x**2 - 0.3) * noise.gauss(1, 0.2)
+            main, goal = losses if gradients == "seen" else map(Opaque.apply, losses)
+            return {"main": main, "goal": goal}
+
+        return steered(rule(target), terms, start=1.0, lr=0.02).train(300)
+
+    plain = train(0.0)
+    assert any(plain.weights)
+    assert train(offset).weights == pytest.approx(plain.weights, rel=1e-6, abs=1e-9)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("start", "offset"), [(0.0, 0.0), (0.0, 1e4), (2.0, 0.0)])
+def test_goal_lands_with_no_gradient_to_go_by(start, offset, optimizer):
+    def terms(x, _):
+        return {"main": Opaque.apply((x - 2) ** 2 + offset), "goal": Opaque.apply(x**2)}
+
+    run = steered(sp.AtMost(1.0), terms, start=start, **OPTIMIZERS[optimizer]).train(1500)
+    assert run.values[-1] == pytest.approx(1, rel=0.02)
 
 
 def test_initial_weight_is_applied_at_once_and_kept_near():

@@ -46,6 +46,7 @@ LAYOUTS: dict[str, tuple[str, list[Any]]] = {
     "FAMO": ("famo", ["weight", ("level", 0), "logit", "updates", "mean_gradient", "mean_square"]),
 }
 LENGTHS = {"goal": 49, "share": 21}  # of the vectors that hold more than those fields
+RESUMED = [0, 1, 7]  # where a goal had its weight, its age and the scale of its error
 LAST = ("last_loss", "last_value", "last_target", "applied_weight", "warned")
 
 Arrays = dict[str, np.ndarray]
@@ -91,7 +92,7 @@ def upgrade(saved: Arrays, own: Arrays, roster: Roster, unmeasured: float) -> Ar
             upgraded |= {roster.key(slot, field): np.asarray(x) for field, x in fields.items()}
     if roster.goals:
         law = new_law(roster)
-        law.resume(*np.array([vectors[slot][:2] for slot in roster.goal_slots]).T.copy())
+        law.resume(*np.array([vectors[slot][RESUMED] for slot in roster.goal_slots]).T.copy())
         for field, array in law.state_dict().items():
             goals = enumerate(roster.goal_slots.tolist())
             upgraded |= {roster.key(slot, field): array[row, ...] for row, slot in goals}

@@ -1,4 +1,4 @@
-"""The control law: a filter, a pace, an integrator and a limit, over one array of goals."""
+"""The control law, over one array of goals. docs/control-law.md follows it stage by stage."""
 
 from setpoint.objective.law._constants import Constants
 from setpoint.objective.law._law import Law

@@ -1,54 +1,67 @@
-"""Every constant of the law."""
+"""Every constant of the law, with its reason. None has a unit other than steps."""
 
 from dataclasses import dataclass
+
+TINY = 1e-150  # keeps 0 / 0 out, and its square is still a float64
+HUGE = 1e100  # a larger gap is no measurement: dividing it by TINY would overflow
+
+RETUNE = 5  # steps between two updates of the gains, which cost more than a step of the loop
+DELAY = 2  # steps from asking for gradients to reading them
+SETTLING = 8  # measurements that may be wild with nothing yet to tell so
+LONGEST_SPIKE = 12  # more outliers in a row than this are a real change
+SLOWEST = 2000.0  # the longest time scale: a long run must still follow a drift
+BACK_OFF = 3.0  # the factor by which a weight is cut when training becomes unstable
+SIGNIFICANT = 3.0  # a weight or a gradient that changes by this factor is looked at again
+QUIET = 1e-4  # less than this share of a term's size is next to nothing
 
 
 @dataclass(frozen=True)
 class Constants:
-    """None has units."""
+    """The constants that `python -m benchmarks.simulator` can fit or switch off."""
 
-    lag: float = 10.5
-    lag_share: float = 0.028
-    trend_gain: float = 0.27
-    noise_memory: float = 30.0
-    outlier: float = 3.0
-    outlier_noise: float = 30.0
-    noise_scale: float = 0.2
-    signed_scale: float = 0.1
-    span_scale: float = 10.0
-    trim: float = 0.3
-    most_trim: float = 0.5
+    # The filter. Noise is relative to the term's size.
+    lag: float = 8.79  # steps, times the root of the noise, as in a steady-state Kalman filter
+    skew_lag: float = 4.0  # times the noise squared: rare large values are averaged before asinh
+    lag_share: float = 0.0228  # the most lag, as a share of the run: early change is not noise
+    trend_gain: float = 0.396  # follows a ramp without falling behind
+    noise_memory: float = 50.0  # measurements
+    outlier: float = 0.3  # a larger surprise, in sizes, is clipped
+    outlier_noise: float = 30.0  # plus this many noises, so that skewed noise keeps its mean
+    span_scale: float = 10.0  # a target beyond this many spans is mostly an offset, not a scale
 
-    first_time_scale: float = 26.0
-    quickest: float = 20.0
-    growth: float = 0.75
-    growth_power: float = 0.36
-    swing_growth: float = 0.63
-    shrinkage: float = 0.2
-    persistent: float = 16.0
-    margin: float = 0.029
-    least_band: float = 0.0022
-    swing_band: float = 7.5
-    swing_memory: float = 0.088
-    period_memory: float = 1.4
-    baseline_lag: float = 0.068
-    approach: float = 1.0
-    longest_gap: float = 4.0
+    # The pace.
+    first_time_scale: float = 32.4  # steps in which a missed goal's weight changes e-fold
+    quickest: float = 18.1  # the shortest time scale
+    growth: float = 0.786  # of the time scale in a step, so the gain falls as 1 / time
+    shrinkage: float = 0.233  # its fall in a step, while the error stays on one side
+    persistent: float = 19.0  # the error, in bands, at which it falls half as fast
+    band: float = 2e-4  # times the time scale: ends the last ringing of a weakly damped model
+    noise_band: float = 1e-3  # times the time scale and the noise: averages for longer
+    swing_band: float = 8.1  # times the swing: an oscillation lowers its own gain
+    swing_memory: float = 3.54  # half periods
+    baseline_lag: float = 0.139  # time scales
+    horizon: float = 1.88  # baseline lags: the integrator rests if the error closes within these
+    brake: float = 0.305  # the integrator's greatest speed backwards, while the error closes
+    haste: float = 3.23  # and forwards, while it widens
+    proportional: float = 0.677  # the most that the proportional part adds to the position
+    lead: float = 26.1  # steps that it looks ahead, against the optimizer's momentum
+    noise_damping: float = 23.1  # it fades with the noise
+    held_damping: float = 4.43e-5  # and with the time scale squared
+    longest_gap: float = 5.0  # the most steps that one rare measurement counts for
 
-    integral: float = 0.75
-    horizon: float = 11.0
-    brake: float = 0.52
-    haste: float = 3.1
-    proportional: float = 2.5
-    lead: float = 30.0
-    noise_damping: float = 50.0
-    held_damping: float = 0.7
-    swing_damping: float = 0.0
-    first_unit: float = 0.03
-    unit_share: float = 1.2
-    unit_memory: float = 4.2
-
-    headroom: float = 6.0
-    budget: float = 3.0
-    discount: float = 1.0
-    spread: float = 1.0
+    # The integrator's unit, and the limit. "Ratios" are multiples of the gradient ratio.
+    first_unit: float = 0.2  # ratios: most tasks end between a tenth of a ratio and one
+    least_unit: float = 0.01  # ratios: a bound that was long slack must still get going
+    unit_share: float = 2.3  # usual weights, so that the loop is linear about its working point
+    unit_memory: float = 9.41  # time scales
+    least_allowance: float = 0.9  # ratios: with more, the term would set the optimizer's steps
+    most_allowance: float = 8.0  # ratios: a term with a noisy gradient needs more than one
+    give: float = 0.012  # the allowance's growth in a step, while the gap does not close
+    patience: float = 200.0  # steps: a gap that closes e-fold within these earns no more
+    near: float = 0.3  # added to the error there, so that the gap must close in finite time
+    pull: float = 0.15  # a held term's first pull upwards, since most rise by themselves
+    budget: float = 1.5  # peak ratios for a gap of one span, when the term's gradient vanishes
+    budget_noise: float = 30.0  # more for each unit of noise, which inflates the term's peak
+    slew: float = 0.2  # the most that a limit rises in a retuning while the weight is at it
+    recovery: float = 7e-4  # the rise of a stability ceiling in a step
+    variation: float = 0.4  # with no gradient, the main loss's range times this is its size

@@ -1,50 +1,86 @@
-"""Separates a term's distance from its target from its noise."""
+"""Separates the gap between a term and its target from noise and spikes, by Holt's method."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy import maximum, minimum
+from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import Constants
-from setpoint.objective.law._signals import TINY, Array
+from setpoint.objective.law._constants import LONGEST_SPIKE, SETTLING, TINY, Constants
+from setpoint.objective.law._signals import Array
 from setpoint.objective.law._stage import Stage
+
+ONE = np.array(1.0)  # NumPy converts a Python float anew in each operation
+
+
+class FilterGains(NamedTuple):
+    level: Array
+    trend: Array
+    outlier: Array  # in sizes
+    scale: Array
 
 
 @dataclass(slots=True)
 class Filter(Stage):
-    count: Array
-    level: Array
-    trend: Array
-    noise: Array
-    highest: Array
-    lowest: Array
-    scale: Array
-    trim: Array
+    """A term's "size" is `scale + abs(level)`, and its "error" is `asinh(level / scale)`."""
 
-    def update(self, gap: Array, target: Array, memory: Array, c: Constants) -> None:
-        self.count = count = self.count + 1
-        young = count.min() <= 8
-        if young:
-            self.level = np.where(count == 1, gap, self.level)
-        size = self.scale + abs(self.level) + TINY
+    level: Array  # the filtered gap, value - target
+    trend: Array  # its change from one measurement to the next
+    outliers: Array  # how many came last in a row
+    pending: Array  # measurements since the last retuning
+    surprises: Array  # the norm of their residuals, in sizes
+    count: Array  # measurements before those
+    noise: Array  # the residuals' RMS, in sizes
+    span: Array  # the widest gap so far
+    scale: Array  # the gap that makes an error of about 1, or 0 while there is none
+
+    def gains(self, c: Constants) -> FilterGains:
+        lag = c.lag * np.sqrt(self.noise) + c.skew_lag * self.noise * self.noise
+        level = 1 / (1 + minimum(lag, c.lag_share * self.count))
+        has_scale = self.scale > 0
+        trend = c.trend_gain * level * (has_scale & (self.count > 1))
+        outlier = where(has_scale, c.outlier + c.outlier_noise * self.noise, np.inf)
+        return FilterGains(level, trend, outlier, self.scale + TINY)
+
+    def update(self, gap: Array, gains: FilterGains) -> tuple[Array, Array, Array | None]:
+        """The error, its slope, and after any outlier each residual over its outlier threshold."""
+        size = gains.scale + abs(self.level)
         expected = self.level + self.trend
-        widest = c.outlier + c.outlier_noise * self.noise
-        surprise = minimum(maximum((gap - expected) / size, -widest), widest)
-        share = 1 / minimum(count, c.noise_memory + memory)
-        variance = self.noise * self.noise
-        self.noise = minimum(np.sqrt(variance + share * (surprise * surprise - variance)), 10.0)
-        gain = 1 / (1 + minimum(c.lag * np.sqrt(self.noise), c.lag_share * (count + 3)))
-        correction = gain * surprise * size
-        self.level = level = expected + correction
-        self.trend = self.trend + c.trend_gain * gain * correction
+        surprise = (gap - expected) / size
+        leap = None
+        is_outlier = abs(surprise) > gains.outlier
+        if np.count_nonzero(is_outlier) or np.count_nonzero(self.outliers):
+            self.outliers = (self.outliers + 1) * is_outlier
+            leap = surprise / gains.outlier
+            # Only a run's first outlier counts, so a spike cannot widen the clip that stops it.
+            is_spike = (self.outliers > 1) & (self.outliers <= LONGEST_SPIKE)
+            surprise = np.clip(surprise, -gains.outlier, gains.outlier) * ~is_spike
+            expected = where(is_spike, self.level, expected)
+        self.surprises = np.hypot(self.surprises, surprise)
+        self.pending = self.pending + ONE
+        correction = gains.level * surprise * size
+        self.level = expected + correction
+        self.trend = self.trend + gains.trend * correction
+        return np.arcsinh(self.level / gains.scale), self.trend / size, leap
 
-        self.highest = maximum(self.highest, minimum(level, gap))
-        self.lowest = minimum(self.lowest, maximum(level, gap))
-        if young:
-            self.highest = np.where(count <= 8, maximum(level, 0), self.highest)
-            self.lowest = np.where(count <= 8, minimum(level, 0), self.lowest)
-        span, size_of_target = self.highest - self.lowest, abs(target)
-        scale = minimum(size_of_target, c.span_scale * span + 0.01 * size_of_target)
-        signed = c.signed_scale * minimum(self.highest + target, -self.lowest - target)
-        scale = maximum(maximum(scale, signed), span * (target == 0))
-        self.scale = maximum(scale, minimum(c.noise_scale * self.noise, 0.8) * size) + TINY
+    def retune(self, gap: Array, target: Array, c: Constants) -> None:
+        """Learn the noise, span and scale. `gap` is the last measurement's, or NaN."""
+        pending, variance = self.pending, self.noise * self.noise
+        self.count = self.count + pending
+        memory = minimum(self.count, c.noise_memory * (1 + c.skew_lag * variance)) + TINY
+        squares = where(self.scale > 0, self.surprises**2, 0.0)
+        self.noise = np.sqrt(minimum(abs(variance + (squares - pending * variance) / memory), 100))
+        self.surprises = self.pending = 0 * pending
+
+        size, reached = abs(target), np.fmin(abs(self.level), abs(gap))
+        is_settled = (self.count > SETTLING) & (self.span > 0)
+        span = where(
+            is_settled, minimum(maximum(reached, self.span), 2 * self.span + size), reached
+        )
+        # Errors are relative to the target, unless it is next to 0 or far from all values.
+        scale = where(size <= 1e-5 * span, span, minimum(size, c.span_scale * span + size / 100))
+        is_new = (pending > 0) & (target == target)
+        self.span, self.scale = where(is_new, span, self.span), where(is_new, scale, self.scale)
+
+    def error(self) -> Array:
+        return np.arcsinh(self.level / (self.scale + TINY)) * (self.scale > 0)

@@ -1,171 +1,232 @@
-"""The law's stages, in order."""
+"""Runs the stages in order: a short loop at each measurement, and a retuning every few steps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import Constants
+from setpoint.objective.law._constants import (
+    BACK_OFF,
+    DELAY,
+    HUGE,
+    QUIET,
+    RETUNE,
+    SETTLING,
+    SLOWEST,
+    Constants,
+)
 from setpoint.objective.law._filter import Filter
-from setpoint.objective.law._limit import Limit
+from setpoint.objective.law._integrator import Integrator
+from setpoint.objective.law._limit import Limit, spans_per_gap
 from setpoint.objective.law._pace import Pace
-from setpoint.objective.law._signals import TINY, Array, Condition, Observation
-from setpoint.objective.law._stage import Stage
-
-
-@dataclass(slots=True)
-class Integrator(Stage):
-    weight: Array
-    integral: Array
-    unit: Array
-    waited: Array
+from setpoint.objective.law._schedule import Schedule
+from setpoint.objective.law._signals import Array, Condition, Mask, Observation, Period
+from setpoint.objective.law._yardstick import NO_GRADIENT, STANDSTILL, Yardstick
 
 
 class Law:
-    """Steers an array of goals."""
+    """Steers an array of goals, each by its own measurements.
+
+    Args:
+        side: The sign that each weight may take, or 0 for either.
+        initial_weight: Signed, or 0 to start from the gradients.
+        max_weight: A size, or infinity.
+        constants: Each may be an array, which lets a search try many laws at once.
+
+    Attributes:
+        wants_gradients: The goals whose gradients should be measured in the coming step.
+    """
 
     def __init__(
         self,
         side: Array,
         initial_weight: Array,
         max_weight: Array,
-        constants: Constants = Constants(),
+        constants: Constants | None = None,
     ) -> None:
-        n = len(side)
-        self.constants = constants
-        self.side, self.max_weight, self.granted = side, max_weight, abs(initial_weight)
-        self.low, self.high = where(side > 0, 0.0, -np.inf), where(side < 0, 0.0, np.inf)
-        self.filter, self.pace = Filter.zeros(n), Pace.zeros(n)
-        self.integrator, self.limit = Integrator.zeros(n), Limit.zeros(n)
-        self.stages = self.filter, self.pace, self.integrator, self.limit
-        self.pace.time_scale = self.pace.time_scale + constants.first_time_scale
-        self.integrator.weight = self.integrator.integral = initial_weight + 0.0
-        self.integrator.unit = self.granted
+        goals, given = len(side), constants or Constants()
+        # NumPy is quicker with an array of no dimensions than with a Python float.
+        arrays = {name: np.asarray(x, float) for name, x in vars(given).items()}
+        self._c = Constants(**arrays)  # type: ignore[arg-type]
+        self._side, self._granted, self._max_weight = side, abs(initial_weight), max_weight
+        self._steps = 0
+        self._none = np.zeros(goals, bool)
+        self.filter = Filter.filled(goals)
+        self.pace = Pace.filled(goals, time_scale=given.first_time_scale, density=1.0)
+        self.integrator = Integrator.filled(goals)
+        self.yardstick = Yardstick.filled(goals, main_high=np.nan, main_low=np.nan)
+        self.limit = Limit.filled(goals, allowance=given.least_allowance, ceiling=np.inf)
+        self.schedule = Schedule.filled(goals)
+        self._stages = (
+            *(self.filter, self.pace, self.integrator),
+            *(self.yardstick, self.limit, self.schedule),
+        )
+        self.wants_gradients = ~self._none
+        self._start_from(initial_weight + 0.0)
 
     @property
     def weight(self) -> Array:
         return self.integrator.weight
 
-    @property
-    def wants_gradients(self):
-        return self.limit.since_asked == 0
-
     def update(self, seen: Observation) -> None:
-        c, f, i, l = self.constants, self.filter, self.integrator, self.limit
-        with np.errstate(all="ignore"):
-            gap = seen.value - seen.target
-            i.waited = i.waited + 1
-            absent = gap != gap
-            before = self.state_dict() if absent.any() else None
-            if before is None or not absent.all():
-                self._steer(seen, gap)
-            if before is not None:
-                after = self.state_dict()
-                self._load({k: where(absent, before[k], after[k]) for k in before})
-            if seen.term_norm is not None:
-                l.read_gradients(seen, abs(i.weight), f.level, f.scale, f.count, c)
-            size = abs(i.integral) + 0.3 * abs(i.weight)
-            since = l.since_asked + 1
-            wanted = (i.weight != 0) | (f.level * self.side >= 0)
-            due = (since > 3) & (
-                (size > 3 * l.asked_weight)
-                | (
-                    since
-                    > where(
-                        l.at_limit > 0, 3 + 0.25 * l.at_limit, 4 + f.count * i.waited.clip(1) * 0.7
-                    )
-                )
-                & wanted
-            )
-            l.since_asked = since * ~due
-            l.asked_weight = where(due, size, l.asked_weight)
-
-    def _steer(self, seen: Observation, gap: Array) -> None:
-        c, f, p, i, l = self.constants, self.filter, self.pace, self.integrator, self.limit
-        f.update(gap, seen.target, 0.2 * p.time_scale, c)
-        if not l.distance.all():
-            l.read_values(seen, f.level, f.scale, f.count, c)
-        if seen.term_norm is not None and False:
-            pass
-        steps = minimum(i.waited, c.longest_gap)
-        steps = where(f.count == 1, 1, steps)
-        i.waited = i.waited * 0
-        error = np.arcsinh((f.level + f.trim) / f.scale)
-        p.baseline = where(f.count == 1, error, p.baseline)
-        active = i.weight != 0
-        approach = (
-            c.approach * minimum(f.count, 2000) * ((p.half_period == 0) & (error * self.side < 0))
-        )
-        drive, swing = p.update(error, active, l.at_limit < 26, approach, steps, c)
-
-        holding = active & (abs(p.since_crossing) < 3 * p.half_period) & (l.at_limit < 26)
-        most = c.most_trim * f.noise * f.scale * minimum(f.noise, 2)
-        size = f.scale + abs(f.level)
-        widest = (c.outlier + c.outlier_noise * f.noise) * size
-        f.trim = np.clip(
-            f.trim + holding * c.trim * np.clip(gap, -widest, widest) / (p.time_scale + 100),
-            -most,
-            most,
-        )
-
-        floor = c.first_unit * where(self.granted > 0, self.granted, l.ratio)
-        i.unit = i.unit + active * (c.unit_share * abs(i.integral) - i.unit) / (
-            c.unit_memory * p.time_scale
-        )
-        unit = minimum(maximum(i.unit, floor), self.max_weight) + TINY
-        position = np.arcsinh(i.integral / unit) + drive
-        position = minimum(maximum(position, self.low), self.high)
-        ahead = error + c.lead / steps * f.trend / size
-        damping = (
-            c.noise_damping * f.noise + c.held_damping * (p.time_scale / 100) ** 2
-        ) + c.swing_damping * swing
-        weight = unit * np.sinh(position + c.proportional * ahead / (damping + abs(ahead)))
-        weight = minimum(maximum(weight, self.low), self.high)
-
-        distance = maximum(f.level * np.sign(weight), 0) + TINY
-        distance = where(abs(gap) > widest, abs(gap), distance)
-        limit = minimum(c.headroom * l.ratio, l.budget / distance)
-        limit = maximum(limit, 4 * self.granted)
-        limit = minimum(where(l.frozen > 0, minimum(limit, l.asked_weight), limit), self.max_weight)
-        clipped = abs(weight) > limit
-        position = position - clipped * np.sign(weight) * (abs(drive) + 0.02)
-        position = minimum(maximum(position, self.low), self.high)
-        i.weight = minimum(maximum(weight, -limit), limit) * (unit > 10 * TINY)
-        i.integral = unit * np.sinh(position) * (unit > 10 * TINY)
-        held = (abs(weight) > 0.8 * limit) & (weight * f.level > 0) & (limit > 0)
-        l.at_limit = where(held, l.at_limit + steps, np.floor(0.95 * l.at_limit))
+        """Take in one step's measurements, and move the weights."""
+        gap = seen.value - seen.target
+        is_measured = abs(gap) < HUGE
+        measured = np.count_nonzero(is_measured)
+        if measured == len(gap):
+            self._steer(gap)
+        elif measured:
+            before = self._fields()
+            self._steer(where(is_measured, gap, self.filter.level + self.filter.trend))
+            after = self._fields()
+            changed = (name for name in after if after[name] is not before[name])
+            self._set({name: where(is_measured, after[name], before[name]) for name in changed})
+        self._steps += 1
+        phase = self._steps % RETUNE
+        if phase == DELAY or seen.term_norm is not None:
+            self._retune(seen, gap)
+        self.wants_gradients = self._none if phase else self._ask()
 
     def conditions(self) -> list[Condition]:
-        l = self.limit
-        cause = where(
-            l.frozen == 2,
-            "standstill",
-            where(
-                l.frozen == 1,
-                "no gradient",
-                where(abs(self.weight) > 0.8 * self.max_weight, "max_weight", "gradient"),
-            ),
-        )
-        return [Condition(k if n else None, n) for k, n in zip(cause.tolist(), l.at_limit.tolist())]
+        """What holds each weight back."""
+        limit, obstacle = self.limit, self.yardstick.obstacle
+        size = maximum(limit.high, -limit.low)
+        causes = {
+            "standstill": obstacle == STANDSTILL,
+            "no gradient": obstacle == NO_GRADIENT,
+            "max_weight": size >= self._max_weight,
+            "stability": size >= limit.ceiling,
+        }
+        names = np.select(list(causes.values()), list(causes), "gradient").tolist()
+        steps = limit.at_limit.tolist()
+        return [Condition(name if n else None, n) for name, n in zip(names, steps, strict=True)]
 
     def state_dict(self) -> dict[str, Array]:
-        return {k: v for stage in self.stages for k, v in stage.state().items()}
+        return self._fields() | {"steps": np.full(len(self._side), float(self._steps))}
 
-    def _load(self, fields: Mapping[str, Array]) -> None:
-        for stage in self.stages:
-            for name in stage.state():
-                setattr(stage, name, fields[name])
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Restore what `state_dict` gave, within this law's own `max_weight`."""
+        self._set(state)
+        self._steps = int(state["steps"].max(initial=0))
+        self.limit.low = maximum(self.limit.low, -self._max_weight)
+        self.limit.high = minimum(self.limit.high, self._max_weight)
+        self.integrator.weight = np.clip(self.weight, -self._max_weight, self._max_weight)
+        self.wants_gradients = self.schedule.asked_at == self._steps
+        self._derive_gains()
 
-    def load_state_dict(self, fields: Mapping[str, Array]) -> None:
-        self._load(fields)
-        i = self.integrator
-        low, high = maximum(self.low, -self.max_weight), minimum(self.high, self.max_weight)
-        i.weight = np.clip(i.weight, low, high)
+    def resume(self, weight: Array, measurements: Array, scale: Array) -> None:
+        """Go on from the weights that another law had reached, with its scale for the errors."""
+        c, was_acting = self._c, weight != 0
+        self.filter.count, self.filter.span = was_acting * (SETTLING + 1.0), was_acting * scale
+        self.pace.time_scale = np.clip(was_acting * measurements / 2, c.first_time_scale, SLOWEST)
+        self.pace.half_period = was_acting * (RETUNE + c.baseline_lag * self.pace.time_scale)
+        self.yardstick.ratio = abs(weight)
+        self.limit.allowance = where(was_acting, c.most_allowance, c.least_allowance)
+        self._start_from(weight)
 
-    def resume(self, weight: Array, steps: Array) -> None:
-        i = self.integrator
-        low, high = maximum(self.low, -self.max_weight), minimum(self.high, self.max_weight)
-        i.weight = i.integral = np.clip(weight, low, high)
-        i.unit = self.granted = abs(i.weight)
-        self.pace.time_scale = np.clip(steps / 2, self.constants.first_time_scale, 2000)
+    def _start_from(self, weight: Array) -> None:
+        self.integrator.weight = weight
+        self.integrator.rebase(weight, self._c.unit_share * abs(weight))
+        self._set_range(abs(weight), abs(weight))
+        self._derive_gains()
+
+    def _steer(self, gap: Array) -> None:
+        error, slope, leap = self.filter.update(gap, self._filter_gains)
+        move, proportional = self.pace.update(error, slope, self._pace_gains, self._c)
+        self.integrator.update(move, proportional, self._bounds)
+        if leap is not None:  # the weight may be the cause, and cannot wait for the filter
+            against = leap * np.sign(self.weight)
+            # A quiet term that erupts by degrees has unstable steps. A wild batch comes at once.
+            erupts = (self.filter.outliers == 1) & (against > 1) & (against < 30)
+            self.limit.back_off(erupts & (self.filter.noise < 0.1), self.integrator.integral())
+            self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
+            self.integrator.weight = self.weight / where(against > 1, BACK_OFF * against, 1.0)
+
+    @np.errstate(all="ignore")  # the unmeasured are NaN, and each stage leaves them out
+    def _retune(self, seen: Observation, gap: Array) -> None:
+        measurements, noise, ratio = self.filter.pending, self.filter.noise, self.yardstick.ratio
+        self.filter.retune(gap, seen.target, self._c)
+        error, integral = self.filter.error(), self.integrator.integral()
+        period = Period(measurements, error, seen.target, self.weight, integral)
+        pressed = self.limit.is_pressed(period)
+        self.pace.retune(period, self.limit.is_free(), self._pace_gains, self._c)
+        self._retune_yardstick(seen, period, pressed)
+        budget = self._retune_limit(period, pressed, noise, ratio)
+        self.integrator.rebase(integral, self._unit(period, budget))
+        self._derive_gains()
+
+    def _retune_yardstick(self, seen: Observation, period: Period, pressed: Mask) -> None:
+        term, yardstick, weight = self.filter, self.yardstick, abs(period.weight)
+        if seen.term_norm is not None:
+            obstacle = yardstick.obstacle
+            yardstick.read_gradients(seen, weight, term.level, self._side)
+            self.limit.at_limit = self.limit.at_limit * (yardstick.obstacle == obstacle)
+        is_paying = yardstick.read_main(seen.main, term.count)
+        if np.count_nonzero(yardstick.evidence) < len(weight):
+            size = term.scale + abs(term.level)
+            yardstick.estimate_blindly(seen, size, weight, is_paying, self._c)
+        if np.count_nonzero(is_paying):
+            # A main loss that rises as the gap closes is evidence of its gradient too.
+            earns = is_paying & pressed & (abs(period.error) <= abs(self.pace.baseline))
+            implied = weight * yardstick.term_peak / maximum(spans_per_gap(term), 1)
+            yardstick.main_peak = maximum(yardstick.main_peak, earns * implied)
+
+    def _retune_limit(self, period: Period, pressed: Mask, last_noise: Array, last_ratio: Array) -> Array:
+        """Set the range of the weights. Returns the budget."""
+        c, term, pace, limit = self._c, self.filter, self.pace, self.limit
+        yardstick, ratio = self.yardstick, self.yardstick.ratio
+        is_first_pull = (self._side == 0) & ~pace.has_crossed()
+        most = c.most_allowance / where(is_first_pull, c.pull, 1)
+        limit.give_way(period, pressed, term, pace, yardstick, most, c)
+        limit.recover(period, term.noise > 1.3 * last_noise + 0.002, ratio, c)
+        limit.count_steps(period, pressed | (yardstick.obstacle > 0))
+
+        budget = limit.budget(term, yardstick, c)
+        size, granted = limit.size(pressed, (last_ratio, ratio), budget, c), c.most_allowance * self._granted
+        pull = where(is_first_pull, minimum(size, c.pull * limit.allowance * ratio), size)
+        self._set_range(maximum(pull, granted), maximum(size, granted))
+        return budget
+
+    def _set_range(self, upwards: Array, downwards: Array) -> None:
+        """From the most weight that may pull the term up, and that may push it down."""
+        top = minimum(self.limit.ceiling, self._max_weight)
+        self.limit.low = where(self._side > 0, 0.0, -minimum(upwards, top))
+        self.limit.high = where(self._side < 0, 0.0, minimum(downwards, top))
+
+    def _unit(self, period: Period, budget: Array) -> Array:
+        """A share of the gradient ratio until the target is reached, then the usual weight."""
+        c, ratio, unit = self._c, self.yardstick.ratio, self.integrator.unit
+        # A quadratic's gradient grows as the root of its value, on the way up to the target.
+        progress = np.fmin(abs(self.filter.level / period.target + 1) + QUIET, 1)
+        first = c.first_unit * np.fmin(ratio, budget) * np.sqrt(progress)
+        acting = period.measurements * ((period.weight != 0) & self.limit.is_free())
+        share = acting / (c.unit_memory * self.pace.time_scale)
+        usual = unit + share * (c.unit_share * abs(period.integral) - unit)
+        usual = minimum(usual, c.unit_share * (2 * ratio + self._granted))
+        is_own = self._granted == 0
+        is_first = is_own & ~self.pace.has_crossed() & (period.measurements > 0)
+        unit = where(is_first, first, maximum(usual, c.least_unit * ratio * is_own))
+        return minimum(unit, self._max_weight)
+
+    def _ask(self) -> Mask:
+        integrator, is_acting = self.integrator, self.weight != 0
+        # The proportional part flickers, and a weight far below its unit has no effect.
+        flicker = maximum(abs(self.weight), integrator.unit * is_acting)
+        weight = maximum(abs(integrator.integral()), flicker / 3)
+        is_needed = is_acting | (self.filter.level * self._side >= 0)
+        is_blocked = self.yardstick.obstacle > 0
+        return self.schedule.ask(self._steps, weight, is_needed, self.limit.at_limit, is_blocked)
+
+    def _derive_gains(self) -> None:
+        """They depend only on what a retuning sets, so a checkpoint need not hold them."""
+        self._filter_gains = self.filter.gains(self._c)
+        self._pace_gains = self.pace.gains(self.filter.noise, self.filter.scale > 0, self._c)
+        self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
+
+    def _fields(self) -> dict[str, Array]:
+        return {name: x for stage in self._stages for name, x in stage.state().items()}
+
+    def _set(self, state: Mapping[str, Array]) -> None:
+        for stage in self._stages:
+            for name in stage.state().keys() & state.keys():
+                setattr(stage, name, state[name])

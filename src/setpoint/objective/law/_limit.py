@@ -1,83 +1,98 @@
-"""Limits the weight by the gradients."""
+"""Saturation: the most weight that a goal may have, so that the main loss keeps a say."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import Constants
-from setpoint.objective.law._signals import TINY, Array, Observation
+from setpoint.objective.law._constants import BACK_OFF, QUIET, RETUNE, TINY, Constants
+from setpoint.objective.law._filter import Filter
+from setpoint.objective.law._pace import Pace
+from setpoint.objective.law._signals import Array, Mask, Period
 from setpoint.objective.law._stage import Stage
+from setpoint.objective.law._yardstick import Yardstick
+
+LASTING = 25  # steps at the limit, after which that is no passing touch
 
 
 @dataclass(slots=True)
 class Limit(Stage):
-    ratio: Array
-    distance: Array
-    budget: Array
-    parameter_sum: Array
-    frozen: Array  # 1 no gradient, 2 standstill
-    asked_weight: Array
-    since_asked: Array
-    at_limit: Array
-    main_mean: Array
-    main_spread: Array
-    exchange: Array
+    """The least of an allowance of gradient ratios, a budget, and a ceiling for stability."""
 
-    def read_gradients(self, seen: Observation, weight, level, scale, count, c: Constants):
-        term, main = seen.term_norm, seen.main_norm
-        still = seen.parameter_sum == self.parameter_sum
-        looked = term >= 0
-        self.frozen = where(looked, where(still, 2, (term == 0) & (self.distance > 0)), self.frozen)
-        self.parameter_sum = where(looked, seen.parameter_sum, self.parameter_sum)
-        ratio = main / term
-        size = maximum(abs(seen.target), abs(level + seen.target)) + TINY
-        trust = np.fmin(abs(seen.value) / size, 1) ** c.discount
-        trusted = maximum(trust * ratio, minimum(weight, ratio))
-        good = (trusted > 0) & (ratio < np.inf) & (scale > TINY * 10)
-        first = good & (self.distance == 0)
-        distance = (abs(level) + scale) / term * trusted / ratio
-        highest = where(count < 30, np.inf, maximum(4 * self.ratio, weight))
-        mixed = minimum(
-            where(
-                trusted > self.ratio,
-                maximum(np.sqrt(trusted * self.ratio), minimum(trusted, weight)),
-                np.sqrt(trusted * self.ratio),
-            ),
-            highest,
-        )
-        self.ratio = where(first, trusted, where(good, mixed, self.ratio))
-        distance = (abs(level) + scale) / term
-        met = abs(level) < 0.1 * scale
-        mixed = np.sqrt(distance * self.distance)
-        self.distance = where(
-            first, distance, where(good & (met | (mixed < self.distance)), mixed, self.distance)
-        )
-        budget = c.budget * minimum(main * self.distance, 2 * self.ratio * (abs(level) + scale))
-        self.budget = where(first, budget, where(good, maximum(budget, self.budget), self.budget))
+    allowance: Array
+    ceiling: Array
+    low: Array  # the range of the weight
+    high: Array
+    at_limit: Array  # about how many steps the weight has been there, or behind an obstacle
 
-    def read_values(self, seen: Observation, level, scale, count, c: Constants):
-        blind = self.distance == 0
-        if seen.main == seen.main:
-            self.main_mean = where(count <= 1, seen.main, self.main_mean)
-            deviation = seen.main - self.main_mean
-            widest = where(
-                count < 10, np.inf, 2 * self.main_spread + 1e300 * (self.main_spread == 0)
-            )
-            deviation = np.clip(deviation, -widest, widest)
-            self.main_mean = self.main_mean + deviation / (count + 10)
-            self.main_spread = self.main_spread + maximum(abs(deviation) - self.main_spread, 0) / 10
-        loss, value = abs(seen.loss), abs(seen.value)
-        both = (loss > 0) & (value > 0)
-        self.exchange = where(both & (self.exchange == 0), loss / value, self.exchange)
-        change = (loss - self.exchange * value) / (value + 20 * (abs(level + seen.target) + scale))
-        self.exchange = self.exchange + where(change == change, change, 0)
-        spread = where(
-            self.main_spread > 1e-6 * (abs(self.main_mean) <= 10 * self.main_spread),
-            self.main_spread,
-            1.0,
-        )
-        worth = c.spread * spread / where(self.exchange > 0, self.exchange, 1)
-        ready = blind & (count > 3) & (scale > 10 * TINY)
-        self.ratio = where(ready, worth / (abs(level) + scale), self.ratio)
-        self.budget = where(ready, c.budget * worth, self.budget)
+    def is_pressed(self, period: Period) -> Mask:
+        """Whether the goal is missed with its weight at the limit."""
+        bound = where(period.error > 0, self.high, -self.low)
+        return (abs(period.weight) >= 0.8 * bound) & (period.weight * period.error > 0)
+
+    def is_free(self) -> Mask:
+        return self.at_limit <= LASTING
+
+    def count_steps(self, period: Period, is_stuck: Mask) -> None:
+        fading = np.floor(self.at_limit * (1 - period.measurements / (2 * LASTING)))
+        self.at_limit = where(is_stuck, self.at_limit + RETUNE, fading)
+
+    def give_way(
+        self,
+        period: Period,
+        pressed: Mask,
+        term: Filter,
+        pace: Pace,
+        yardstick: Yardstick,
+        most: Array,
+        c: Constants,
+    ) -> None:
+        """Raise the allowance while the goal is stuck at it, and lower it while the gap closes."""
+        closed = (pace.baseline - period.error) * np.sign(period.error)
+        # A term that grows from near 0 is on its way long before its gap shows it.
+        from_zero = abs(term.level + period.target) / term.scale + c.near / 2
+        from_zero = where(term.level * period.target < 0, from_zero, np.inf)
+        distance = np.fmin(abs(pace.baseline) + c.near, from_zero)
+        speed = closed / (c.baseline_lag * pace.time_scale * distance)
+        spacing = pace.spacing(c)
+        holds = pace.is_holding() & self.is_free() & (period.weight != 0)
+        growth = where(holds, spacing, (spacing - c.patience * speed) * pressed)
+        allowance = self.allowance * np.exp(minimum(c.give * period.measurements * growth, 1))
+        # Without noise, a model may stand still only because its steps are lost in rounding.
+        blocked = where(term.noise < QUIET, 3.0, abs(period.integral) / yardstick.ratio)
+        most = where(yardstick.is_blocked(), blocked, most)
+        self.allowance = maximum(np.fmin(allowance, most), c.least_allowance)
+
+    def back_off(self, is_unstable: Mask, integral: Array) -> None:
+        """Put a ceiling well below a weight that has long been at its limit."""
+        is_cut = is_unstable & (self.at_limit > 2 * LASTING)
+        self.ceiling = where(is_cut, abs(integral) / BACK_OFF, self.ceiling)
+        self.low, self.high = maximum(self.low, -self.ceiling), minimum(self.high, self.ceiling)
+
+    def recover(self, period: Period, is_noisier: Mask, ratio: Array, c: Constants) -> None:
+        """Let the ceiling rise, until the term begins to shake again."""
+        is_there = abs(period.integral) > 0.9 * maximum(self.ceiling, ratio)
+        self.ceiling = self.ceiling * (1 + c.recovery * period.measurements)
+        self.back_off(is_noisier & is_there, period.integral)
+
+    def budget(self, term: Filter, yardstick: Yardstick, c: Constants) -> Array:
+        """The limit on a term whose gradient vanishes short of its target. NaN without gradients.
+
+        The ratio then grows without end. But closing a gap costs the main loss at least
+        weight × gap (weak duality), and the peak gradients say what the whole span is worth.
+        """
+        slack = c.budget + c.budget_noise * term.noise * (self.ceiling == np.inf)
+        peak_ratio = yardstick.main_peak / yardstick.term_peak
+        return peak_ratio * spans_per_gap(term) * minimum(slack, c.most_allowance)
+
+    def size(self, pressed: Mask, ratios: tuple[Array, Array], budget: Array, c: Constants) -> Array:
+        """The limit, before the user's options and the ceiling. `ratios` are the last and the new."""
+        last = maximum(self.high, -self.low)
+        # A falling allowance is only owed: to lower the weight at once would start an oscillation.
+        allowance = np.fmax(self.allowance, pressed * last / ratios[0])
+        size = np.fmin(minimum(allowance, c.most_allowance) * ratios[1], budget)
+        return where(pressed & ~self.is_free(), minimum(size, last * (1 + c.slew)), size)
+
+
+def spans_per_gap(term: Filter) -> Array:
+    return (term.span + term.scale / 5) / (abs(term.level) + TINY)

@@ -1,49 +1,97 @@
-"""Sets how fast the weight moves: slowly while the goal is held, quickly while it is missed."""
+"""Schedules the gains: the weight moves slowly while a goal is held, and quickly while missed."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy import maximum, minimum
+from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import Constants
-from setpoint.objective.law._signals import TINY, Array
+from setpoint.objective.law._constants import RETUNE, SLOWEST, TINY, Constants
+from setpoint.objective.law._signals import Array, Mask, Period
 from setpoint.objective.law._stage import Stage
+
+ONE, NEAR_ZERO = np.array(1.0), np.array(TINY)
+
+
+class PaceGains(NamedTuple):
+    forgetting: Array  # the baseline's gain
+    band: Array  # the error at which the integrator runs at half speed
+    rate: Array  # its speed
+    reverse: Array  # the least urgency
+    lead: Array  # in measurements
+    damping: Array  # the error at which the proportional part is at half strength
 
 
 @dataclass(slots=True)
 class Pace(Stage):
-    time_scale: Array
-    baseline: Array
-    above: Array
-    below: Array
-    half_period: Array
-    since_crossing: Array
+    """One time scale sets the gains, and the error's swing about 0 lowers them."""
 
-    def update(self, error, active, free, approach, steps, c: Constants):
-        time_scale = self.time_scale
-        lag = 1 + c.baseline_lag * (time_scale + approach)
-        self.baseline = baseline = self.baseline + (error - self.baseline) / lag
-        share = 1 / (1 + c.swing_memory * time_scale + c.period_memory * self.half_period)
+    baseline: Array  # the error a short while ago
+    time_scale: Array
+    above: Array  # the recent mean of the error's positive part
+    below: Array  # and of its negative part
+    half_period: Array  # the usual number of measurements between crossings of the target
+    since_crossing: Array  # signed like the error
+    density: Array  # measurements a step
+
+    def gains(self, noise: Array, has_scale: Mask, c: Constants) -> PaceGains:
+        time_scale, spacing = self.time_scale, self.spacing(c)
+        swing = minimum(self.above, self.below)
+        damping = c.noise_damping * noise + c.held_damping * time_scale * time_scale
+        return PaceGains(
+            forgetting=has_scale / (1 + c.baseline_lag * time_scale),
+            band=(c.band + c.noise_band * noise) * time_scale + c.swing_band * swing,
+            rate=has_scale * spacing / time_scale,
+            reverse=-c.brake,
+            lead=c.lead / spacing,
+            damping=where(has_scale, damping, np.inf),
+        )
+
+    def update(
+        self, error: Array, slope: Array, gains: PaceGains, c: Constants
+    ) -> tuple[Array, Array]:
+        """The integrator's move, and the proportional part. Both saturate, so both are bounded."""
+        self.baseline = self.baseline + (error - self.baseline) * gains.forgetting
+        move = gains.rate * self._urgency(error, gains, c) * error / (gains.band + abs(error))
+        ahead = error + gains.lead * slope
+        return move, c.proportional * ahead / (gains.damping + abs(ahead))
+
+    def retune(self, period: Period, is_free: Mask, gains: PaceGains, c: Constants) -> None:
+        """Follow the swing, and adapt the time scale. `is_free` weights are not at a limit."""
+        count, error = period.measurements, period.error
+        acting = count * (period.weight != 0)
+        density = self.density + (count - RETUNE * self.density) / c.noise_memory
+        self.density = where(gains.rate > 0, density, 1.0)
+        self.baseline = baseline = where(gains.rate > 0, self.baseline, error)
+
+        share = count / (count + c.swing_memory * self.half_period + TINY)
         self.above = self.above + (maximum(error, 0) - self.above) * share
         self.below = self.below - (minimum(error, 0) + self.below) * share
-        swing = minimum(self.above, self.below)
-
+        # With hysteresis, so that noise on top of a slow swing is not taken for a crossing.
         crossed = np.sign(self.since_crossing) * baseline < -0.2 * maximum(self.above, self.below)
-        if crossed.any():
-            lasted = minimum(abs(self.since_crossing), 2000)
-            self.half_period = self.half_period + 0.3 * crossed * (lasted - self.half_period)
-            self.since_crossing = self.since_crossing * ~crossed
-        side = np.sign(self.since_crossing + 0.5 * np.sign(baseline))
-        self.since_crossing = self.since_crossing + side * (active & free)
+        lasted = minimum(abs(self.since_crossing), SLOWEST)
+        self.half_period = self.half_period + 0.3 * crossed * (lasted - self.half_period)
+        since = self.since_crossing * ~crossed
+        self.since_crossing = since + np.sign(since + np.sign(baseline) / 2) * acting * is_free
 
-        band = c.least_band + c.swing_band * swing
-        size = abs(error) + TINY
-        urgency = 1 + c.horizon * (error - baseline) * np.sign(error) / size
-        urgency = minimum(maximum(urgency, -c.brake), c.haste)
-        missed = abs(baseline) / (c.persistent * band + abs(baseline))
-        stuck = maximum(missed * urgency - c.margin, 0)
-        growth = c.growth * (time_scale / 100) ** c.growth_power
-        growth = growth * (1 + c.swing_growth * swing / (swing + 0.02))
-        change = growth - c.shrinkage * stuck * (time_scale - c.quickest)
-        self.time_scale = minimum(maximum(time_scale + change * active, c.quickest), 2000)
-        return c.integral * steps / time_scale * urgency * error / (band + size), swing
+        missed = abs(baseline) / (c.persistent * gains.band + abs(baseline))
+        stuck = missed * maximum(self._urgency(error, gains, c), 0)
+        change = c.growth - c.shrinkage * stuck * (self.time_scale - c.quickest)
+        self.time_scale = minimum(maximum(self.time_scale + change * acting, c.quickest), SLOWEST)
+
+    def spacing(self, c: Constants) -> Array:
+        """How many steps a measurement counts for."""
+        return 1 / minimum(maximum(self.density, 1 / c.longest_gap), 1)
+
+    def has_crossed(self) -> Mask:
+        """Whether the weight has yet brought the term to its target."""
+        return self.half_period >= RETUNE
+
+    def is_holding(self) -> Mask:
+        """Whether the term goes on crossing its target."""
+        return self.has_crossed() & (abs(self.since_crossing) < 3 * self.half_period)
+
+    def _urgency(self, error: Array, gains: PaceGains, c: Constants) -> Array:
+        """Anti-windup: 1 while the error stands still, 0 or less while it closes quickly."""
+        urgency = ONE + c.horizon * (error - self.baseline) / (error + NEAR_ZERO)
+        return minimum(maximum(urgency, gains.reverse), c.haste)

@@ -9,8 +9,6 @@ Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Cause = Literal["max_weight", "gradient", "stability", "no gradient", "standstill"]
 
-TINY = 1e-150  # keeps 0 / 0 out, and its square is still a float64
-
 
 class Observation(NamedTuple):
     """One step's measurements, with an element for each goal. NaN means not measured.
@@ -32,6 +30,16 @@ class Observation(NamedTuple):
     term_norm: Array | None = None
     main_norm: Array | None = None
     parameter_sum: Array | None = None
+
+
+class Period(NamedTuple):
+    """The steps since the last retuning, as every stage sees them."""
+
+    measurements: Array
+    error: Array  # the filter's, at the end
+    target: Array
+    weight: Array
+    integral: Array  # the weight without its proportional part
 
 
 class Condition(NamedTuple):
