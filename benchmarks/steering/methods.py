@@ -8,6 +8,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 import setpoint as sp
+from setpoint.objective._steering import new_law
+from setpoint.objective.law import Constants
 
 from .task import Goal, Method, Proxy, Score, Task, Terms, differentiable, train
 
@@ -26,10 +28,13 @@ class Fixed:
 
 
 class Setpoint:
-    """`sp.Objective`, told the targets and nothing else."""
+    """`sp.Objective`, told the targets and nothing else. `constants` are for trying other laws."""
 
-    def __init__(self, goals: dict[str, Goal]) -> None:
+    def __init__(self, goals: dict[str, Goal], constants: Constants | None = None) -> None:
         self.objective = sp.Objective({"main": 1.0} | {n: _rule(g) for n, g in goals.items()})
+        if constants:
+            steering = self.objective._steering
+            steering.law = new_law(steering.roster, constants)
 
     def combine(self, terms: Terms) -> Tensor:
         return self.objective(

@@ -7,7 +7,7 @@ import numpy as np
 
 from setpoint.objective._questions import SET_WEIGHT, TARGET, Questions
 from setpoint.objective._roster import Roster
-from setpoint.objective.law import Law, Observation
+from setpoint.objective.law import Constants, Law, Observation
 from setpoint.objective.measure._channels import gradient_norms
 from setpoint.objective.measure._meter import FINITE, GRADIENTS, LOSS, VALUE, Parcel
 from setpoint.objective.measure._requests import Requests
@@ -145,11 +145,12 @@ class Steering:
         self.weights = weights
 
 
-def new_law(roster: Roster) -> Law:
+def new_law(roster: Roster, constants: Constants | None = None) -> Law:
     """A law for `roster`'s goals that has seen nothing."""
     goals = roster.goals
     return Law(
         np.array([goal.side for goal in goals], float),
         np.array([(goal.side or 1) * goal.initial_weight + 0.0 for goal in goals], float),
         np.array([goal.max_weight for goal in goals], float),
+        constants,
     )

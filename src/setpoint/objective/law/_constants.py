@@ -20,7 +20,7 @@ class Constants:
     """The constants that `python -m benchmarks.simulator` can fit or switch off."""
 
     # The filter. Noise is relative to the term's size.
-    lag: float = 8.79  # steps, times the root of the noise, as in a steady-state Kalman filter
+    lag: float = 6.49  # steps, times the root of the noise, as in a steady-state Kalman filter
     skew_lag: float = 4.0  # times the noise squared: rare large values are averaged before asinh
     lag_share: float = 0.0228  # the most lag, as a share of the run: early change is not noise
     trend_gain: float = 0.396  # follows a ramp without falling behind
@@ -30,38 +30,39 @@ class Constants:
     span_scale: float = 10.0  # a target beyond this many spans is mostly an offset, not a scale
 
     # The pace.
-    first_time_scale: float = 32.4  # steps in which a missed goal's weight changes e-fold
-    quickest: float = 18.1  # the shortest time scale
-    growth: float = 0.786  # of the time scale in a step, so the gain falls as 1 / time
-    shrinkage: float = 0.233  # its fall in a step, while the error stays on one side
+    first_time_scale: float = 32.1  # steps in which a missed goal's weight changes e-fold
+    quickest: float = 20.0  # the shortest time scale
+    growth: float = 0.756  # of the time scale in a step, so the gain falls as 1 / time
+    shrinkage: float = 0.19  # its fall in a step, while the error stays on one side
     persistent: float = 19.0  # the error, in bands, at which it falls half as fast
-    band: float = 2e-4  # times the time scale: ends the last ringing of a weakly damped model
-    noise_band: float = 1e-3  # times the time scale and the noise: averages for longer
-    swing_band: float = 8.1  # times the swing: an oscillation lowers its own gain
-    swing_memory: float = 3.54  # half periods
-    baseline_lag: float = 0.139  # time scales
-    horizon: float = 1.88  # baseline lags: the integrator rests if the error closes within these
-    brake: float = 0.305  # the integrator's greatest speed backwards, while the error closes
-    haste: float = 3.23  # and forwards, while it widens
-    proportional: float = 0.677  # the most that the proportional part adds to the position
-    lead: float = 26.1  # steps that it looks ahead, against the optimizer's momentum
+    band: float = 0.000153  # times the time scale: ends the last ringing of a weakly damped model
+    noise_band: float = 0.0007  # times the time scale and the noise: averages for longer
+    swing_band: float = 7.64  # times the swing: an oscillation lowers its own gain
+    swing_memory: float = 3.8  # half periods
+    baseline_lag: float = 0.147  # time scales
+    horizon: float = 2.2  # baseline lags: the integrator rests if the error closes within these
+    brake: float = 0.22  # the integrator's greatest speed backwards, while the error closes
+    haste: float = 2.8  # and forwards, while it widens
+    proportional: float = 0.696  # the most that the proportional part adds to the position
+    lead: float = 23.1  # steps that it looks ahead, against the optimizer's momentum
     noise_damping: float = 23.1  # it fades with the noise
-    held_damping: float = 4.43e-5  # and with the time scale squared
-    longest_gap: float = 5.0  # the most steps that one rare measurement counts for
+    held_damping: float = 4.43e-05  # and with the time scale squared
+    longest_gap: float = 6.0  # the most steps that one rare measurement counts for
 
     # The integrator's unit, and the limit. "Ratios" are multiples of the gradient ratio.
-    first_unit: float = 0.2  # ratios: most tasks end between a tenth of a ratio and one
+    first_unit: float = 0.38  # ratios: most tasks end between a tenth of a ratio and one
     least_unit: float = 0.01  # ratios: a bound that was long slack must still get going
-    unit_share: float = 2.3  # usual weights, so that the loop is linear about its working point
+    unit_share: float = 3.0  # usual weights, so that the loop is linear about its working point
     unit_memory: float = 9.41  # time scales
-    least_allowance: float = 0.9  # ratios: with more, the term would set the optimizer's steps
-    most_allowance: float = 8.0  # ratios: a term with a noisy gradient needs more than one
+    least_allowance: float = 0.6  # ratios: with more, the term would set the optimizer's steps
+    most_allowance: float = 7.86  # ratios: a term with a noisy gradient needs more than one
     give: float = 0.012  # the allowance's growth in a step, while the gap does not close
-    patience: float = 200.0  # steps: a gap that closes e-fold within these earns no more
-    near: float = 0.3  # added to the error there, so that the gap must close in finite time
-    pull: float = 0.15  # a held term's first pull upwards, since most rise by themselves
+    patience: float = 280.0  # steps: a gap that closes e-fold within these earns no more
+    progress_memory: float = 30.0  # measurements over which that pace is averaged
+    near: float = 0.14  # added to the error there, so that the gap must close in finite time
+    pull: float = 0.08  # a held term's first pull upwards, since most rise by themselves
     budget: float = 1.5  # peak ratios for a gap of one span, when the term's gradient vanishes
     budget_noise: float = 30.0  # more for each unit of noise, which inflates the term's peak
     slew: float = 0.2  # the most that a limit rises in a retuning while the weight is at it
-    recovery: float = 7e-4  # the rise of a stability ceiling in a step
+    recovery: float = 0.0007  # the rise of a stability ceiling in a step
     variation: float = 0.4  # with no gradient, the main loss's range times this is its size

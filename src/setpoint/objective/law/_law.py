@@ -9,7 +9,6 @@ from setpoint.objective.law._constants import (
     BACK_OFF,
     DELAY,
     HUGE,
-    QUIET,
     RETUNE,
     SETTLING,
     SLOWEST,
@@ -17,7 +16,7 @@ from setpoint.objective.law._constants import (
 )
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._integrator import Integrator
-from setpoint.objective.law._limit import Limit, spans_per_gap
+from setpoint.objective.law._limit import Limit
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._schedule import Schedule
 from setpoint.objective.law._signals import Array, Condition, Mask, Observation, Period
@@ -126,7 +125,7 @@ class Law:
 
     def _start_from(self, weight: Array) -> None:
         self.integrator.weight = weight
-        self.integrator.rebase(weight, self._c.unit_share * abs(weight))
+        self.integrator.rebase(weight, abs(weight))
         self._set_range(abs(weight), abs(weight))
         self._derive_gains()
 
@@ -144,45 +143,41 @@ class Law:
 
     @np.errstate(all="ignore")  # the unmeasured are NaN, and each stage leaves them out
     def _retune(self, seen: Observation, gap: Array) -> None:
-        measurements, noise, ratio = self.filter.pending, self.filter.noise, self.yardstick.ratio
+        measurements, noise = self.filter.pending, self.filter.noise
         self.filter.retune(gap, seen.target, self._c)
         error, integral = self.filter.error(), self.integrator.integral()
         period = Period(measurements, error, seen.target, self.weight, integral)
         pressed = self.limit.is_pressed(period)
         self.pace.retune(period, self.limit.is_free(), self._pace_gains, self._c)
-        self._retune_yardstick(seen, period, pressed)
-        budget = self._retune_limit(period, pressed, noise, ratio)
+        self._retune_yardstick(seen, abs(self.weight))
+        budget = self._retune_limit(period, pressed, noise)
         self.integrator.rebase(integral, self._unit(period, budget))
         self._derive_gains()
 
-    def _retune_yardstick(self, seen: Observation, period: Period, pressed: Mask) -> None:
-        term, yardstick, weight = self.filter, self.yardstick, abs(period.weight)
+    def _retune_yardstick(self, seen: Observation, weight: Array) -> None:
+        term, yardstick = self.filter, self.yardstick
         if seen.term_norm is not None:
             obstacle = yardstick.obstacle
             yardstick.read_gradients(seen, weight, term.level, self._side)
             self.limit.at_limit = self.limit.at_limit * (yardstick.obstacle == obstacle)
-        is_paying = yardstick.read_main(seen.main, term.count)
-        if np.count_nonzero(yardstick.evidence) < len(weight):
-            size = term.scale + abs(term.level)
-            yardstick.estimate_blindly(seen, size, weight, is_paying, self._c)
-        if np.count_nonzero(is_paying):
-            # A main loss that rises as the gap closes is evidence of its gradient too.
-            earns = is_paying & pressed & (abs(period.error) <= abs(self.pace.baseline))
-            implied = weight * yardstick.term_peak / maximum(spans_per_gap(term), 1)
-            yardstick.main_peak = maximum(yardstick.main_peak, earns * implied)
+        if self._steps > DELAY and np.count_nonzero(yardstick.evidence) < len(weight):
+            yardstick.read_values(seen, weight, term, self._c)
 
-    def _retune_limit(self, period: Period, pressed: Mask, last_noise: Array, last_ratio: Array) -> Array:
+    def _retune_limit(self, period: Period, pressed: Mask, last_noise: Array) -> Array:
         """Set the range of the weights. Returns the budget."""
         c, term, pace, limit = self._c, self.filter, self.pace, self.limit
         yardstick, ratio = self.yardstick, self.yardstick.ratio
         is_first_pull = (self._side == 0) & ~pace.has_crossed()
-        most = c.most_allowance / where(is_first_pull, c.pull, 1)
-        limit.give_way(period, pressed, term, pace, yardstick, most, c)
+        share = where(is_first_pull, c.pull, 1)
+        limit.give_way(period, pressed, term, pace, yardstick, share, c)
         limit.recover(period, term.noise > 1.3 * last_noise + 0.002, ratio, c)
         limit.count_steps(period, pressed | (yardstick.obstacle > 0))
 
         budget = limit.budget(term, yardstick, c)
-        size, granted = limit.size(pressed, (last_ratio, ratio), budget, c), c.most_allowance * self._granted
+        size, granted = (
+            limit.size(pressed, ratio, budget, c),
+            c.most_allowance * self._granted,
+        )
         pull = where(is_first_pull, minimum(size, c.pull * limit.allowance * ratio), size)
         self._set_range(maximum(pull, granted), maximum(size, granted))
         return budget
@@ -196,9 +191,7 @@ class Law:
     def _unit(self, period: Period, budget: Array) -> Array:
         """A share of the gradient ratio until the target is reached, then the usual weight."""
         c, ratio, unit = self._c, self.yardstick.ratio, self.integrator.unit
-        # A quadratic's gradient grows as the root of its value, on the way up to the target.
-        progress = np.fmin(abs(self.filter.level / period.target + 1) + QUIET, 1)
-        first = c.first_unit * np.fmin(ratio, budget) * np.sqrt(progress)
+        first = c.first_unit * np.fmin(ratio, budget)
         acting = period.measurements * ((period.weight != 0) & self.limit.is_free())
         share = acting / (c.unit_memory * self.pace.time_scale)
         usual = unit + share * (c.unit_share * abs(period.integral) - unit)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import BACK_OFF, QUIET, RETUNE, TINY, Constants
+from setpoint.objective.law._constants import BACK_OFF, RETUNE, TINY, Constants
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._signals import Array, Mask, Period
@@ -20,6 +20,7 @@ class Limit(Stage):
     """The least of an allowance of gradient ratios, a budget, and a ceiling for stability."""
 
     allowance: Array
+    progress: Array  # the share of the error that has lately closed in a measurement
     ceiling: Array
     low: Array  # the range of the weight
     high: Array
@@ -44,23 +45,31 @@ class Limit(Stage):
         term: Filter,
         pace: Pace,
         yardstick: Yardstick,
-        most: Array,
+        share: Array,
         c: Constants,
     ) -> None:
-        """Raise the allowance while the goal is stuck at it, and lower it while the gap closes."""
+        """Raise the allowance while the goal is stuck at it, or once it is held.
+
+        A negative weight may use only `share` of it.
+        """
         closed = (pace.baseline - period.error) * np.sign(period.error)
         # A term that grows from near 0 is on its way long before its gap shows it.
-        from_zero = abs(term.level + period.target) / term.scale + c.near / 2
+        from_zero = abs(term.level + period.target) / term.scale
         from_zero = where(term.level * period.target < 0, from_zero, np.inf)
-        distance = np.fmin(abs(pace.baseline) + c.near, from_zero)
+        distance = np.fmin(abs(pace.baseline), from_zero) + c.near
         speed = closed / (c.baseline_lag * pace.time_scale * distance)
+        gain = period.measurements / c.progress_memory
+        self.progress = self.progress + where(gain > 0, gain * (speed - self.progress), 0.0)
         spacing = pace.spacing(c)
+        stall = minimum(maximum(spacing - c.patience * self.progress, 0), spacing)
         holds = pace.is_holding() & self.is_free() & (period.weight != 0)
-        growth = where(holds, spacing, (spacing - c.patience * speed) * pressed)
-        allowance = self.allowance * np.exp(minimum(c.give * period.measurements * growth, 1))
-        # Without noise, a model may stand still only because its steps are lost in rounding.
-        blocked = where(term.noise < QUIET, 3.0, abs(period.integral) / yardstick.ratio)
-        most = where(yardstick.is_blocked(), blocked, most)
+        growth = c.give * period.measurements * where(holds, spacing, stall * pressed)
+        allowance = self.allowance * (1 + growth)
+        # At an equilibrium the ratio follows the weight, and would take it down with it.
+        used = abs(period.integral) / (where(period.integral < 0, share, 1) * yardstick.ratio)
+        allowance = np.fmax(allowance, used * (pressed & ~self.is_free() & (stall > 0.8 * spacing)))
+        blocked = np.fmin(used, self.allowance)
+        most = where(yardstick.obstacle > 0, blocked, c.most_allowance / share)
         self.allowance = maximum(np.fmin(allowance, most), c.least_allowance)
 
     def back_off(self, is_unstable: Mask, integral: Array) -> None:
@@ -82,17 +91,12 @@ class Limit(Stage):
         weight × gap (weak duality), and the peak gradients say what the whole span is worth.
         """
         slack = c.budget + c.budget_noise * term.noise * (self.ceiling == np.inf)
-        peak_ratio = yardstick.main_peak / yardstick.term_peak
-        return peak_ratio * spans_per_gap(term) * minimum(slack, c.most_allowance)
+        slack = where(yardstick.term_norm < 0.8 * yardstick.term_peak, slack, np.inf)
+        spans = (term.span + term.scale / 5) / (abs(term.level) + TINY)
+        return yardstick.main_peak / yardstick.term_peak * spans * minimum(slack, c.most_allowance)
 
-    def size(self, pressed: Mask, ratios: tuple[Array, Array], budget: Array, c: Constants) -> Array:
-        """The limit, before the user's options and the ceiling. `ratios` are the last and the new."""
-        last = maximum(self.high, -self.low)
-        # A falling allowance is only owed: to lower the weight at once would start an oscillation.
-        allowance = np.fmax(self.allowance, pressed * last / ratios[0])
-        size = np.fmin(minimum(allowance, c.most_allowance) * ratios[1], budget)
-        return where(pressed & ~self.is_free(), minimum(size, last * (1 + c.slew)), size)
-
-
-def spans_per_gap(term: Filter) -> Array:
-    return (term.span + term.scale / 5) / (abs(term.level) + TINY)
+    def size(self, pressed: Mask, ratio: Array, budget: Array, c: Constants) -> Array:
+        """The limit, before the user's options and the ceiling."""
+        size = np.fmin(minimum(self.allowance, c.most_allowance) * ratio, budget)
+        slewed = maximum(self.high, -self.low) * (1 + c.slew)
+        return where(pressed & ~self.is_free(), minimum(size, slewed), size)

@@ -40,7 +40,8 @@ class Pace(Stage):
         damping = c.noise_damping * noise + c.held_damping * time_scale * time_scale
         return PaceGains(
             forgetting=has_scale / (1 + c.baseline_lag * time_scale),
-            band=(c.band + c.noise_band * noise) * time_scale + c.swing_band * swing,
+            band=(c.band + c.noise_band * noise * self.is_holding()) * time_scale
+            + c.swing_band * swing,
             rate=has_scale * spacing / time_scale,
             reverse=-c.brake,
             lead=c.lead / spacing,
@@ -88,8 +89,8 @@ class Pace(Stage):
         return self.half_period >= RETUNE
 
     def is_holding(self) -> Mask:
-        """Whether the term goes on crossing its target."""
-        return self.has_crossed() & (abs(self.since_crossing) < 3 * self.half_period)
+        """Whether the term is about as much above its target as below."""
+        return 3 * minimum(self.above, self.below) > maximum(self.above, self.below)
 
     def _urgency(self, error: Array, gains: PaceGains, c: Constants) -> Array:
         """Anti-windup: 1 while the error stands still, 0 or less while it closes quickly."""

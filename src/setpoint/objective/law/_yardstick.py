@@ -6,7 +6,8 @@ import numpy as np
 from numpy import maximum, minimum, where
 
 from setpoint.objective.law._constants import QUIET, SETTLING, SIGNIFICANT, TINY, Constants
-from setpoint.objective.law._signals import Array, Mask, Observation
+from setpoint.objective.law._filter import Filter
+from setpoint.objective.law._signals import Array, Observation
 from setpoint.objective.law._stage import Stage
 
 NO_GRADIENT, STANDSTILL = 1.0, 2.0  # obstacles, which no weight can overcome
@@ -20,6 +21,7 @@ class Yardstick(Stage):
     evidence: Array  # the summed trust in the gradients so far, up to 1
     main_peak: Array  # the largest gradient norms so far
     term_peak: Array
+    term_norm: Array  # the last one
     parameter_sum: Array
     obstacle: Array  # one of the two above, or 0
     main_high: Array  # the main loss's range
@@ -31,13 +33,13 @@ class Yardstick(Stage):
         term, main, parameter_sum = seen.term_norm, seen.main_norm, seen.parameter_sum
         assert term is not None and main is not None and parameter_sum is not None
         # A term near 0, such as a KL at its start or a batch without the rare case, has a smaller
-        # gradient than it will have at its target.
+        # gradient than it will have at its target: for a quadratic, by the root of `trust`.
         usual = abs(level + seen.target) + TINY
         value = where(seen.value == seen.loss, abs(seen.value) + TINY, usual)
         trust = minimum(value / maximum(abs(seen.target), usual), 1)
-        ratio = main / term * np.sqrt(minimum(value / usual, 1))
+        ratio = main / term
 
-        has_converged = abs(weight * term - main) <= main / 10
+        has_converged = (abs(weight * term - main) <= main / 10) | (main <= QUIET * self.main_peak)
         is_still = (parameter_sum == self.parameter_sum) & ~has_converged
         is_cut = (term == 0) & (trust > 0.5) & ((main != 0) | (self.obstacle == NO_GRADIENT))
         obstacle = where(is_cut, NO_GRADIENT, STANDSTILL * is_still)
@@ -46,43 +48,43 @@ class Yardstick(Stage):
 
         can_wait = (side * level < 0) & (weight == 0)  # a slack bound can measure again later
         good = (ratio > 0) & (ratio < np.inf) & (trust > where(can_wait, 0.2, QUIET))
-        rise = where(
-            self.evidence < 1, np.inf, SIGNIFICANT
-        )  # the most for one, perhaps wild, batch
+        expected = ratio * np.sqrt(trust)
         share = trust / (self.evidence + trust)
-        blend = np.fmin(ratio**share * self.ratio ** (1 - share), rise * self.ratio)
+        blend = minimum(expected**share * self.ratio ** (1 - share), SIGNIFICANT * expected)
+        # Once there is evidence, one batch may be wild. Before that, the earlier ones may.
+        rise = where(self.evidence < 1, np.inf, SIGNIFICANT)
+        blend = where(self.evidence < 1, maximum(blend, expected / SIGNIFICANT), blend)
+        blend = np.fmin(blend, rise * self.ratio)
         # At an equilibrium the ratio is the weight, so up to there no averaging is needed.
         self.ratio = where(good, maximum(blend, minimum(ratio, weight)), self.ratio)
         self.evidence = where(good, minimum(self.evidence + trust, 1), self.evidence)
         self.main_peak = where(good, _raised(self.main_peak, main, rise), self.main_peak)
+        self.term_norm = where(good, term, self.term_norm)
         self.term_peak = where(good, _raised(self.term_peak, term, rise), self.term_peak)
 
-    def read_main(self, main: float, count: Array) -> Mask:
-        """Widen the main loss's range. Returns whether it has risen clearly above that range."""
-        high, low = self.main_high, self.main_low
-        width = high - low
-        reach = where((count > 2 * SETTLING) & (width > 0), width, np.inf)
+    def read_values(self, seen: Observation, weight: Array, term: Filter, c: Constants) -> None:
+        """Set the ratio of the goals without gradients. An added constant does not change it."""
+        main, high, low = seen.main, self.main_high, self.main_low
+        reach = where((term.count > 2 * SETTLING) & (high > low), high - low, np.inf)
         self.main_high = np.fmax(high, where(main > high + reach, high + reach, main))
         self.main_low = np.fmin(low, where(main < low - reach, low - reach, main))
-        return main > high + width / 30
-
-    def estimate_blindly(
-        self, seen: Observation, size: Array, weight: Array, is_paying: Mask, c: Constants
-    ) -> None:
-        """Set the ratio of the goals without gradients. An added constant does not change it."""
-        loss = where(seen.loss == seen.value, size, abs(seen.loss))
-        mean = where(self.loss_size > 0, self.loss_size + (loss - self.loss_size) / 5, loss)
-        self.loss_size = where(loss > 0, mean, self.loss_size)
         # A loss that is constant, or 0 but for rounding as GRPO's is, gives no hint: take 1.
         width = self.main_high - self.main_low
         width = where(width > 1e-6 * (self.main_high * self.main_low <= 0), width, 1.0)
-        proven = where(is_paying, weight, minimum(weight, self.ratio))
+
+        loss = abs(seen.loss)
+        mean = where(self.loss_size > 0, self.loss_size + (loss - self.loss_size) / 5, loss)
+        own_size = term.scale + abs(term.level)
+        self.loss_size = where(
+            seen.loss == seen.value, own_size, where(loss > 0, mean, self.loss_size)
+        )
+
+        # From its minimum, a main loss rises too slowly to be a yardstick. Without noise, any rise
+        # shows that the model is following the weight.
+        is_following = (main > high + (high - low) / 30) & (term.noise < 0.005)
+        proven = maximum(weight * is_following, self.ratio * (SIGNIFICANT * weight > self.ratio))
         ratio = maximum(c.variation * width / self.loss_size, proven)
         self.ratio = where((self.evidence == 0) & (self.loss_size > 0), ratio, self.ratio)
-
-    def is_blocked(self) -> Mask:
-        """A term that never had a gradient may act through a reward, so it is not blocked."""
-        return (self.obstacle == STANDSTILL) | (self.obstacle * self.evidence > 0)
 
 
 def _raised(peak: Array, norm: Array, rise: Array) -> Array:

@@ -1,0 +1,115 @@
+"""Fit the control law's constants, or measure what each of its mechanisms is worth."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict, replace
+from multiprocessing.pool import Pool
+from pathlib import Path
+
+import cma
+import numpy as np
+import torch
+
+from benchmarks.steering.tables import markdown
+from setpoint.objective.law import Constants
+
+from . import scores
+
+POPULATION = 12
+FIT_COUNTS, ABLATION_COUNTS = [60, 120, 110, 40, 0], [600, 600, 600, 300, 0]
+PRIOR = 0.004  # the cost of moving a constant e-fold, which holds the idle ones still
+ABLATIONS: dict[str, dict[str, float]] = {
+    "Nothing": {},
+    "The filter's lag": {"lag": 0, "skew_lag": 0},
+    "The filter's trend, and the lead": {"trend_gain": 0},
+    "The time scale's shrinking": {"shrinkage": 0},
+    "The band that follows the swing": {"swing_band": 0},
+    "The band that grows with the time scale": {"band": 1e-6, "noise_band": 0},
+    "Urgency": {"horizon": 0},
+    "The proportional part": {"proportional": 0},
+    "The unit that follows the weight": {"unit_memory": 1e9},
+    "Counting a rare measurement for more": {"longest_gap": 1},
+    "The allowance's giving way": {"give": 0},
+    "Patience with a closing gap": {"patience": 0},
+    "The gentle first pull": {"pull": 1},
+    "The whole limit": {"least_allowance": 1e9, "most_allowance": 1e9, "budget": 1e9},
+}
+
+
+def fit(workers: Pool, args: argparse.Namespace) -> None:
+    """CMA-ES on the logarithms. Each generation meets other problems, and all of it the same."""
+    names = args.constants
+    first = np.log([getattr(Constants(), name) for name in names])
+
+    def constants(logs: np.ndarray) -> Constants:
+        return replace(Constants(), **dict(zip(names, np.exp(logs).tolist(), strict=True)))
+
+    options = {"popsize": POPULATION, "seed": 1, "verbose": -9, "CMA_diagonal": True}
+    search = cma.CMAEvolutionStrategy(first, args.sigma, options)
+    rng, means = np.random.default_rng(0), []
+    for generation in range(args.generations):
+        logs = search.ask()
+        candidates = [constants(x) for x in logs]
+        tasks = rng.choice(args.tasks, args.runs, replace=False).tolist()
+        runs = [(name, int(rng.integers(3))) for name in tasks]
+        simulated, closed, real = _shortfalls(workers, candidates, FIT_COUNTS, runs, generation)
+        cost = 0.6 * _soft(simulated) + 0.5 * _soft(closed) + (_soft(real) if runs else 0)
+        search.tell(logs, (cost + PRIOR * ((logs - first) ** 2).sum(1)).tolist())
+        means.append(search.mean.copy())
+        best = asdict(constants(np.mean(means[-4:], 0)))
+        found = " ".join(f"{name}={best[name]:.3g}" for name in names)
+        print(f"{generation}: cost {cost.mean():.3f}, {found}", flush=True)
+
+
+def ablate(workers: Pool, args: argparse.Namespace) -> None:
+    candidates = [replace(Constants(), **change) for change in ABLATIONS.values()]
+    runs = [(name, 0) for name in args.tasks]
+    results = _shortfalls(workers, candidates, ABLATION_COUNTS, runs, seed=1000)
+    simulated, closed, real = ((result <= 1).sum(0) for result in results)
+    counts = [len(result) for result in results]
+    header = ["Left out", f"Simulated ({counts[0]:,})", f"Closed forms ({counts[1]})"]
+    header += [f"Development tasks ({counts[2]})"]
+    shares = [f"{landed / counts[0]:.0%}" for landed in simulated]
+    table = markdown(header, zip(ABLATIONS, shares, closed, real, strict=True))
+    Path(__file__).with_name("ablation.md").write_text(table)
+    print(table)
+
+
+def _shortfalls(
+    workers: Pool,
+    candidates: list[Constants],
+    counts: list[int],
+    runs: list[tuple[str, int]],
+    seed: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    simulated = workers.apply_async(scores.simulated, (candidates, counts, seed))
+    closed = workers.apply_async(scores.closed_form, (candidates,))
+    real = workers.starmap(scores.real, [(candidates, *run) for run in runs], 1)
+    return simulated.get(), closed.get(), np.reshape(real, (len(runs), len(candidates)))
+
+
+def _soft(shortfalls: np.ndarray) -> np.ndarray:
+    """A smooth share of the runs that miss, with a little more for those that miss by far."""
+    misses = shortfalls**2.5 / (shortfalls**2.5 + 1)
+    return (misses + 0.3 * shortfalls / (shortfalls + 10)).mean(0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.simulator", description=__doc__)
+    parser.add_argument("command", choices=["fit", "ablate"])
+    parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+    short = [name for name, task in scores.TASKS.items() if task.steps <= 6000]
+    parser.add_argument("--tasks", nargs="+", default=short, help="development tasks")
+    parser.add_argument("--runs", type=int, default=14, help="real runs for each candidate")
+    parser.add_argument("--constants", nargs="+", default=list(asdict(Constants())))
+    parser.add_argument("--generations", type=int, default=20)
+    parser.add_argument("--sigma", type=float, default=0.3, help="the first step, in e-folds")
+    args = parser.parse_args()
+    scores.pool()  # drawn once, before the workers are forked
+    with Pool(args.jobs, torch.set_num_threads, (1,)) as workers:
+        {"fit": fit, "ablate": ablate}[args.command](workers, args)
+
+
+if __name__ == "__main__":
+    main()
