@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NEWER_TORCH ?= torch==2.14.1
 NEWER_VENV := $(VENV)/newer
 # What depends most on torch itself, and needs no training framework.
-CORE_TESTS := tests/test_torch_names.py tests/objective tests/losses tests/checks tests/cli \
+CORE_TESTS := tests/test_torch_names.py tests/objective tests/measure tests/losses tests/checks tests/cli \
 	--ignore tests/checks/test_libraries.py
 
 .PHONY: demo test test-newer lint docs
@@ -36,5 +36,5 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 $(NEWER_VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(NEWER_VENV)
 	$(NEWER_VENV)/bin/pip install --quiet "$(NEWER_TORCH)" --editable ".[demo]" \
-		pytest pytest-xdist kornia pytorch-msssim
+		pytest pytest-xdist kornia pytorch-msssim scikit-learn
 	touch $@

@@ -105,4 +105,5 @@ def test_cuda_as_the_default_device():
     with torch.device("cuda"):
         tensors = inputs()
         assert verdict(check(F.mse_loss, *tensors[:2])) == []
-        assert [code for code, _ in verdict(check(rmse, *tensors))] == ["nonfinite"]
+        actual = verdict(check(rmse, *tensors))
+    assert actual == verdict(check(rmse, *[x.cpu() for x in tensors])) and actual

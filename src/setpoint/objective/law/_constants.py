@@ -55,7 +55,9 @@ class Constants:
     unit_share: float = 3.0  # usual weights, so that the loop is linear about its working point
     unit_memory: float = 9.41  # time scales
     least_allowance: float = 0.6  # ratios: with more, the term would set the optimizer's steps
-    most_allowance: float = 7.86  # ratios: a term with a noisy gradient needs more than one
+    most_allowance: float = 5.0  # ratios: a term with a noisy gradient needs more than one
+    unproven: float = 1.4  # ratios: the most for a term that has not yet responded
+    quiet: float = 0.005  # less noise than this means full batches
     give: float = 0.012  # the allowance's growth in a step, while the gap does not close
     patience: float = 280.0  # steps: a gap that closes e-fold within these earns no more
     progress_memory: float = 30.0  # measurements over which that pace is averaged

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import LONGEST_SPIKE, SETTLING, TINY, Constants
+from setpoint.objective.law._constants import LONGEST_SPIKE, SETTLING, SIGNIFICANT, TINY, Constants
 from setpoint.objective.law._signals import Array
 from setpoint.objective.law._stage import Stage
 
@@ -50,6 +50,7 @@ class Filter(Stage):
         leap = None
         is_outlier = abs(surprise) > gains.outlier
         if np.count_nonzero(is_outlier) or np.count_nonzero(self.outliers):
+            is_outlier |= (self.outliers > 0) & (SIGNIFICANT**2 * abs(surprise) > gains.outlier)
             self.outliers = (self.outliers + 1) * is_outlier
             leap = surprise / gains.outlier
             # Only a run's first outlier counts, so a spike cannot widen the clip that stops it.
@@ -68,7 +69,8 @@ class Filter(Stage):
         pending, variance = self.pending, self.noise * self.noise
         self.count = self.count + pending
         memory = minimum(self.count, c.noise_memory * (1 + c.skew_lag * variance)) + TINY
-        squares = where(self.scale > 0, self.surprises**2, 0.0)
+        is_spike = (self.outliers > 1) & (self.outliers <= LONGEST_SPIKE)
+        squares = where((self.scale > 0) & ~is_spike, self.surprises**2, pending * variance)
         self.noise = np.sqrt(minimum(abs(variance + (squares - pending * variance) / memory), 100))
         self.surprises = self.pending = 0 * pending
 

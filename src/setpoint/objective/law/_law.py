@@ -171,7 +171,7 @@ class Law:
         share = where(is_first_pull, c.pull, 1)
         limit.give_way(period, pressed, term, pace, yardstick, share, c)
         limit.recover(period, term.noise > 1.3 * last_noise + 0.002, ratio, c)
-        limit.count_steps(period, pressed | (yardstick.obstacle > 0))
+        limit.count_steps(period.measurements * pace.spacing(c), pressed, yardstick.obstacle > 0)
 
         budget = limit.budget(term, yardstick, c)
         size, granted = (
@@ -191,7 +191,8 @@ class Law:
     def _unit(self, period: Period, budget: Array) -> Array:
         """A share of the gradient ratio until the target is reached, then the usual weight."""
         c, ratio, unit = self._c, self.yardstick.ratio, self.integrator.unit
-        first = c.first_unit * np.fmin(ratio, budget)
+        # A rare measurement moves the position further, and a model has time to follow all of it.
+        first = c.first_unit * np.fmin(ratio, budget) / self.pace.spacing(c)
         acting = period.measurements * ((period.weight != 0) & self.limit.is_free())
         share = acting / (c.unit_memory * self.pace.time_scale)
         usual = unit + share * (c.unit_share * abs(period.integral) - unit)

@@ -34,9 +34,11 @@ class Limit(Stage):
     def is_free(self) -> Mask:
         return self.at_limit <= LASTING
 
-    def count_steps(self, period: Period, is_stuck: Mask) -> None:
-        fading = np.floor(self.at_limit * (1 - period.measurements / (2 * LASTING)))
-        self.at_limit = where(is_stuck, self.at_limit + RETUNE, fading)
+    def count_steps(self, steps: Array, pressed: Mask, is_blocked: Mask) -> None:
+        """`steps` are what the new measurements count for."""
+        fading = np.floor(self.at_limit * maximum(1 - steps / (2 * LASTING), 0))
+        counted = where(pressed, self.at_limit + steps, fading)
+        self.at_limit = where(is_blocked, self.at_limit + RETUNE, counted)
 
     def give_way(
         self,
@@ -57,17 +59,24 @@ class Limit(Stage):
         from_zero = abs(term.level + period.target) / term.scale
         from_zero = where(term.level * period.target < 0, from_zero, np.inf)
         distance = np.fmin(abs(pace.baseline), from_zero) + c.near
-        speed = closed / (c.baseline_lag * pace.time_scale * distance)
-        gain = period.measurements / c.progress_memory
+        speed = closed * pace.spacing(c) / (c.baseline_lag * pace.time_scale * distance)
+        gain = period.measurements / c.progress_memory * pace.spacing(c)
         self.progress = self.progress + where(gain > 0, gain * (speed - self.progress), 0.0)
-        spacing = pace.spacing(c)
-        stall = minimum(maximum(spacing - c.patience * self.progress, 0), spacing)
+        spacing = 1 / maximum(pace.density, 1 / LASTING)
+        stall = minimum(maximum(1 - c.patience * self.progress / spacing, 0), 1)
+        # A noisy term that has not moved may be frozen in part, or in a warm-up. It needs no more
+        # than a weight that the ratio would rise to follow.
+        has_moved = (abs(term.level) < 0.8 * term.span) | (c.patience * self.progress < -spacing)
+        may_grow = has_moved | (term.noise < c.quiet) | (share * self.allowance < c.unproven)
         holds = pace.is_holding() & self.is_free() & (period.weight != 0)
-        growth = c.give * period.measurements * where(holds, spacing, stall * pressed)
+        growth = (
+            c.give * period.measurements * spacing * (holds + stall * (pressed & may_grow & ~holds))
+        )
         allowance = self.allowance * (1 + growth)
         # At an equilibrium the ratio follows the weight, and would take it down with it.
         used = abs(period.integral) / (where(period.integral < 0, share, 1) * yardstick.ratio)
-        allowance = np.fmax(allowance, used * (pressed & ~self.is_free() & (stall > 0.8 * spacing)))
+        kept = minimum(used, c.unproven / share) * (pressed & ~self.is_free() & (stall > 0.8))
+        allowance = np.fmax(allowance, kept)
         blocked = np.fmin(used, self.allowance)
         most = where(yardstick.obstacle > 0, blocked, c.most_allowance / share)
         self.allowance = maximum(np.fmin(allowance, most), c.least_allowance)

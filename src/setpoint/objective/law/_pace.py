@@ -30,7 +30,7 @@ class Pace(Stage):
     time_scale: Array
     above: Array  # the recent mean of the error's positive part
     below: Array  # and of its negative part
-    half_period: Array  # the usual number of measurements between crossings of the target
+    half_period: Array  # the usual number of steps between crossings of the target
     since_crossing: Array  # signed like the error
     density: Array  # measurements a step
 
@@ -39,7 +39,7 @@ class Pace(Stage):
         swing = minimum(self.above, self.below)
         damping = c.noise_damping * noise + c.held_damping * time_scale * time_scale
         return PaceGains(
-            forgetting=has_scale / (1 + c.baseline_lag * time_scale),
+            forgetting=has_scale / (1 + c.baseline_lag * time_scale / spacing),
             band=(c.band + c.noise_band * noise * self.is_holding()) * time_scale
             + c.swing_band * swing,
             rate=has_scale * spacing / time_scale,
@@ -59,9 +59,9 @@ class Pace(Stage):
 
     def retune(self, period: Period, is_free: Mask, gains: PaceGains, c: Constants) -> None:
         """Follow the swing, and adapt the time scale. `is_free` weights are not at a limit."""
-        count, error = period.measurements, period.error
+        count, error = period.measurements * self.spacing(c), period.error
         acting = count * (period.weight != 0)
-        density = self.density + (count - RETUNE * self.density) / c.noise_memory
+        density = self.density + (period.measurements - RETUNE * self.density) / c.noise_memory
         self.density = where(gains.rate > 0, density, 1.0)
         self.baseline = baseline = where(gains.rate > 0, self.baseline, error)
 

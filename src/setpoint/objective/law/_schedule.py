@@ -25,7 +25,7 @@ class Schedule(Stage):
         is_held = at_limit > 0
         wait = where(is_held, 8 + 0.4 * at_limit, step / 2)
         wait = where(is_blocked, minimum(wait, LONGEST_BLOCKED), wait)
-        has_risen = weight > where(is_held, 1.4, SIGNIFICANT) * self.asked_weight
+        has_risen = weight > where(is_held, 1.3, SIGNIFICANT) * self.asked_weight
         has_fallen = SIGNIFICANT * weight < self.asked_weight
         due = is_needed & (has_risen | has_fallen | (step - self.asked_at > wait))
         self.asked_at = where(due, step, self.asked_at)

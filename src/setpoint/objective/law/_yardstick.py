@@ -81,7 +81,7 @@ class Yardstick(Stage):
 
         # From its minimum, a main loss rises too slowly to be a yardstick. Without noise, any rise
         # shows that the model is following the weight.
-        is_following = (main > high + (high - low) / 30) & (term.noise < 0.005)
+        is_following = (main > high + (high - low) / 30) & (term.noise < c.quiet)
         proven = maximum(weight * is_following, self.ratio * (SIGNIFICANT * weight > self.ratio))
         ratio = maximum(c.variation * width / self.loss_size, proven)
         self.ratio = where((self.evidence == 0) & (self.loss_size > 0), ratio, self.ratio)
