@@ -54,6 +54,7 @@ class Problems:
         return len(self.kind)
 
 
+@np.errstate(all="ignore")  # some constant weights diverge
 def draw(steps: int, count: int, seed: int, *, exact: bool = False) -> Problems:
     """Those of `count` random problems whose goal binds, and that their constant weight lands.
 

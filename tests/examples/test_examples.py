@@ -1,4 +1,4 @@
-"""A shortened run of each example."""
+"""A shortened run of each example, and a full run of all but the longest."""
 
 import math
 import runpy
@@ -39,6 +39,16 @@ def test_it_trains_reports_and_draws(script, tmp_path, capsys, monkeypatch):
     assert any(row.target is not None for row in report.values())
     assert all(math.isfinite(x) for x in objective.metrics().values())
     assert_is_a_picture(picture)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("name", sorted(STEPS.keys() - {"finetune_kl"}))
+def test_its_full_run_lands_with_no_warning(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]([]).report()
+    plt.close("all")
+    goals = [row for row in report.values() if row.target is not None]
+    assert goals and all(row.status == "met" for row in goals), report
 
 
 def test_depth_runs_under_torchrun(tmp_path):

@@ -119,7 +119,7 @@ def measured(*gradients, value=2.0, weight=0.1):
     stage = Yardstick.filled(1, parameter_sum=math.nan)
     for found in gradients:
         seen = Observation(one(value), one(1), one(value), 0.0, *map(one, found))
-        stage.read_gradients(seen, one(weight), one(value - 1), one(1))
+        stage.read_gradients(seen, one(weight), one(value - 1))
     return stage
 
 
@@ -145,13 +145,15 @@ def test_yardstick_names_an_obstacle(second, obstacle):
     assert measured((2, 8, 0), second).obstacle == obstacle
 
 
-def allowance_after(steps, closing=0.0, obstacle=0.0):
+def allowance_after(steps, closing=0.0, obstacle=0.0, span=2.0):
     """Of a goal that is at its limit, with an error of 1 that closes by `closing` in a step."""
     limit, term = Limit.filled(1, allowance=1.0), Filter.filled(1, level=1.0, scale=1.0, noise=0.1)
+    term.span = one(span)
     pace = Pace.filled(1, time_scale=20.0, density=1.0, baseline=1 + closing * C.baseline_lag * 20)
     yardstick = Yardstick.filled(1, ratio=1.0, evidence=1.0, obstacle=obstacle)
     period = Period(one(RETUNE), one(1), one(1), one(1), one(1))
     for _ in range(steps // RETUNE):
+        limit.follow_progress(period, term, pace, C)
         limit.give_way(period, YES, term, pace, yardstick, one(1), C)
     return limit.allowance.item()
 
@@ -160,6 +162,7 @@ def test_limit_gives_way_only_to_a_stalled_goal_on_a_moving_model():
     assert allowance_after(100) == pytest.approx(math.exp(100 * C.give), rel=0.05)
     assert allowance_after(10_000) == C.most_allowance
     assert allowance_after(1000, closing=0.02) < 1.1
+    assert allowance_after(1000, span=1.0) == pytest.approx(C.unproven, rel=0.1)
     assert allowance_after(1000, obstacle=STANDSTILL) <= max(1, C.least_allowance)
 
 

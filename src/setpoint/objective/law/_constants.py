@@ -1,4 +1,4 @@
-"""Every constant of the law, with its reason. None has a unit other than steps."""
+"""The law's constants, each with its reason. None has a unit other than steps."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ RETUNE = 5  # steps between two updates of the gains, which cost more than a ste
 DELAY = 2  # steps from asking for gradients to reading them
 SETTLING = 8  # measurements that may be wild with nothing yet to tell so
 LONGEST_SPIKE = 12  # more outliers in a row than this are a real change
+LASTING = 25  # steps at the limit, after which that is no passing touch
+LONGEST_BLOCKED = 50  # steps between measurements, so that the end of a freeze is soon noticed
 SLOWEST = 2000.0  # the longest time scale: a long run must still follow a drift
 BACK_OFF = 3.0  # the factor by which a weight is cut when training becomes unstable
 SIGNIFICANT = 3.0  # a weight or a gradient that changes by this factor is looked at again

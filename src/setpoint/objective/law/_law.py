@@ -158,7 +158,7 @@ class Law:
         term, yardstick = self.filter, self.yardstick
         if seen.term_norm is not None:
             obstacle = yardstick.obstacle
-            yardstick.read_gradients(seen, weight, term.level, self._side)
+            yardstick.read_gradients(seen, weight, term.level)
             self.limit.at_limit = self.limit.at_limit * (yardstick.obstacle == obstacle)
         if self._steps > DELAY and np.count_nonzero(yardstick.evidence) < len(weight):
             yardstick.read_values(seen, weight, term, self._c)
@@ -169,6 +169,7 @@ class Law:
         yardstick, ratio = self.yardstick, self.yardstick.ratio
         is_first_pull = (self._side == 0) & ~pace.has_crossed()
         share = where(is_first_pull, c.pull, 1)
+        limit.follow_progress(period, term, pace, c)
         limit.give_way(period, pressed, term, pace, yardstick, share, c)
         limit.recover(period, term.noise > 1.3 * last_noise + 0.002, ratio, c)
         limit.count_steps(period.measurements * pace.spacing(c), pressed, yardstick.obstacle > 0)
@@ -208,6 +209,7 @@ class Law:
         flicker = maximum(abs(self.weight), integrator.unit * is_acting)
         weight = maximum(abs(integrator.integral()), flicker / 3)
         is_needed = is_acting | (self.filter.level * self._side >= 0)
+        is_needed |= self.yardstick.evidence == 0  # a slack bound must be ready to bind
         is_blocked = self.yardstick.obstacle > 0
         return self.schedule.ask(self._steps, weight, is_needed, self.limit.at_limit, is_blocked)
 

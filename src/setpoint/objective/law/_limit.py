@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import BACK_OFF, RETUNE, TINY, Constants
+from setpoint.objective.law._constants import BACK_OFF, LASTING, RETUNE, TINY, Constants
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._signals import Array, Mask, Period
 from setpoint.objective.law._stage import Stage
 from setpoint.objective.law._yardstick import Yardstick
-
-LASTING = 25  # steps at the limit, after which that is no passing touch
 
 
 @dataclass(slots=True)
@@ -40,6 +38,17 @@ class Limit(Stage):
         counted = where(pressed, self.at_limit + steps, fading)
         self.at_limit = where(is_blocked, self.at_limit + RETUNE, counted)
 
+    def follow_progress(self, period: Period, term: Filter, pace: Pace, c: Constants) -> None:
+        closed = (pace.baseline - period.error) * np.sign(period.error)
+        # A term that grows from near 0 is on its way long before its gap shows it.
+        from_zero = abs(term.level + period.target) / term.scale
+        from_zero = where(term.level * period.target < 0, from_zero, np.inf)
+        distance = np.fmin(abs(pace.baseline), from_zero) + c.near
+        spacing = pace.spacing(c)
+        speed = closed * spacing / (c.baseline_lag * pace.time_scale * distance)
+        gain = period.measurements * spacing / c.progress_memory
+        self.progress = self.progress + where(gain > 0, gain * (speed - self.progress), 0.0)
+
     def give_way(
         self,
         period: Period,
@@ -54,29 +63,20 @@ class Limit(Stage):
 
         A negative weight may use only `share` of it.
         """
-        closed = (pace.baseline - period.error) * np.sign(period.error)
-        # A term that grows from near 0 is on its way long before its gap shows it.
-        from_zero = abs(term.level + period.target) / term.scale
-        from_zero = where(term.level * period.target < 0, from_zero, np.inf)
-        distance = np.fmin(abs(pace.baseline), from_zero) + c.near
-        speed = closed * pace.spacing(c) / (c.baseline_lag * pace.time_scale * distance)
-        gain = period.measurements / c.progress_memory * pace.spacing(c)
-        self.progress = self.progress + where(gain > 0, gain * (speed - self.progress), 0.0)
         spacing = 1 / maximum(pace.density, 1 / LASTING)
-        stall = minimum(maximum(1 - c.patience * self.progress / spacing, 0), 1)
-        # A noisy term that has not moved may be frozen in part, or in a warm-up. It needs no more
-        # than a weight that the ratio would rise to follow.
-        has_moved = (abs(term.level) < 0.8 * term.span) | (c.patience * self.progress < -spacing)
+        closing = c.patience * self.progress / spacing
+        stall = minimum(maximum(1 - closing, 0), 1) * pressed
+        # A noisy term that has not moved may be frozen in part, or in a warm-up. It gets only
+        # enough for the ratio to rise and follow, as it does on a model that responds.
+        has_moved = (abs(term.level) < 0.8 * term.span) | (closing < -1)
         may_grow = has_moved | (term.noise < c.quiet) | (share * self.allowance < c.unproven)
         holds = pace.is_holding() & self.is_free() & (period.weight != 0)
-        growth = (
-            c.give * period.measurements * spacing * (holds + stall * (pressed & may_grow & ~holds))
-        )
-        allowance = self.allowance * (1 + growth)
+        growth = c.give * period.measurements * spacing * maximum(holds, stall * may_grow)
+
         # At an equilibrium the ratio follows the weight, and would take it down with it.
         used = abs(period.integral) / (where(period.integral < 0, share, 1) * yardstick.ratio)
-        kept = minimum(used, c.unproven / share) * (pressed & ~self.is_free() & (stall > 0.8))
-        allowance = np.fmax(allowance, kept)
+        kept = minimum(used, c.unproven / share) * ((stall > 0.8) & ~self.is_free())
+        allowance = np.fmax(self.allowance * (1 + growth), kept)
         blocked = np.fmin(used, self.allowance)
         most = where(yardstick.obstacle > 0, blocked, c.most_allowance / share)
         self.allowance = maximum(np.fmin(allowance, most), c.least_allowance)

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 
 from numpy import minimum, where
 
-from setpoint.objective.law._constants import SIGNIFICANT
+from setpoint.objective.law._constants import LONGEST_BLOCKED, SIGNIFICANT
 from setpoint.objective.law._signals import Array, Mask
 from setpoint.objective.law._stage import Stage
-
-LONGEST_BLOCKED = 50  # steps, so that the end of a freeze or a pause is soon noticed
 
 
 @dataclass(slots=True)

@@ -28,7 +28,7 @@ class Yardstick(Stage):
     main_low: Array
     loss_size: Array
 
-    def read_gradients(self, seen: Observation, weight: Array, level: Array, side: Array) -> None:
+    def read_gradients(self, seen: Observation, weight: Array, level: Array) -> None:
         """Take in one measurement. `weight` is a size, and `level` the filtered gap."""
         term, main, parameter_sum = seen.term_norm, seen.main_norm, seen.parameter_sum
         assert term is not None and main is not None and parameter_sum is not None
@@ -46,8 +46,7 @@ class Yardstick(Stage):
         self.obstacle = where(term == term, obstacle, self.obstacle)
         self.parameter_sum = where(term > 0, parameter_sum, self.parameter_sum)
 
-        can_wait = (side * level < 0) & (weight == 0)  # a slack bound can measure again later
-        good = (ratio > 0) & (ratio < np.inf) & (trust > where(can_wait, 0.2, QUIET))
+        good = (ratio > 0) & (ratio < np.inf) & (trust > QUIET)
         expected = ratio * np.sqrt(trust)
         share = trust / (self.evidence + trust)
         blend = minimum(expected**share * self.ratio ** (1 - share), SIGNIFICANT * expected)
