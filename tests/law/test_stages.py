@@ -119,7 +119,7 @@ def measured(*gradients, value=2.0, weight=0.1):
     stage = Yardstick.filled(1, parameter_sum=math.nan)
     for found in gradients:
         seen = Observation(one(value), one(1), one(value), 0.0, *map(one, found))
-        stage.read_gradients(seen, one(weight), one(value - 1))
+        stage.read_gradients(seen, one(weight), one(value - 1), one(1))
     return stage
 
 

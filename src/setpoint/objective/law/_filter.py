@@ -51,11 +51,13 @@ class Filter(Stage):
         is_outlier = abs(surprise) > gains.outlier
         if np.count_nonzero(is_outlier) or np.count_nonzero(self.outliers):
             is_outlier |= (self.outliers > 0) & (SIGNIFICANT**2 * abs(surprise) > gains.outlier)
+            is_outlier &= abs(gap) > abs(self.level)  # towards the target, no value is wild
             self.outliers = (self.outliers + 1) * is_outlier
-            leap = surprise / gains.outlier
+            leap = is_outlier * surprise / gains.outlier
             # Only a run's first outlier counts, so a spike cannot widen the clip that stops it.
             is_spike = (self.outliers > 1) & (self.outliers <= LONGEST_SPIKE)
-            surprise = np.clip(surprise, -gains.outlier, gains.outlier) * ~is_spike
+            clipped = np.clip(surprise, -gains.outlier, gains.outlier) * ~is_spike
+            surprise = where(is_outlier, clipped, surprise)
             expected = where(is_spike, self.level, expected)
         self.surprises = np.hypot(self.surprises, surprise)
         self.pending = self.pending + ONE

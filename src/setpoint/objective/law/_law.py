@@ -158,7 +158,7 @@ class Law:
         term, yardstick = self.filter, self.yardstick
         if seen.term_norm is not None:
             obstacle = yardstick.obstacle
-            yardstick.read_gradients(seen, weight, term.level)
+            yardstick.read_gradients(seen, weight, term.level, term.scale)
             self.limit.at_limit = self.limit.at_limit * (yardstick.obstacle == obstacle)
         if self._steps > DELAY and np.count_nonzero(yardstick.evidence) < len(weight):
             yardstick.read_values(seen, weight, term, self._c)

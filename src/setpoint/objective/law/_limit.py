@@ -65,7 +65,7 @@ class Limit(Stage):
         """
         spacing = 1 / maximum(pace.density, 1 / LASTING)
         closing = c.patience * self.progress / spacing
-        stall = minimum(maximum(1 - closing, 0), 1) * pressed
+        stall = minimum(maximum(1 - closing, 0), c.alarm) * pressed
         # A noisy term that has not moved may be frozen in part, or in a warm-up. It gets only
         # enough for the ratio to rise and follow, as it does on a model that responds.
         has_moved = (abs(term.level) < 0.8 * term.span) | (closing < -1)

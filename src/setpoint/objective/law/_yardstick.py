@@ -28,12 +28,13 @@ class Yardstick(Stage):
     main_low: Array
     loss_size: Array
 
-    def read_gradients(self, seen: Observation, weight: Array, level: Array) -> None:
+    def read_gradients(self, seen: Observation, weight: Array, level: Array, scale: Array) -> None:
         """Take in one measurement. `weight` is a size, and `level` the filtered gap."""
         term, main, parameter_sum = seen.term_norm, seen.main_norm, seen.parameter_sum
         assert term is not None and main is not None and parameter_sum is not None
         # A term near 0, such as a KL at its start or a batch without the rare case, has a smaller
-        # gradient than it will have at its target: for a quadratic, by the root of `trust`.
+        # gradient than it will have at its target, and a batch with that case a larger one. For a
+        # quadratic, it goes as the root of the value.
         usual = abs(level + seen.target) + TINY
         value = where(seen.value == seen.loss, abs(seen.value) + TINY, usual)
         trust = minimum(value / maximum(abs(seen.target), usual), 1)
@@ -47,7 +48,8 @@ class Yardstick(Stage):
         self.parameter_sum = where(term > 0, parameter_sum, self.parameter_sum)
 
         good = (ratio > 0) & (ratio < np.inf) & (trust > QUIET)
-        expected = ratio * np.sqrt(trust)
+        excess = np.clip(value / maximum(usual, scale), 1, SIGNIFICANT**2)
+        expected = ratio * np.sqrt(trust * excess)
         share = trust / (self.evidence + trust)
         blend = minimum(expected**share * self.ratio ** (1 - share), SIGNIFICANT * expected)
         # Once there is evidence, one batch may be wild. Before that, the earlier ones may.
