@@ -67,6 +67,15 @@ def test_a_term_that_never_responds_gets_a_bounded_multiple_of_the_gradient_rati
     assert law.conditions()[0].limit == "gradient" and law.conditions()[0].steps_at_limit > 2000
 
 
+@pytest.mark.parametrize(("main", "most"), [(0.0, 500), (1.0, 5)], ids=["unharmed", "harmed"])
+def test_a_term_that_has_responded_gets_more_only_while_the_main_loss_does_well(main, most):
+    law, rng = make_law(), random.Random(0)
+    for step in range(3000):
+        value, now = (4, 1 - step / 50) if step < 50 else (2, main)
+        show(law, rng.gauss(value, 0.2), main=now, gradients=(1, 1, step))
+    assert law.weight.item() == pytest.approx(most, rel=0.25)
+
+
 def test_a_model_that_stands_still_earns_no_more_than_about_the_gradient_ratio():
     law, rng = make_law(), random.Random(0)
     weights = [show(law, rng.gauss(2, 0.2), gradients=(1, 5, 0)).item() for _ in range(3000)]

@@ -76,7 +76,7 @@ def paced(errors):
         gains = stage.gains(one(0), YES, C)
         moves.append(stage.update(error, one(0), gains, C)[0].item())
         if step % RETUNE == 0:
-            stage.retune(Period(one(RETUNE), error, one(1), one(1), one(1)), YES, gains, C)
+            stage.retune(Period(one(RETUNE), error, *[one(1)] * 4), YES, gains, C)
     return stage, moves
 
 
@@ -151,7 +151,7 @@ def allowance_after(steps, closing=0.0, obstacle=0.0, span=2.0):
     term.span = one(span)
     pace = Pace.filled(1, time_scale=20.0, density=1.0, baseline=1 + closing * C.baseline_lag * 20)
     yardstick = Yardstick.filled(1, ratio=1.0, evidence=1.0, obstacle=obstacle)
-    period = Period(one(RETUNE), one(1), one(1), one(1), one(1))
+    period = Period(one(RETUNE), *[one(1)] * 5)
     for _ in range(steps // RETUNE):
         limit.follow_progress(period, term, pace, C)
         limit.give_way(period, YES, term, pace, yardstick, one(1), C)

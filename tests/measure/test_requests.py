@@ -18,10 +18,8 @@ def _asked_only_at_the_start(monkeypatch):
     update = Law.update
 
     def update_and_stop_asking(law, observation):
-        monkeypatch.setattr(
-            Law, "wants_gradients", property(lambda x: np.zeros(len(x.weight), bool))
-        )
         update(law, observation)
+        law.wants_gradients = np.zeros(len(law.weight), bool)
 
     monkeypatch.setattr(Law, "update", update_and_stop_asking)
 

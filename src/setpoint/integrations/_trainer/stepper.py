@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainerCallback
 
 from setpoint._messages import SetpointWarning
+from setpoint.objective._usage import EMPTY_STEPS
 
 if TYPE_CHECKING:
     from setpoint.integrations.transformers import ObjectiveTrainer
-
-PATIENCE = 50  # steps in which every main term should have come at least once
 
 
 class Stepper(TrainerCallback):
@@ -43,11 +42,9 @@ class Stepper(TrainerCallback):
             return
         self._trainer.loss_objective.step()
         self._steps += 1
-        if self._steps == PATIENCE:
-            self._warn_of_absent_main_terms()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        if 0 < self._steps < PATIENCE:
+        if 0 < self._steps <= EMPTY_STEPS:  # in a longer run the objective has warned by itself
             self._warn_of_absent_main_terms()
 
     def _loss_scale(self) -> float:

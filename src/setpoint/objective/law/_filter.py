@@ -7,7 +7,7 @@ import numpy as np
 from numpy import maximum, minimum, where
 
 from setpoint.objective.law._constants import LONGEST_SPIKE, SETTLING, SIGNIFICANT, TINY, Constants
-from setpoint.objective.law._signals import Array
+from setpoint.objective.law._signals import Array, Mask
 from setpoint.objective.law._stage import Stage
 
 ONE = np.array(1.0)  # NumPy converts a Python float anew in each operation
@@ -85,6 +85,10 @@ class Filter(Stage):
         scale = where(size <= 1e-5 * span, span, minimum(size, c.span_scale * span + size / 100))
         is_new = (pending > 0) & (target == target)
         self.span, self.scale = where(is_new, span, self.span), where(is_new, scale, self.scale)
+
+    def has_moved(self) -> Mask:
+        """Whether the gap has closed by a good part of its span."""
+        return abs(self.level) < 0.8 * self.span
 
     def error(self) -> Array:
         return np.arcsinh(self.level / (self.scale + TINY)) * (self.scale > 0)

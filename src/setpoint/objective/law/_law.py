@@ -54,7 +54,9 @@ class Law:
         self.pace = Pace.filled(goals, time_scale=given.first_time_scale, density=1.0)
         self.integrator = Integrator.filled(goals)
         self.yardstick = Yardstick.filled(goals, main_high=np.nan, main_low=np.nan)
-        self.limit = Limit.filled(goals, allowance=given.least_allowance, ceiling=np.inf)
+        self.limit = Limit.filled(
+            goals, allowance=given.least_allowance, leeway=1.0, ceiling=np.inf
+        )
         self.schedule = Schedule.filled(goals)
         self._stages = (
             *(self.filter, self.pace, self.integrator),
@@ -82,7 +84,9 @@ class Law:
             self._set({name: where(is_measured, after[name], before[name]) for name in changed})
         self._steps += 1
         phase = self._steps % RETUNE
-        if phase == DELAY or seen.term_norm is not None:
+        if seen.term_norm is not None:
+            self._read_gradients(seen)
+        if phase == DELAY:
             self._retune(seen, gap)
         self.wants_gradients = self._none if phase else self._ask()
 
@@ -142,43 +146,40 @@ class Law:
             self.integrator.weight = self.weight / where(against > 1, BACK_OFF * against, 1.0)
 
     @np.errstate(all="ignore")  # the unmeasured are NaN, and each stage leaves them out
+    def _read_gradients(self, seen: Observation) -> None:
+        obstacle = self.yardstick.obstacle
+        term = self.filter
+        was_empty = self.yardstick.read_gradients(seen, abs(self.weight), term.level, term.scale)
+        self.schedule.repeat(was_empty & (self.limit.at_limit > 0))
+        self.limit.at_limit = self.limit.at_limit * (self.yardstick.obstacle == obstacle)
+
+    @np.errstate(all="ignore")
     def _retune(self, seen: Observation, gap: Array) -> None:
-        measurements, noise = self.filter.pending, self.filter.noise
-        self.filter.retune(gap, seen.target, self._c)
-        error, integral = self.filter.error(), self.integrator.integral()
-        period = Period(measurements, error, seen.target, self.weight, integral)
-        pressed = self.limit.is_pressed(period)
-        self.pace.retune(period, self.limit.is_free(), self._pace_gains, self._c)
-        self._retune_yardstick(seen, abs(self.weight))
-        budget = self._retune_limit(period, pressed, noise)
+        c, term, yardstick = self._c, self.filter, self.yardstick
+        measurements, noise = term.pending, term.noise
+        term.retune(gap, seen.target, c)
+        integral, standing = self.integrator.integral(), yardstick.read_main(seen.main, term.count)
+        period = Period(measurements, term.error(), seen.target, standing, self.weight, integral)
+        self.pace.retune(period, self.limit.is_free(), self._pace_gains, c)
+        if np.count_nonzero(yardstick.evidence) < len(gap):
+            yardstick.read_values(seen, standing, abs(self.weight), term, c)
+        budget = self._retune_limit(period, noise)
         self.integrator.rebase(integral, self._unit(period, budget))
         self._derive_gains()
 
-    def _retune_yardstick(self, seen: Observation, weight: Array) -> None:
-        term, yardstick = self.filter, self.yardstick
-        if seen.term_norm is not None:
-            obstacle = yardstick.obstacle
-            yardstick.read_gradients(seen, weight, term.level, term.scale)
-            self.limit.at_limit = self.limit.at_limit * (yardstick.obstacle == obstacle)
-        if self._steps > DELAY and np.count_nonzero(yardstick.evidence) < len(weight):
-            yardstick.read_values(seen, weight, term, self._c)
-
-    def _retune_limit(self, period: Period, pressed: Mask, last_noise: Array) -> Array:
+    def _retune_limit(self, period: Period, last_noise: Array) -> Array:
         """Set the range of the weights. Returns the budget."""
         c, term, pace, limit = self._c, self.filter, self.pace, self.limit
-        yardstick, ratio = self.yardstick, self.yardstick.ratio
+        yardstick, ratio, pressed = self.yardstick, self.yardstick.ratio, limit.is_pressed(period)
         is_first_pull = (self._side == 0) & ~pace.has_crossed()
         share = where(is_first_pull, c.pull, 1)
         limit.follow_progress(period, term, pace, c)
         limit.give_way(period, pressed, term, pace, yardstick, share, c)
-        limit.recover(period, term.noise > 1.3 * last_noise + 0.002, ratio, c)
+        limit.watch_noise(period, last_noise, term.noise, ratio, c)
         limit.count_steps(period.measurements * pace.spacing(c), pressed, yardstick.obstacle > 0)
 
         budget = limit.budget(term, yardstick, c)
-        size, granted = (
-            limit.size(pressed, ratio, budget, c),
-            c.most_allowance * self._granted,
-        )
+        size, granted = limit.size(pressed, ratio, budget, c), c.most_allowance * self._granted
         pull = where(is_first_pull, minimum(size, c.pull * limit.allowance * ratio), size)
         self._set_range(maximum(pull, granted), maximum(size, granted))
         return budget
@@ -197,7 +198,7 @@ class Law:
         acting = period.measurements * ((period.weight != 0) & self.limit.is_free())
         share = acting / (c.unit_memory * self.pace.time_scale)
         usual = unit + share * (c.unit_share * abs(period.integral) - unit)
-        usual = minimum(usual, c.unit_share * (2 * ratio + self._granted))
+        usual = minimum(usual, c.unit_share * (2 * ratio * self.limit.leeway + self._granted))
         is_own = self._granted == 0
         is_first = is_own & ~self.pace.has_crossed() & (period.measurements > 0)
         unit = where(is_first, first, maximum(usual, c.least_unit * ratio * is_own))

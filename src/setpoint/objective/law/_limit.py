@@ -18,6 +18,7 @@ class Limit(Stage):
     """The least of an allowance of gradient ratios, a budget, and a ceiling for stability."""
 
     allowance: Array
+    leeway: Array  # a factor on the allowance and the budget, for as long as it costs nothing
     progress: Array  # the share of the error that has lately closed in a measurement
     ceiling: Array
     low: Array  # the range of the weight
@@ -68,7 +69,7 @@ class Limit(Stage):
         stall = minimum(maximum(1 - closing, 0), c.alarm) * pressed
         # A noisy term that has not moved may be frozen in part, or in a warm-up. It gets only
         # enough for the ratio to rise and follow, as it does on a model that responds.
-        has_moved = (abs(term.level) < 0.8 * term.span) | (closing < -1)
+        has_moved = term.has_moved() | (closing < -1)
         may_grow = has_moved | (term.noise < c.quiet) | (share * self.allowance < c.unproven)
         holds = pace.is_holding() & self.is_free() & (period.weight != 0)
         growth = c.give * period.measurements * spacing * maximum(holds, stall * may_grow)
@@ -81,17 +82,28 @@ class Limit(Stage):
         most = where(yardstick.obstacle > 0, blocked, c.most_allowance / share)
         self.allowance = maximum(np.fmin(allowance, most), c.least_allowance)
 
+        # A gradient that is mostly noise needs many ratios. The main loss shows if they do harm.
+        is_spent = (self.allowance >= c.most_allowance) & has_moved & (yardstick.obstacle == 0)
+        is_unharmed = period.standing < c.unharmed
+        change = where(pressed, where(is_unharmed, minimum(stall, 1) * is_spent, -1), -0.2)
+        leeway = self.leeway * (1 + c.leeway_give * period.measurements * change)
+        self.leeway = minimum(maximum(leeway, 1), c.most_leeway)
+
     def back_off(self, is_unstable: Mask, integral: Array) -> None:
         """Put a ceiling well below a weight that has long been at its limit."""
         is_cut = is_unstable & (self.at_limit > 2 * LASTING)
         self.ceiling = where(is_cut, abs(integral) / BACK_OFF, self.ceiling)
         self.low, self.high = maximum(self.low, -self.ceiling), minimum(self.high, self.ceiling)
 
-    def recover(self, period: Period, is_noisier: Mask, ratio: Array, c: Constants) -> None:
-        """Let the ceiling rise, until the term begins to shake again."""
-        is_there = abs(period.integral) > 0.9 * maximum(self.ceiling, ratio)
+    def watch_noise(
+        self, period: Period, before: Array, after: Array, ratio: Array, c: Constants
+    ) -> None:
+        """Let the ceiling rise, and back off when a quiet term under a heavy weight shakes."""
+        has_ceiling = self.ceiling < np.inf
+        shakes = (before < 0.1) & (after > 1.3 * before + where(has_ceiling, 0.002, 0.02))
+        is_heavy = abs(period.integral) > 0.9 * maximum(where(has_ceiling, self.ceiling, 0), ratio)
         self.ceiling = self.ceiling * (1 + c.recovery * period.measurements)
-        self.back_off(is_noisier & is_there, period.integral)
+        self.back_off(shakes & is_heavy, period.integral)
 
     def budget(self, term: Filter, yardstick: Yardstick, c: Constants) -> Array:
         """The limit on a term whose gradient vanishes short of its target. NaN without gradients.
@@ -106,6 +118,6 @@ class Limit(Stage):
 
     def size(self, pressed: Mask, ratio: Array, budget: Array, c: Constants) -> Array:
         """The limit, before the user's options and the ceiling."""
-        size = np.fmin(minimum(self.allowance, c.most_allowance) * ratio, budget)
+        size = self.leeway * np.fmin(minimum(self.allowance, c.most_allowance) * ratio, budget)
         slewed = maximum(self.high, -self.low) * (1 + c.slew)
         return where(pressed & ~self.is_free(), minimum(size, slewed), size)

@@ -29,3 +29,7 @@ class Schedule(Stage):
         self.asked_at = where(due, step, self.asked_at)
         self.asked_weight = where(due, weight, self.asked_weight)
         return due
+
+    def repeat(self, chosen: Mask) -> None:
+        """Ask for these goals again at the next chance."""
+        self.asked_weight = self.asked_weight * ~chosen

@@ -38,6 +38,7 @@ class Period(NamedTuple):
     measurements: Array
     error: Array  # the filter's, at the end
     target: Array
+    standing: Array  # the main loss, from 0 at its lowest so far to 1 at its highest
     weight: Array
     integral: Array  # the weight without its proportional part
 

@@ -7,7 +7,7 @@ from numpy import maximum, minimum, where
 
 from setpoint.objective.law._constants import QUIET, SETTLING, SIGNIFICANT, TINY, Constants
 from setpoint.objective.law._filter import Filter
-from setpoint.objective.law._signals import Array, Observation
+from setpoint.objective.law._signals import Array, Mask, Observation
 from setpoint.objective.law._stage import Stage
 
 NO_GRADIENT, STANDSTILL = 1.0, 2.0  # obstacles, which no weight can overcome
@@ -28,8 +28,11 @@ class Yardstick(Stage):
     main_low: Array
     loss_size: Array
 
-    def read_gradients(self, seen: Observation, weight: Array, level: Array, scale: Array) -> None:
-        """Take in one measurement. `weight` is a size, and `level` the filtered gap."""
+    def read_gradients(self, seen: Observation, weight: Array, level: Array, scale: Array) -> Mask:
+        """Take in one measurement. Returns whose batch had nothing to show.
+
+        `weight` is a size, and `level` the filtered gap.
+        """
         term, main, parameter_sum = seen.term_norm, seen.main_norm, seen.parameter_sum
         assert term is not None and main is not None and parameter_sum is not None
         # A term near 0, such as a KL at its start or a batch without the rare case, has a smaller
@@ -62,13 +65,20 @@ class Yardstick(Stage):
         self.main_peak = where(good, _raised(self.main_peak, main, rise), self.main_peak)
         self.term_norm = where(good, term, self.term_norm)
         self.term_peak = where(good, _raised(self.term_peak, term, rise), self.term_peak)
+        return (term == term) & (trust <= QUIET)
 
-    def read_values(self, seen: Observation, weight: Array, term: Filter, c: Constants) -> None:
-        """Set the ratio of the goals without gradients. An added constant does not change it."""
-        main, high, low = seen.main, self.main_high, self.main_low
-        reach = where((term.count > 2 * SETTLING) & (high > low), high - low, np.inf)
+    def read_main(self, main: float, count: Array) -> Array:
+        """Widen the main loss's range. Returns where it stood in it, from 0 at the low end to 1."""
+        high, low = self.main_high, self.main_low
+        reach = where((count > 2 * SETTLING) & (high > low), high - low, np.inf)
         self.main_high = np.fmax(high, where(main > high + reach, high + reach, main))
         self.main_low = np.fmin(low, where(main < low - reach, low - reach, main))
+        return (main - low) / (high - low)
+
+    def read_values(
+        self, seen: Observation, standing: Array, weight: Array, term: Filter, c: Constants
+    ) -> None:
+        """Set the ratio of the goals without gradients. An added constant does not change it."""
         # A loss that is constant, or 0 but for rounding as GRPO's is, gives no hint: take 1.
         width = self.main_high - self.main_low
         width = where(width > 1e-6 * (self.main_high * self.main_low <= 0), width, 1.0)
@@ -82,10 +92,16 @@ class Yardstick(Stage):
 
         # From its minimum, a main loss rises too slowly to be a yardstick. Without noise, any rise
         # shows that the model is following the weight.
-        is_following = (main > high + (high - low) / 30) & (term.noise < c.quiet)
+        is_quiet = (term.noise < c.quiet) & (self.evidence == 0) & (term.count > 2 * SETTLING)
+        # An early overshoot hides such a rise for a while, and is forgotten.
+        is_hidden = is_quiet & (standing > 0) & (standing < 0.9) & ~term.has_moved()
+        self.main_high = where(is_hidden, (9 * self.main_high + seen.main) / 10, self.main_high)
+        is_following = is_hidden | (is_quiet & (standing > 1.03))
         proven = maximum(weight * is_following, self.ratio * (SIGNIFICANT * weight > self.ratio))
         ratio = maximum(c.variation * width / self.loss_size, proven)
-        self.ratio = where((self.evidence == 0) & (self.loss_size > 0), ratio, self.ratio)
+        # Under a target of 0 the first value is the whole size, and it may be wild.
+        has_size = (self.loss_size > 0) & ((term.count > 1) | (seen.target != 0))
+        self.ratio = where((self.evidence == 0) & has_size, ratio, self.ratio)
 
 
 def _raised(peak: Array, norm: Array, rise: Array) -> Array:

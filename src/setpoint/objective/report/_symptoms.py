@@ -42,6 +42,7 @@ def has_stalled(gap: Series, weight: Series, block_length: int, steps: Array) ->
     sizes = abs(_last_parts(weight.blocks[:, judged], span))
     growth = trend(sizes / sizes.mean(0))
     gives_way = growth.mean - 2 * growth.uncertainty > TOLERANCE
+    gives_way |= sizes[-1] > 1.5 * sizes[-2]  # after a fall, which the trend still shows
     stalled[judged] = (parts > 0).all(0) & ~closes & ~may_close & ~gives_way
     return stalled
 
