@@ -33,6 +33,7 @@ ABLATIONS: dict[str, dict[str, float]] = {
     "The allowance's giving way": {"give": 0},
     "Patience with a closing gap": {"patience": 0},
     "The gentle first pull": {"pull": 1},
+    "Giving way faster to a widening gap": {"alarm": 1},
     "The whole limit": {"least_allowance": 1e9, "most_allowance": 1e9, "budget": 1e9},
 }
 

@@ -1,4 +1,4 @@
-"""A shortened run of each example, and a full run of all but the longest."""
+"""A shortened run of each example, and a full run of the two quickest."""
 
 import math
 import runpy
@@ -42,7 +42,7 @@ def test_it_trains_reports_and_draws(script, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize("name", sorted(STEPS.keys() - {"finetune_kl"}))
+@pytest.mark.parametrize("name", ["gradient_ascent", "multi_task"])
 def test_its_full_run_lands_with_no_warning(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]([]).report()

@@ -53,7 +53,6 @@ class Constants:
 
     # The integrator's unit, and the limit. "Ratios" are multiples of the gradient ratio.
     first_unit: float = 0.28  # ratios: most tasks end between a tenth of a ratio and one
-    least_unit: float = 0.01  # ratios: a bound that was long slack must still get going
     unit_share: float = 3.88  # usual weights, so that the loop is linear about its working point
     unit_memory: float = 10.6  # time scales
     least_allowance: float = 0.38  # ratios: with more, the term would set the optimizer's steps

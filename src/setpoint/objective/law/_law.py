@@ -141,7 +141,7 @@ class Law:
             against = leap * np.sign(self.weight)
             # A quiet term that erupts by degrees has unstable steps. A wild batch comes at once.
             erupts = (self.filter.outliers == 1) & (against > 1) & (against < 30)
-            self.limit.back_off(erupts & (self.filter.noise < 0.1), self.integrator.integral())
+            self.limit.back_off(erupts & (self.filter.noise < 0.1), self.weight)
             self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
             self.integrator.weight = self.weight / where(against > 1, BACK_OFF * against, 1.0)
 
@@ -199,10 +199,8 @@ class Law:
         share = acting / (c.unit_memory * self.pace.time_scale)
         usual = unit + share * (c.unit_share * abs(period.integral) - unit)
         usual = minimum(usual, c.unit_share * (2 * ratio * self.limit.leeway + self._granted))
-        is_own = self._granted == 0
-        is_first = is_own & ~self.pace.has_crossed() & (period.measurements > 0)
-        unit = where(is_first, first, maximum(usual, c.least_unit * ratio * is_own))
-        return minimum(unit, self._max_weight)
+        is_first = (self._granted == 0) & ~self.pace.has_crossed() & (period.measurements > 0)
+        return minimum(where(is_first, first, usual), self._max_weight)
 
     def _ask(self) -> Mask:
         integrator, is_acting = self.integrator, self.weight != 0

@@ -84,15 +84,17 @@ class Limit(Stage):
 
         # A gradient that is mostly noise needs many ratios. The main loss shows if they do harm.
         is_spent = (self.allowance >= c.most_allowance) & has_moved & (yardstick.obstacle == 0)
+        is_spent &= term.noise > c.quiet
         is_unharmed = period.standing < c.unharmed
         change = where(pressed, where(is_unharmed, minimum(stall, 1) * is_spent, -1), -0.2)
         leeway = self.leeway * (1 + c.leeway_give * period.measurements * change)
         self.leeway = minimum(maximum(leeway, 1), c.most_leeway)
 
-    def back_off(self, is_unstable: Mask, integral: Array) -> None:
+    def back_off(self, is_unstable: Mask, weight: Array) -> None:
         """Put a ceiling well below a weight that has long been at its limit."""
-        is_cut = is_unstable & (self.at_limit > 2 * LASTING)
-        self.ceiling = where(is_cut, abs(integral) / BACK_OFF, self.ceiling)
+        is_there = abs(weight) >= 0.8 * maximum(self.high, -self.low)
+        is_cut = is_unstable & is_there & (self.at_limit > 2 * LASTING)
+        self.ceiling = where(is_cut, abs(weight) / BACK_OFF, self.ceiling)
         self.low, self.high = maximum(self.low, -self.ceiling), minimum(self.high, self.ceiling)
 
     def watch_noise(
@@ -101,9 +103,9 @@ class Limit(Stage):
         """Let the ceiling rise, and back off when a quiet term under a heavy weight shakes."""
         has_ceiling = self.ceiling < np.inf
         shakes = (before < 0.1) & (after > 1.3 * before + where(has_ceiling, 0.002, 0.02))
-        is_heavy = abs(period.integral) > 0.9 * maximum(where(has_ceiling, self.ceiling, 0), ratio)
+        is_heavy = abs(period.weight) > 0.9 * ratio
         self.ceiling = self.ceiling * (1 + c.recovery * period.measurements)
-        self.back_off(shakes & is_heavy, period.integral)
+        self.back_off(shakes & is_heavy, period.weight)
 
     def budget(self, term: Filter, yardstick: Yardstick, c: Constants) -> Array:
         """The limit on a term whose gradient vanishes short of its target. NaN without gradients.
