@@ -66,7 +66,7 @@ class Constants:
     near: float = 0.249  # added to the error there, so that the gap must close in finite time
     unharmed: float = 0.15  # a main loss within this share of its range of its best is doing well
     leeway_give: float = 0.004  # the leeway's growth in a step, while that lasts
-    most_leeway: float = 100.0
+    most_leeway: float = 100.0  # so that even a harmless weight stays bounded
     pull: float = 0.14  # a held term's first pull upwards, since most rise by themselves
     budget: float = 1.5  # peak ratios for a gap of one span, when the term's gradient vanishes
     budget_noise: float = 30.0  # more for each unit of noise, which inflates the term's peak

@@ -15,7 +15,7 @@ from setpoint.objective.law._constants import (
     Constants,
 )
 from setpoint.objective.law._filter import Filter
-from setpoint.objective.law._integrator import Integrator
+from setpoint.objective.law._integrator import Bounds, Integrator
 from setpoint.objective.law._limit import Limit
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._schedule import Schedule
@@ -35,6 +35,8 @@ class Law:
     Attributes:
         wants_gradients: The goals whose gradients should be measured in the coming step.
     """
+
+    _bounds: Bounds
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from setpoint.objective.law._yardstick import Yardstick
 
 @dataclass(slots=True)
 class Limit(Stage):
-    """The least of an allowance of gradient ratios, a budget, and a ceiling for stability."""
+    """The least of an allowance of gradient ratios, a budget and a ceiling for stability."""
 
     allowance: Array
     leeway: Array  # a factor on the allowance and the budget, for as long as it costs nothing

@@ -17,7 +17,7 @@ class PaceGains(NamedTuple):
     forgetting: Array  # the baseline's gain
     band: Array  # the error at which the integrator runs at half speed
     rate: Array  # its speed
-    reverse: Array  # the least urgency
+    reverse: float  # the least urgency
     lead: Array  # in measurements
     damping: Array  # the error at which the proportional part is at half strength
 
