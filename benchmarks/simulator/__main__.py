@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.simulator", description=__doc__)
     parser.add_argument("command", choices=["fit", "ablate"])
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
-    short = [name for name, task in scores.TASKS.items() if task.steps <= 6000]
+    short = [name for name, task in scores.TASKS.items() if task.steps <= 1500]
     parser.add_argument("--tasks", nargs="+", default=short, help="development tasks")
     parser.add_argument("--runs", type=int, default=14, help="real runs for each candidate")
     parser.add_argument("--constants", nargs="+", default=list(asdict(Constants())))
