@@ -48,7 +48,7 @@ def test_its_full_run_lands_with_no_warning(name, tmp_path, monkeypatch):
     report = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]([]).report()
     plt.close("all")
     goals = [row for row in report.values() if row.target is not None]
-    assert goals and all(row.status == "met" for row in goals), report
+    assert goals and all(row.value == pytest.approx(row.target, rel=0.05) for row in goals), report
 
 
 def test_depth_runs_under_torchrun(tmp_path):
