@@ -5,6 +5,7 @@ import tempfile
 from datetime import timedelta
 from warnings import simplefilter
 
+import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
@@ -29,7 +30,8 @@ def _run(rank, store, function, args):
     )
     function(rank, *args)
     dist.barrier()
-    dist.destroy_process_group()
+    if torch.__version__ >= "2.7":  # before that, gloo can hang here
+        dist.destroy_process_group()
 
 
 def assert_ranks_agree(value):

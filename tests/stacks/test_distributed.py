@@ -45,7 +45,10 @@ def fsdp2(model, **options):
     return fully_shard(model, mesh=mesh, **options)
 
 
-wrappers = pytest.mark.parametrize("wrap", [DistributedDataParallel, fsdp2])
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 does not run on a CPU")
+wrappers = pytest.mark.parametrize(
+    "wrap", [DistributedDataParallel, pytest.param(fsdp2, marks=needs_fsdp2)]
+)
 
 
 def train_unevenly(rank, model, objective, batches, loss_of):
@@ -93,6 +96,7 @@ def load_as_accelerate_does(rank, expected):
     assert_same(train(fresh, fresh.objective, batches[7:], fresh), expected)
 
 
+@needs_fsdp2
 def test_accelerates_fsdp2_loader_restores_an_objective_inside_the_model():
     on_two_ranks(load_as_accelerate_does, reference())
 
@@ -153,6 +157,7 @@ def train_with_penalty(rank, wrap, expected=None):
     return result
 
 
+@needs_fsdp2
 def test_a_penalty_on_sharded_parameters_is_the_whole_models():
     on_two_ranks(train_with_penalty, fsdp2, train_with_penalty(None, lambda x: x))
 
@@ -167,6 +172,7 @@ def train_in_bfloat16(rank):
     assert_ranks_agree(objective.weights)
 
 
+@needs_fsdp2
 def test_fsdp2_mixed_precision_does_not_round_the_weights():
     on_two_ranks(train_in_bfloat16)
 
