@@ -30,6 +30,11 @@ def compiled(function, backend="aot_eager_decomp_partition"):
     return torch.compile(function, backend=counter, fullgraph=True), counter
 
 
+counts_exactly = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="it calls the backend twice here for one compilation"
+)
+
+
 def compilations(counter):
     return sum(len(module.graph.nodes) > 1 for module in counter.graphs)  # empty graphs do nothing
 
@@ -53,6 +58,7 @@ def test_activation_checkpointing_around_the_model_inside_the_graph():
     assert_same(train(model, objective, make_batches(), fast), reference())
 
 
+@counts_exactly
 def test_the_objective_compiled_directly_survives_loading():
     objective, counter = compiled(make_objective())
     model, batches = make_model(), make_batches()
@@ -85,6 +91,7 @@ def test_a_step_without_a_measurement_compiles():
     assert compilations(counter) == 2
 
 
+@counts_exactly
 def test_each_pattern_of_absent_terms_compiles_once():
     def run(wrap):
         model, objective = make_model(), make_objective()

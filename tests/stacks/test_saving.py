@@ -124,8 +124,8 @@ def test_a_distributed_checkpoint_carries_a_targets_growing_state(tmp_path):
     for _ in range(50):
         first({"a.b": torch.tensor(1.0)})
         first.step()
-    dcp.save({"objective": first}, checkpoint_id=tmp_path, no_dist=True)
-    dcp.load({"objective": second}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"objective": first}, checkpoint_id=tmp_path)
+    dcp.load({"objective": second}, checkpoint_id=tmp_path)
     assert targets[1].asked == list(range(50))
 
 

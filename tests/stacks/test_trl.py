@@ -14,6 +14,8 @@ from setpoint.integrations.transformers import ObjectiveTrainer
 from tests.stacks.problem import assert_same
 from tests.stacks.ranks import on_two_ranks
 
+pytest.importorskip("trl", minversion="1.21")
+
 WORDS = ["<pad>", "<eos>", *"abcdefgh"]
 ROWS = 10  # so the second window is short, and its micro-batches are uneven
 CASES = {
