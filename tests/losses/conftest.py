@@ -1,6 +1,7 @@
 import pytest
 
-from setpoint.losses import _residuals, _windows
+from setpoint.losses import _windows
+from setpoint.losses._core import residuals
 
 
 @pytest.fixture(autouse=True)
@@ -10,5 +11,5 @@ def path(request, monkeypatch):
     With the parameter "shipped", an input's real size decides.
     """
     if getattr(request, "param", "as-large") == "as-large":
-        monkeypatch.setattr(_residuals, "FUSE_FROM", 0)
+        monkeypatch.setattr(residuals, "FUSE_FROM", 0)
         monkeypatch.setattr(_windows, "_CHUNK", 400)

@@ -6,7 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from setpoint.losses import _fast
+from setpoint.losses._core import fusing
 from tests.losses.cases import CASES, SHAPE, each, evaluate, on_both_paths, some_mask
 
 pytestmark = on_both_paths
@@ -38,7 +38,7 @@ def test_the_fast_path_equals_the_formula(case, dtype, monkeypatch):
         for shared in ({}, {"mask": mask}, {"weight": weight}, {"mask": mask, "weight": weight})
     ]
     fast = [evaluate(case, tensors, **call) for call in calls]
-    monkeypatch.setattr(_fast, "may_fuse", lambda: False)
+    monkeypatch.setattr(fusing, "may_fuse", lambda: False)
     tolerance = (
         {"rtol": 1e-3, "atol": 1e-4} if dtype == torch.float32 else {"rtol": 1e-9, "atol": 1e-12}
     )

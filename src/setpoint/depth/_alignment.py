@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from setpoint.depth._pixels import check_maps, select_pixels
-from setpoint.losses._arguments import check_choice
-from setpoint.losses._selection import Selection, spread
+from setpoint.losses._core.arguments import check_choice
+from setpoint.losses._core.selection import Selection, spread
 
 Alignment = Literal["least_squares", "median"]
 ALIGNMENTS = ("least_squares", "median")

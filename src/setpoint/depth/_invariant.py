@@ -7,11 +7,17 @@ from torch import Tensor
 
 from setpoint.depth._alignment import ALIGNMENTS, Alignment, least_squares, standardised
 from setpoint.depth._pixels import check_maps, select_pixels
-from setpoint.losses._arguments import Reduction, Weight, check_choice, check_count, check_fraction
-from setpoint.losses._fast import fast_path
-from setpoint.losses._modes import is_plain_compiled
-from setpoint.losses._module import Loss
-from setpoint.losses._selection import Selection, spread
+from setpoint.losses._core.arguments import (
+    Reduction,
+    Weight,
+    check_choice,
+    check_count,
+    check_fraction,
+)
+from setpoint.losses._core.execution import is_plain_compiled
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import Selection, spread
 from setpoint.losses._variation import collect_parts, variation
 
 

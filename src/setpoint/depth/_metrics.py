@@ -9,7 +9,7 @@ from torch import Tensor
 from setpoint.depth import _alignment
 from setpoint.depth._pixels import check_maps, select_pixels, valid
 from setpoint.depth._silog import log_errors
-from setpoint.losses._arguments import check_choice, matched
+from setpoint.losses._core.arguments import check_choice, matched
 
 Crop = Literal["nyu", "kitti_garg", "kitti_eigen"]
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from setpoint.depth._pixels import check_maps, select_pixels
 from setpoint.losses import safe
-from setpoint.losses._arguments import Reduction, Weight, constant
-from setpoint.losses._module import Loss
-from setpoint.losses._selection import spread
+from setpoint.losses._core.arguments import Reduction, Weight, constant
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import spread
 
 Intrinsics = Tensor | Sequence[float]
 

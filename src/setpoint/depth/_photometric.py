@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._arguments import (
+from setpoint.losses._blur import window_taps
+from setpoint.losses._core.arguments import (
     Reduction,
     Weight,
     check_fraction,
@@ -15,12 +16,11 @@ from setpoint.losses._arguments import (
     check_positive,
     matched,
 )
-from setpoint.losses._blur import window_taps
-from setpoint.losses._gates import gate, keep
-from setpoint.losses._module import Loss
+from setpoint.losses._core.masks import gate, keep
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.residuals import residual_total
+from setpoint.losses._core.selection import Selection, select
 from setpoint.losses._regression import ABSOLUTE
-from setpoint.losses._residuals import residual_total
-from setpoint.losses._selection import Selection, select
 from setpoint.losses._windows import Window, dissimilarity, erode, plane_totals, reflect
 
 Views = Tensor | Sequence[Tensor]

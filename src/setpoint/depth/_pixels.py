@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from setpoint.losses._arguments import Weight, broadcast, check_mask, matched, upcast
-from setpoint.losses._gates import stored
-from setpoint.losses._selection import Selection, select
+from setpoint.losses._core.arguments import Weight, broadcast, check_mask, matched, upcast
+from setpoint.losses._core.masks import stored
+from setpoint.losses._core.selection import Selection, select
 
 
 def valid(target: Tensor, *, mask: Tensor | None = None) -> Tensor:

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from setpoint.depth._pixels import select_pixels
 from setpoint.losses import safe
-from setpoint.losses._arguments import Reduction, Weight, check_positive, matched
-from setpoint.losses._module import Loss
+from setpoint.losses._core.arguments import Reduction, Weight, check_positive, matched
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.residuals import Formula, reduce_residuals
 from setpoint.losses._regression import ABSOLUTE, SQUARED
-from setpoint.losses._residuals import Formula, reduce_residuals
 
 # berHu's threshold is a divisor, and is 0 for a perfect prediction.
 _LEAST_THRESHOLD = 1e-30

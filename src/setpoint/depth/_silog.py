@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from setpoint.depth._pixels import select_pixels
 from setpoint.losses import safe
-from setpoint.losses._arguments import Reduction, Weight, check_choice, check_fraction
-from setpoint.losses._fast import fast_path
-from setpoint.losses._gates import keep_
-from setpoint.losses._module import Loss
-from setpoint.losses._selection import Selection, spread
+from setpoint.losses._core.arguments import Reduction, Weight, check_choice, check_fraction
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import keep_
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import Selection, spread
 
 Convention = Literal["bts", "adabins", "depth_anything"]
 

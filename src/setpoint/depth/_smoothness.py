@@ -4,10 +4,10 @@ from torch import Tensor
 
 from setpoint.depth._alignment import divisor_or_one
 from setpoint.depth._pixels import check_maps
-from setpoint.losses._arguments import Reduction, Weight, check_images, upcast
-from setpoint.losses._gates import keep
-from setpoint.losses._module import Loss
-from setpoint.losses._selection import select
+from setpoint.losses._core.arguments import Reduction, Weight, check_images, upcast
+from setpoint.losses._core.masks import keep
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import select
 from setpoint.losses._variation import collect_parts, variation
 
 

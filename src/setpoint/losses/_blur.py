@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.losses._arguments import constant
-from setpoint.losses._modes import is_batched, is_transformed, without_autocast
+from setpoint.losses._core.arguments import constant
+from setpoint.losses._core.execution import is_batched, is_transformed, without_autocast
 
 Taps = tuple[float, ...]
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from setpoint._torch import has_fsdp1_shard
 from setpoint.losses import safe
-from setpoint.losses._arguments import (
+from setpoint.losses._core.arguments import (
     Weight,
     at_least_float32,
     broadcast,
@@ -18,10 +18,10 @@ from setpoint.losses._arguments import (
     check_tensor,
     check_weight,
 )
-from setpoint.losses._fast import may_fuse, plain_gradients
-from setpoint.losses._modes import is_batched
-from setpoint.losses._module import HoldsOptions
-from setpoint.losses._selection import nonzero
+from setpoint.losses._core.execution import is_batched
+from setpoint.losses._core.fusing import may_fuse, plain_gradients
+from setpoint.losses._core.modules import HoldsOptions
+from setpoint.losses._core.selection import nonzero
 
 Parameters = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 _Kind = Literal["absolute", "squared", "norm"]

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from setpoint.losses._arguments import Reduction, Weight, cast, fits, matched
-from setpoint.losses._modes import without_autocast
-from setpoint.losses._module import Loss
-from setpoint.losses._selection import Selection, select
+from setpoint.losses._core.arguments import Reduction, Weight, cast, fits, matched
+from setpoint.losses._core.execution import without_autocast
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import Selection, select
 
 # What a formula sees at masked-out elements: in the domain of logarithms, roots, quotients and
 # probabilities, and unequal, so that even the gradient of a learned option stays finite.

@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 from torch import Tensor, distributed
 
-from setpoint.losses._arguments import at_least_float32
+from setpoint.losses._core.arguments import at_least_float32
 
 
 def pooling_factors(

@@ -5,11 +5,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from setpoint.losses import safe
-from setpoint.losses._arguments import Reduction, Weight, check_fraction, check_positive, matched
-from setpoint.losses._modes import is_transformed
-from setpoint.losses._module import Loss
-from setpoint.losses._residuals import Formula, reduce_residuals, residual_loss, residual_total
-from setpoint.losses._selection import Selection, select
+from setpoint.losses._core.arguments import (
+    Reduction,
+    Weight,
+    check_fraction,
+    check_positive,
+    matched,
+)
+from setpoint.losses._core.execution import is_transformed
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.residuals import Formula, reduce_residuals, residual_loss, residual_total
+from setpoint.losses._core.selection import Selection, select
 
 
 def _squared_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:

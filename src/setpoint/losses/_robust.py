@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.losses._arguments import Reduction, Weight, check_positive
-from setpoint.losses._module import Loss
-from setpoint.losses._residuals import Formula, residual_loss
+from setpoint.losses._core.arguments import Reduction, Weight, check_positive
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.residuals import Formula, residual_loss
 
 # Beyond this, log(cosh(x)) is a straight line even in float64.
 _STRAIGHT_FROM = 20.0

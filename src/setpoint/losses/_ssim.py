@@ -6,7 +6,8 @@ from typing import Literal
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.losses._arguments import (
+from setpoint.losses._blur import window_taps
+from setpoint.losses._core.arguments import (
     Reduction,
     Weight,
     check_choice,
@@ -15,9 +16,8 @@ from setpoint.losses._arguments import (
     check_positive,
     matched,
 )
-from setpoint.losses._blur import window_taps
-from setpoint.losses._module import Loss
-from setpoint.losses._selection import Selection, nonzero, select
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import Selection, nonzero, select
 from setpoint.losses._windows import Window, dissimilarity, plane_totals, reflect, whole_windows
 
 Padding = Literal["valid", "reflect"]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._arguments import Reduction, Weight, check_images, upcast
-from setpoint.losses._fast import fast_path
-from setpoint.losses._gates import stored, times
-from setpoint.losses._module import Loss
-from setpoint.losses._selection import Selection, sample_sums, select, spread
+from setpoint.losses._core.arguments import Reduction, Weight, check_images, upcast
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import stored, times
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import Selection, sample_sums, select, spread
 
 _ALL, _BUT_LAST, _BUT_FIRST = slice(None), slice(None, -1), slice(1, None)
 _HORIZONTAL = (..., _BUT_LAST), (..., _BUT_FIRST)

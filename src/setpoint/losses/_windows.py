@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from setpoint.losses._blur import Taps, blur, convolve
-from setpoint.losses._fast import fast_path
-from setpoint.losses._gates import stored
-from setpoint.losses._selection import Selection
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import stored
+from setpoint.losses._core.selection import Selection
 
 # On a CPU, planes are taken about this many pixels at a time, so that they stay in the cache.
 _CHUNK = 200_000

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.losses._arguments import (
+from setpoint.losses._core.arguments import (
     at_least_float32,
     check_positive,
     check_tensor,

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._modes import is_plain_eager
-from setpoint.losses._selection import Selection, spread
+from setpoint.losses._core.execution import is_plain_eager
+from setpoint.losses._core.selection import Selection, spread
 
 Plain = Callable[..., Tensor]
 Fused = Callable[..., tuple[Tensor, Tensor]]

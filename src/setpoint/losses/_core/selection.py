@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from setpoint.losses._arguments import (
+from setpoint.losses._core.arguments import (
     Weight,
     broadcast,
     check_reduction,
     check_weight,
 )
-from setpoint.losses._gates import gate, keep, times
+from setpoint.losses._core.masks import gate, keep, times
 
 
 def sample_sums(values: Tensor) -> Tensor:

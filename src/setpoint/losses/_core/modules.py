@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from setpoint.losses._arguments import Reduction, Weight, check_reduction, check_weight
+from setpoint.losses._core.arguments import Reduction, Weight, check_reduction, check_weight
 
 
 class HoldsOptions(nn.Module):

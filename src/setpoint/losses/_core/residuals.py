@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from setpoint.losses._arguments import Weight, matched
-from setpoint.losses._fast import fast_path
-from setpoint.losses._gates import keep_
-from setpoint.losses._modes import is_plain_eager
-from setpoint.losses._selection import Selection, select
+from setpoint.losses._core.arguments import Weight, matched
+from setpoint.losses._core.execution import is_plain_eager
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import keep_
+from setpoint.losses._core.selection import Selection, select
 
 # Below this many elements, a fused kernel saves less than it costs to enter.
 FUSE_FROM = 16_384

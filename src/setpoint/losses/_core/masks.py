@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._arguments import broadcast, check_mask
-from setpoint.losses._modes import is_plain_compiled, is_plain_eager
+from setpoint.losses._core.arguments import broadcast, check_mask
+from setpoint.losses._core.execution import is_plain_compiled, is_plain_eager
 
 
 def gate(mask: Tensor, like: Tensor) -> Tensor:

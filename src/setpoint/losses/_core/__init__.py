@@ -1,0 +1,1 @@
+"""What every loss in `losses` and `depth` shares: masks, reductions, fusing and modules."""
