@@ -31,6 +31,8 @@ class Law:
         initial_weight: Signed, or 0 to start from the gradients.
         max_weight: A size, or infinity.
         constants: Each may be an array, which lets a search try many laws at once.
+        min_weight: A floor on the size of a bound's weight.
+        standalone: Whether there is no main loss and no gradient, as for a coefficient in a reward.
 
     Attributes:
         wants_gradients: The goals whose gradients should be measured in the coming step.
@@ -44,12 +46,16 @@ class Law:
         initial_weight: Array,
         max_weight: Array,
         constants: Constants | None = None,
+        *,
+        min_weight: Array | float = 0.0,
+        standalone: bool = False,
     ) -> None:
         goals, given = len(side), constants or Constants()
         # NumPy is quicker with an array of no dimensions than with a Python float.
         arrays = {name: np.asarray(x, float) for name, x in vars(given).items()}
         self._c = Constants(**arrays)  # type: ignore[arg-type]
         self._side, self._granted, self._max_weight = side, abs(initial_weight), max_weight
+        self._min_weight, self._standalone = min_weight, standalone
         self._steps = 0
         self._none = np.zeros(goals, bool)
         self.filter = Filter.filled(goals)
@@ -65,7 +71,7 @@ class Law:
             *(self.yardstick, self.limit, self.schedule),
         )
         self.wants_gradients = ~self._none
-        self._start_from(initial_weight + 0.0)
+        self._start_from(where(side == 0, initial_weight, self._floored(initial_weight)) + 0.0)
 
     @property
     def weight(self) -> Array:
@@ -118,6 +124,11 @@ class Law:
         self.integrator.weight = np.clip(self.weight, -self._max_weight, self._max_weight)
         self.wants_gradients = self.schedule.asked_at == self._steps
         self._derive_gains()
+
+    @staticmethod
+    def from_format_2(fields: Mapping[str, Array]) -> dict[str, Array]:
+        """Today's state from the one that checkpoints of format 2 hold."""
+        return dict(fields)
 
     def resume(self, weight: Array, measurements: Array, scale: Array) -> None:
         """Go on from the weights that another law had reached, with its scale for the errors."""
@@ -189,8 +200,12 @@ class Law:
     def _set_range(self, upwards: Array, downwards: Array) -> None:
         """From the most weight that may pull the term up, and that may push it down."""
         top = minimum(self.limit.ceiling, self._max_weight)
-        self.limit.low = where(self._side > 0, 0.0, -minimum(upwards, top))
-        self.limit.high = where(self._side < 0, 0.0, minimum(downwards, top))
+        floor = self._min_weight
+        self.limit.low = where(self._side > 0, floor, -maximum(minimum(upwards, top), floor))
+        self.limit.high = where(self._side < 0, 0 - floor, maximum(minimum(downwards, top), floor))
+
+    def _floored(self, weight: Array) -> Array:
+        return self._side * maximum(abs(weight), self._min_weight)
 
     def _unit(self, period: Period, budget: Array) -> Array:
         """A share of the gradient ratio until the target is reached, then the usual weight."""
