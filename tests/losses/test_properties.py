@@ -177,6 +177,16 @@ def test_masks_broadcast(case):
 
 
 @each()
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_a_mask_or_weight_with_no_channel_axis_is_each_samples_pixels(case, batch):
+    tensors = case.tensors(shape=(batch, *SHAPE[1:]))
+    for name, given in (("mask", some_mask()[:batch]), ("weight", torch.rand(SHAPE)[:batch])):
+        assert_equal(
+            evaluate(case, tensors, **{name: given[:, 0]}), evaluate(case, tensors, **{name: given})
+        )
+
+
+@each()
 def test_memory_layout_and_the_channel_axis_do_not_matter(case):
     tensors, mask = case.tensors(torch.float32), some_mask()
     for layout in (
@@ -269,7 +279,7 @@ def test_bad_arguments_are_named(case):
     tensors = case.tensors()
     for error, message, shared in [
         (TypeError, "mask must be boolean.*float32", {"mask": torch.ones(SHAPE)}),
-        (ValueError, r"mask must broadcast.*\(3, 9, 11\)", {"mask": some_mask()[:, 0]}),
+        (ValueError, r"mask must broadcast.*\(2, 9, 11\)", {"mask": some_mask()[:2, 0]}),
         (ValueError, "weight must broadcast", {"weight": torch.ones(1, *SHAPE)}),
         (TypeError, "weight must be a number or a tensor, got list", {"weight": [1.0]}),
         (ValueError, "weight must be finite, got nan", {"weight": math.nan}),

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from setpoint.objective._targets import as_finite
+from setpoint._validate import as_finite
 from setpoint.weighters._checkpoint import FORMAT_VERSION, check_state
 
 Loss = TypeVar("Loss", Tensor, float)

@@ -9,12 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from setpoint._messages import SetpointWarning
-from setpoint.objective._targets import Target, as_finite, as_float, as_target
+from setpoint._validate import as_finite, as_float, in_range
+from setpoint.objective._targets import Target, as_target
 from setpoint.weighters._base import LossWeighter
 from setpoint.weighters._checkpoint import FORMAT_VERSION, check_state, load_target, save_target
 from setpoint.weighters._saturation import SaturationWatch
 
 GEOMETRIC_OFFSET = 0.01
+_ORDER = "Keep 0 <= min_alpha <= initial_balance <= max_alpha <= 1."
 
 
 class PDLossWeighter(LossWeighter):
@@ -61,10 +63,12 @@ class PDLossWeighter(LossWeighter):
         self.target = _as_any_target(target)
         self.kp = as_finite(kp, "kp")
         self.kd = as_finite(kd, "kd")
-        self.min_alpha = _in_range(min_alpha, "min_alpha", 0, 1)
-        self.max_alpha = _in_range(max_alpha, "max_alpha", self.min_alpha, 1)
-        self.alpha = _in_range(initial_balance, "initial_balance", self.min_alpha, self.max_alpha)
-        self.len_errors = int(_in_range(as_finite(len_errors, "len_errors"), "len_errors", 0))
+        self.min_alpha = in_range(min_alpha, "min_alpha", 0, 1, remedy=_ORDER)
+        self.max_alpha = in_range(max_alpha, "max_alpha", self.min_alpha, 1, remedy=_ORDER)
+        self.alpha = in_range(
+            initial_balance, "initial_balance", self.min_alpha, self.max_alpha, remedy=_ORDER
+        )
+        self.len_errors = int(in_range(as_finite(len_errors, "len_errors"), "len_errors", 0))
         self.arithmetic_error = arithmetic_error
         self.error_max = _as_limit(error_max, "error_max")
         self.derivative_max = _as_limit(derivative_max, "derivative_max")
@@ -217,21 +221,8 @@ def _as_any_target(target: Any) -> Target:
     return as_target(target, "target")
 
 
-def _in_range(value: float, argument: str, low: float, high: float = math.inf) -> float:
-    number = as_float(value, argument)
-    if not low <= number <= high:
-        allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        remedy = (
-            "Pass a value in that range."
-            if high == math.inf
-            else "Keep 0 <= min_alpha <= initial_balance <= max_alpha <= 1."
-        )
-        raise ValueError(f"`{argument}` must be {allowed}, but got {number:g}. {remedy}")
-    return number
-
-
 def _as_limit(value: float | None, argument: str) -> float | None:
-    return None if value is None else _in_range(value, argument, 0)
+    return None if value is None else in_range(value, argument, 0)
 
 
 def _clip(value: float, limit: float | None) -> float:

@@ -2,17 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from math import inf
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
+
+from setpoint._validate import one_of, positive_number, unit_interval, whole_number
 
 Reduction = Literal["mean", "weighted_mean", "sample_mean", "sum", "none"]
 Weight = float | Tensor | None
 
 REDUCTIONS = get_args(Reduction)
 POOLED_REDUCTIONS = ("mean", "weighted_mean", "sample_mean", "none")
+# Maps with shorter sides may really be 3 wide.
+_LEAST_SIDE = 8
 
 
 def check_tensor(name: str, value: Tensor) -> None:
@@ -81,15 +85,30 @@ def fits(tensor: Tensor, shape: Sequence[int]) -> bool:
 
 
 def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`tensor` expanded to `shape`, which it must not enlarge."""
-    if tensor.shape == shape:
-        return tensor
-    if not fits(tensor, shape):
+    """A mask or weight expanded to `shape`, which it must not enlarge."""
+    return tensor if tensor.shape == shape else aligned(name, tensor, shape).expand(shape)
+
+
+def aligned(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A mask or weight with its axes where broadcasting to `shape` needs them.
+
+    On images and volumes, one with an axis fewer lacks the channels. Any other has the last axes.
+    Only the number of axes decides, so that no meaning changes when two sizes happen to be equal.
+    """
+    per_pixel = len(shape) >= 4 and tensor.ndim == len(shape) - 1
+    result = tensor.unsqueeze(1) if per_pixel else tensor
+    if not fits(result, shape):
+        reading = (
+            "With one axis fewer it is read as each sample's pixels. For one value per channel "
+            "add a batch axis with `[None]`, and for channels that come last use `[..., None]`."
+            if per_pixel
+            else "Give it as many axes, with size 1 wherever it should repeat."
+        )
         raise ValueError(
             f"{name} must broadcast to {tuple(shape)} without enlarging it, got shape "
-            f"{tuple(tensor.shape)}. Give it an axis of size 1 wherever it should repeat."
+            f"{tuple(tensor.shape)}. {reading}"
         )
-    return tensor.expand(shape)
+    return result
 
 
 def check_mask(mask: Tensor) -> None:
@@ -106,7 +125,7 @@ def check_weight(weight: Weight) -> None:
         return
     if isinstance(weight, Tensor):
         check_tensor("weight", weight)
-    elif not isinstance(weight, (float, int, Real)):
+    elif isinstance(weight, bool) or not isinstance(weight, (float, int, Real)):
         raise TypeError(
             f"weight must be a number or a tensor, got {type(weight).__name__}. "
             "Convert it with torch.as_tensor."
@@ -115,38 +134,47 @@ def check_weight(weight: Weight) -> None:
         raise ValueError(f"weight must be finite, got {weight}.")
 
 
-def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}.")
-
-
 def check_reduction(reduction: str, pooled: bool = False) -> None:
     if pooled and reduction == "sum":
         raise ValueError(
             f"reduction must be one of {POOLED_REDUCTIONS}, got 'sum': this loss is not a mean "
             "of elements. Use 'none' and sum the samples' values."
         )
-    check_choice("reduction", reduction, POOLED_REDUCTIONS if pooled else REDUCTIONS)
+    one_of(reduction, "reduction", POOLED_REDUCTIONS if pooled else REDUCTIONS)
+
+
+# These four go once `depth` and SSIM call `setpoint._validate` themselves.
+def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
+    one_of(value, name, choices)
 
 
 def check_positive(name: str, value: float) -> None:
-    if not isinstance(value, (float, int, Real)) or not 0 < value < inf:
-        raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
+    positive_number(value, name)
 
 
 def check_fraction(name: str, value: float) -> None:
-    if not isinstance(value, (float, int, Real)) or not 0 <= value <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
+    unit_interval(value, name)
 
 
 def check_count(name: str, value: int) -> None:
-    if not isinstance(value, (int, Integral)) or value < 1:
-        raise ValueError(f"{name} must be a whole number from 1 up, got {value!r}.")
+    whole_number(value, name, least=1)
 
 
 def check_images(name: str, images: Tensor) -> None:
     if images.ndim != 3 and images.ndim != 4:
+        remedy = " For a single (H, W) image, use `[None, None]`." if images.ndim == 2 else ""
         raise ValueError(
-            f"{name} must have shape (B, C, H, W) or (B, H, W), got {tuple(images.shape)}. "
-            "For a single (H, W) image, add a batch axis with `[None]`."
+            f"{name} must have shape (B, C, H, W) or (B, H, W), got {tuple(images.shape)}.{remedy}"
+        )
+    check_channels_first(name, images)
+
+
+def check_channels_first(name: str, images: Tensor) -> None:
+    """Refuse `(..., H, W, 3)`, which would be read as many images that are 3 pixels wide."""
+    height, width, last = images.shape[-3:]
+    if (last == 1 or last == 3) and height >= _LEAST_SIDE and width >= _LEAST_SIDE:
+        remedy = ".movedim(-1, 0)[None]" if images.ndim == 3 else ".movedim(-1, 1)"
+        raise ValueError(
+            f"{name} must have its channels on axis 1, got shape {tuple(images.shape)}, where "
+            f"they seem to come last. Use `{remedy}`."
         )
