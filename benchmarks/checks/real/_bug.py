@@ -1,0 +1,48 @@
+"""How a real bug is recorded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+# The codes for causes that several bugs share.
+WORSE_WHEN_PERFECT = ("wrong-minimum",)
+ACTIVATION = ("double-activation",)
+STRIDES = ("strides",)
+# A formula that is not the one that was meant has no code, and always counts as a miss.
+FORMULA = ()
+
+
+@dataclass(frozen=True)
+class Bug:
+    """A loss before and after a fix.
+
+    Attributes:
+        build: Takes `fixed` and returns a fresh loss.
+        link: The thread that reports or fixes the bug.
+        cause: What was wrong.
+        codes: The codes of the findings that would name the cause. They are model-labelled.
+        batch: Makes the arguments of an ordinary training step, not ones that show the bug.
+        trigger: Takes a loss and that batch, and says without the checker whether the bug shows.
+    """
+
+    build: Callable
+    link: str
+    cause: str
+    codes: tuple[str, ...]
+    batch: Callable
+    trigger: Callable
+
+    def call(self, function, *, fixed):
+        """Call `function(loss, *batch)` on one version, with the same batch every time."""
+        torch.manual_seed(0)
+        return function(self.build(fixed), *self.batch())
+
+
+def bug(link, cause, codes, *, batch, trigger):
+    """Turn a function that builds either version of a loss into a `Bug`."""
+    return lambda build: Bug(build, link, cause, tuple(codes), batch, trigger)
+
+
+def bugs_in(*modules):
+    return [item for module in modules for item in vars(module).values() if isinstance(item, Bug)]

@@ -1,0 +1,12 @@
+"""The real bugs that the checker may be developed against."""
+
+from benchmarks.checks.real._bug import bugs_in
+from benchmarks.checks.real.development import (
+    classification,
+    detection,
+    language,
+    regression,
+    segmentation,
+)
+
+BUGS = bugs_in(classification, detection, language, regression, segmentation)
