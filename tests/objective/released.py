@@ -1,4 +1,4 @@
-"""A run under every kind of rule. With setpoint 0.1 on the path, this writes `released.pt.xz`."""
+"""A run under every kind of rule. With a release on the path, this writes that format's fixture."""
 
 import io
 import lzma
@@ -10,7 +10,10 @@ from torch import nn
 
 import setpoint as sp
 
-FIXTURE = Path(__file__).with_name("released.pt.xz")
+FIXTURES = {
+    1: Path(__file__).with_name("released.pt.xz"),
+    2: Path(__file__).with_name("released_2.pt.xz"),  # from commit 1635135
+}
 SAVED_AT, MORE_STEPS = 603, 60
 GOALS = {"Hold": 1.0, "AtMost": 3.0, "AtLeast": -1.0}  # with their Lagrange multipliers
 GROUPS = ("Uncertainty", "GradNorm", "DWA", "SoftAdapt", "ReLoBRaLo", "FAMO")
@@ -48,8 +51,8 @@ def train(model, steps):
     return weights
 
 
-def load():
-    return torch.load(io.BytesIO(lzma.decompress(FIXTURE.read_bytes())))
+def load(version):
+    return torch.load(io.BytesIO(lzma.decompress(FIXTURES[version].read_bytes())))
 
 
 def _saved(value):
@@ -67,4 +70,4 @@ if __name__ == "__main__":
     whole.x, whole.objective = model.x, model.objective
     fixture["pickle"] = torch.tensor(list(_saved([whole, model.objective.report()]))).byte()
     fixture["later"] = train(model, range(SAVED_AT, SAVED_AT + MORE_STEPS))
-    FIXTURE.write_bytes(lzma.compress(_saved(fixture)))
+    FIXTURES[int(fixture["objective"]["format"])].write_bytes(lzma.compress(_saved(fixture)))

@@ -1,4 +1,4 @@
-"""What setpoint 0.1 saved still opens, and the run goes on as it would have."""
+"""What earlier releases saved still opens, and the run goes on as it would have."""
 
 import copy
 import io
@@ -17,9 +17,9 @@ from tests.objective.released import GOALS, MORE_STEPS, SAVED_AT, Model
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-@pytest.fixture(scope="module")
-def saved():
-    return released.load()
+@pytest.fixture(scope="module", params=released.FIXTURES)
+def saved(request):
+    return released.load(request.param)
 
 
 def inside_a_model(saved, _):
@@ -76,9 +76,10 @@ def test_goals_go_on_with_no_jolt(later):
         assert later[name][0] == pytest.approx([multiplier] * MORE_STEPS, rel=0.1), name
 
 
-def test_the_other_rules_go_on_as_they_would_have(later):
+def test_the_other_rules_go_on_as_they_would_have(later, saved):
+    is_format_1 = saved["objective"]["format"] == 1
     for name in later.keys() - GOALS:
-        loses_a_measurement = name.startswith(("Share", "GradNorm"))
+        loses_a_measurement = is_format_1 and name.startswith(("Share", "GradNorm"))
         ours, theirs = later[name]
         assert ours == pytest.approx(theirs, rel=0.05 if loses_a_measurement else 1e-9), name
 
