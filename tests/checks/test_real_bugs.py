@@ -37,6 +37,11 @@ def test_fixed_version_is_finite_on_its_batch(bug):
     assert not bug.call(nonfinite_on(unchanged), fixed=True)
 
 
+@pytest.mark.parametrize("bug", [bug for bug in BUGS if bug.still_nonfinite_on], ids=name)
+def test_fault_that_excuses_an_error_is_real(bug):
+    assert bug.call(nonfinite_on(bug.still_nonfinite_on), fixed=True)
+
+
 def test_every_third_link_is_set_aside():
     assert len({bug.link for bug in BUGS}) == len(BUGS) >= 30
     assert sorted(map(digest, BUGS))[2::3] == sorted(map(digest, set_aside.BUGS))

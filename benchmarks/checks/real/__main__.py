@@ -35,6 +35,12 @@ class Result:
                 return finding.severity
         return None
 
+    @property
+    def false_errors(self):
+        """The errors of the fixed version, but for a NaN or inf that it is known to have."""
+        is_left = self.bug.still_nonfinite_on is not None
+        return [f for f in self.fixed.errors if not (is_left and f.code == "nonfinite")]
+
 
 def _without_numbers(finding):
     text = re.sub(r"-?\d[\d.,]*(e[-+]?\d+)?", "", f"{finding.message} {finding.input}")
@@ -63,7 +69,8 @@ def totals(results):
         "Wrong formulas, which no code names": share(not r.bug.codes for r in results),
         "`ok` is false, for any reason": share(not r.faulty.ok for r in results),
         "Fixed versions where `ok` is false": share(not r.fixed.ok for r in results),
-        "Errors per fixed version": each(len(r.fixed.errors) for r in results),
+        "... with a false error": share(bool(r.false_errors) for r in results),
+        "False errors per fixed version": each(len(r.false_errors) for r in results),
         "Warnings per fixed version": each(len(r.fixed.warnings) for r in results),
     }
 
@@ -75,7 +82,7 @@ def print_misses_and_noise(results):
             expected = " or ".join(result.bug.codes) or "no code"
             got = ", ".join(f"{f.severity} {f.code}" for f in result.faulty.findings) or "nothing"
             print(f"missed {name}: {result.bug.cause}\n  expected {expected}; got {got}")
-        for f in result.fixed.errors + result.fixed.warnings:
+        for f in result.false_errors + result.fixed.warnings:
             print(f"fixed {name}: {f.severity} [{f.code}] {f.message} ({f.input})")
 
 

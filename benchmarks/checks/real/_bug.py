@@ -24,6 +24,8 @@ class Bug:
         codes: The codes of the findings that would name the cause. They are model-labelled.
         batch: Makes the arguments of an ordinary training step, not ones that show the bug.
         trigger: Takes a loss and that batch, and says without the checker whether the bug shows.
+        still_nonfinite_on: An edit of the batch on which even the fixed version is not finite.
+            Projects fix one bug at a time, and an error about another is not a false one.
     """
 
     build: Callable
@@ -32,6 +34,7 @@ class Bug:
     codes: tuple[str, ...]
     batch: Callable
     trigger: Callable
+    still_nonfinite_on: Callable | None
 
     def call(self, function, *, fixed):
         """Call `function(loss, *batch)` on one version, with the same batch every time."""
@@ -39,9 +42,9 @@ class Bug:
         return function(self.build(fixed), *self.batch())
 
 
-def bug(link, cause, codes, *, batch, trigger):
+def bug(link, cause, codes, *, batch, trigger, still_nonfinite_on=None):
     """Turn a function that builds either version of a loss into a `Bug`."""
-    return lambda build: Bug(build, link, cause, tuple(codes), batch, trigger)
+    return lambda build: Bug(build, link, cause, tuple(codes), batch, trigger, still_nonfinite_on)
 
 
 def bugs_in(*modules):

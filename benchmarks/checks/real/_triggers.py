@@ -71,6 +71,11 @@ def perfect(prediction, target, *rest):
     return target.clone().reshape(prediction.shape).requires_grad_(), target, *rest
 
 
+def all_masked(*batch):
+    """For a batch that ends in its mask, or in labels whose padding is 0."""
+    return *batch[:-1], torch.zeros_like(batch[-1])
+
+
 def repeated(*batch):
     return tree_map_only(torch.Tensor, lambda t: torch.cat([t, t]), batch)
 

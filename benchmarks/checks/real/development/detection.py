@@ -47,6 +47,7 @@ def yolov5_complete_iou(fixed):
     ["nonfinite"],
     batch=shared.boxes,
     trigger=triggers.nonfinite_on(lambda pred, target: (pred[:, :2].repeat(1, 2), target)),
+    still_nonfinite_on=triggers.perfect,
 )
 def mmdetection_complete_iou(fixed):
     def loss(pred, target, eps=1e-6):
@@ -78,6 +79,7 @@ def yolov8_classification(fixed):
     FORMULA,
     batch=lambda: (output(64, 4), shared.binary(64, 4, share=0.1)),
     trigger=lambda loss, x, t: loss(0 * x + 5, 0 * t) < loss(0 * x, 0 * t),
+    still_nonfinite_on=lambda _, targets: (40 * targets - 20, targets),
 )
 def ssd_sigmoid_focal(fixed):
     def loss(inputs, targets, alpha=0.25, gamma=2):

@@ -15,6 +15,7 @@ from benchmarks.checks.real._shared import output
     ["mask-leak"],
     batch=shared.padded_text,
     trigger=triggers.changes_with(shared.other_padding),
+    still_nonfinite_on=triggers.all_masked,
 )
 def orpo_likelihood(fixed):
     def loss(logits, input_ids, attention_mask):
@@ -30,6 +31,7 @@ def orpo_likelihood(fixed):
     ["mask-leak"],
     batch=shared.padded_text,
     trigger=triggers.changes_with(shared.other_padding),
+    still_nonfinite_on=triggers.all_masked,
 )
 def skywork_shifted_mask(fixed):
     def loss(logits, input_ids, attention_mask):
@@ -74,6 +76,7 @@ def fast_llm_spans(fixed):
     ["half-precision"],
     batch=lambda: shared.padded_text()[:2],
     trigger=triggers.nonfinite_on(lambda x, y: (x.repeat(600, 1, 1).half(), y.repeat(600, 1))),
+    still_nonfinite_on=triggers.all_masked,
 )
 def parlai_cross_entropy(fixed):
     def loss(scores, label_vec, null_idx=0):
