@@ -259,6 +259,7 @@ def _other_padded_routes(gate_logits, experts, top_k, mask):
     ["mask-leak"],
     batch=lambda: (shared.router_logits(), 8, 2, shared.right_padding()),
     trigger=triggers.changes_with(_other_padded_routes),
+    still_nonfinite_on=triggers.all_masked,
 )
 def mixtral_padding(fixed):
     def loss(gate_logits, num_experts, top_k, attention_mask):
@@ -279,6 +280,7 @@ def mixtral_padding(fixed):
     ["mask-leak"],
     batch=shared.padded_text,
     trigger=triggers.changes_with(shared.other_padding),
+    still_nonfinite_on=triggers.all_masked,
 )
 def transformer_lens_causal(fixed):
     def causal(logits, tokens, attention_mask=None):
