@@ -152,7 +152,7 @@ def _report(name: str, subject: Subject) -> CheckReport:
         shape = tuple(case.given.inputs[case.lead].shape)
         reason = f"the loss makes too many calls, so it was checked on a crop of shape {shape}"
         skipped.append(Skipped("nonfinite", "the inputs at full size", reason))
-    for code in sorted(CODES, key=lambda code: code not in _CONSEQUENCES):
+    for code in sorted(_PROBES, key=lambda code: code not in _CONSEQUENCES):
         errors = [item for item in findings if item.severity == "error"]
         cause = next((item for item in errors if code in _CONSEQUENCES.get(item.code, ())), None)
         for item in [_explained_by(cause, code)] if cause else _run_probe(code, case):

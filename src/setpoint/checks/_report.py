@@ -11,17 +11,20 @@ from setpoint.checks._place import Place
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CODES = (
-    "no-gradient",
-    "wrong-gradient",
-    "nonfinite",
-    "mask-leak",
-    "broadcast",
-    "half-precision",
-    "device",
-    "host-sync",
-    "python-loop",
-    "mutation",
-    "batch-dependence",
+    "exception",  # raises on the given inputs, or on ones that training meets, such as strided
+    "no-gradient",  # a prediction is cut off, or the loss is flat
+    "wrong-gradient",  # a term is cut off, or a first or second derivative is wrong
+    "wrong-optimum",  # worse at a perfect prediction than away from it
+    "activation",  # a softmax or sigmoid applied twice, or no log where one is expected
+    "nonfinite",  # NaN or inf
+    "mask-leak",  # masked-out elements or ignored labels count
+    "broadcast",  # shapes are silently expanded
+    "half-precision",  # fails in float16, bfloat16 or autocast
+    "device",  # a tensor stays on the CPU
+    "host-sync",  # waits for the GPU
+    "python-loop",  # the number of operations grows with the input
+    "mutation",  # changes its inputs, or differs between equal calls
+    "batch-dependence",  # a batch is not the mean over its parts
 )
 GIVEN = "the given inputs"
 NO_FIX = "Nothing, if that is what you meant."
