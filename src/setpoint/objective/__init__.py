@@ -9,6 +9,7 @@ from setpoint.objective._targets import (
     Target,
 )
 from setpoint.objective._term import Term, Terms
+from setpoint.objective.report._gradient_view import GradientView, TermGradient
 from setpoint.objective.report._report import Report, TermReport
 from setpoint.objective.rules._dwa import DWA
 from setpoint.objective.rules._famo import FAMO
@@ -31,6 +32,7 @@ __all__ = [
     "ConstantTarget",
     "Goal",
     "GradNorm",
+    "GradientView",
     "Hold",
     "LinearTrajectoryTarget",
     "Objective",
@@ -43,6 +45,7 @@ __all__ = [
     "SoftAdapt",
     "Target",
     "Term",
+    "TermGradient",
     "TermReport",
     "Terms",
     "Uncertainty",

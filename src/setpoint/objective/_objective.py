@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from setpoint import _torch
 from setpoint._messages import SetpointWarning
 from setpoint.objective import _checkpoint
+from setpoint.objective._comparison import compare_gradients
 from setpoint.objective._migration import pickled_rules
 from setpoint.objective._packing import to_bytes, to_tensor
 from setpoint.objective._roster import Roster, Rules
@@ -22,7 +23,9 @@ from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._channels import gradient_channels
 from setpoint.objective.measure._gradients import At, record_gradients
 from setpoint.objective.measure._meter import GRADIENTS, Meter
+from setpoint.objective.measure._products import Where
 from setpoint.objective.report._diagnosis import diagnose, new_warnings
+from setpoint.objective.report._gradient_view import GradientView
 from setpoint.objective.report._metrics import latest_metrics
 from setpoint.objective.report._plot import plot_history
 from setpoint.objective.report._report import Report
@@ -111,6 +114,20 @@ class Objective(nn.Module):
     def plot(self) -> "Figure":
         """A matplotlib figure of each term against its target, and its weight (`plot` extra)."""
         return plot_history(self._steering)
+
+    def gradients(self, terms: Terms, at: Where = None) -> GradientView:
+        """A printable table of each weighted term's gradient norm, its share, and their cosines.
+
+        Call it before `backward()`. It records nothing, and leaves `.grad` and the graph alone.
+
+        Args:
+            terms: As for a call.
+            at: Where to compare: modules, parameters or activations. By default, the parameters
+                that the terms reach.
+        """
+        steering = self._steering
+        batch = Batch(terms, steering.roster.names, steering.switched_on, self._meter.device)
+        return compare_gradients(steering.roster, self.weights, batch, at)
 
     def _allocate(self, roster: Roster, device: torch.device) -> None:
         channels = GRADIENTS + gradient_channels(roster.measures_gradients)

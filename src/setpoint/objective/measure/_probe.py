@@ -1,4 +1,4 @@
-"""The extra passes of `Share` and `GradNorm`, which the user has asked for as far as `at`.
+"""The extra passes that the user has asked for: `Share`'s, `GradNorm`'s and `gradients()`'s.
 
 Unlike a goal's, they also run custom Functions and recompute checkpoints.
 """
@@ -56,6 +56,16 @@ class Probe:
         """The norm of the gradient of `losses`, then its sketch at parameters; None for none."""
         with without_autocast(losses[0][0].device):
             return _as_in_backward(lambda: self._summarise(losses))
+
+    def gradients(self, loss: Tensor) -> dict[Edge, Tensor]:
+        """The gradient of `loss` at each of the tensors that it reaches, dense and real."""
+
+        def run() -> dict[Edge, Tensor]:
+            found = backward([(loss, 1.0)], self._path, self._ends, _call_any)
+            return {edge: _as_real(gradient) for edge, gradient in found}
+
+        with without_autocast(loss.device):
+            return _as_in_backward(run)
 
     def _summarise(self, losses: WeightedSum) -> Tensor | None:
         gradients = dict(backward(losses, self._path, self._ends, _call_any))
