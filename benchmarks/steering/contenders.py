@@ -11,7 +11,7 @@ from statistics import geometric_mean
 
 from .judge import TOLERANCE, Verdict, judge
 from .methods import Setpoint, watched_run
-from .peers import MDMM, CooperNuPI, PDLossBalancing
+from .peers import MDMM, CooperNuPI, HumanCompatible, PDLossBalancing
 from .results import Outcome
 from .swept import SEEDS, load_swept
 from .task import Method, Task, train
@@ -101,16 +101,28 @@ def _pd_grid(task: Task) -> list[Setting]:
     return [{"kp": kp, "kd": 20 * kp, **upward} for kp in (1e-3, 1e-4, 1e-2, 1e-5)]
 
 
+def _ialm_grid(task: Task) -> list[Setting]:
+    """`gamma` limits a multiplier's step, and `beta` is both its rate and the penalty."""
+    gammas = [10.0**exponent for exponent in (-2, -3, -1, -4, -5, 0)]
+    return [{"gamma": gamma, "beta": ratio * gamma} for ratio in (100, 10_000) for gamma in gammas]
+
+
+_unlimited_ialm = partial(HumanCompatible, dual_range=(-math.inf, math.inf))
+
 CONTENDERS = {
     "setpoint": Contender("setpoint, no options", partial(_untuned, Setpoint)),
     "cooper": Contender("Cooper nuPI, defaults", partial(_untuned, CooperNuPI)),
     "pd": Contender("PD-loss-balancing, defaults", partial(_untuned, PDLossBalancing)),
     "mdmm": Contender("mdmm, defaults", partial(_untuned, MDMM)),
+    "ialm": Contender("humancompatible-train iALM, defaults", partial(_untuned, HumanCompatible)),
     "cooper_tuned": Contender(
         "Cooper nuPI, tuned per task", partial(_tuned, CooperNuPI, _cooper_fixed_grid)
     ),
     "pd_tuned": Contender(
         "PD-loss-balancing, tuned per task", partial(_tuned, PDLossBalancing, _pd_grid)
+    ),
+    "ialm_tuned": Contender(
+        "humancompatible-train iALM, tuned per task", partial(_tuned, _unlimited_ialm, _ialm_grid)
     ),
     "cooper_informed": Contender(
         "Cooper nuPI, tuned per task, knowing the swept weight",

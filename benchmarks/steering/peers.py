@@ -1,6 +1,6 @@
 """Published controllers behind the `Method` protocol, each through its own package.
 
-Needs PD-loss-balancing, cooper-optim and mdmm.
+Needs PD-loss-balancing, cooper-optim, mdmm and humancompatible-train.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .task import Goal, Proxy, Terms, measurement
+
+PBM_EPOCH = 50  # it anneals by epochs, which the tasks do not have
 
 
 class Violations:
@@ -98,4 +100,35 @@ class MDMM:
     def step(self) -> None:
         self.dual.step()
         self.dual.zero_grad()
+        self.violation.steps_done += 1
+
+
+class HumanCompatible:
+    """A dual optimizer of humancompatible-train, by its class name, with one for each goal.
+
+    `humancompatible.py` finds `iALM` the best. `PBM` takes only inequalities, so there a held
+    term is two of them.
+    """
+
+    def __init__(self, goals: dict[str, Goal], method: str = "iALM", **settings: float) -> None:
+        from humancompatible.train import dual_optim
+
+        self.violation = Violations(goals)
+        self.duals = []
+        for name, goal in goals.items():
+            is_bound = goal.kind != "hold"
+            if method == "PBM":
+                signs, options = [1.0] if is_bound else [1.0, -1.0], {"epoch_length": PBM_EPOCH}
+            else:
+                signs, options = [1.0], {"is_ineq": is_bound}
+            dual = getattr(dual_optim, method)(m=len(signs), **options | settings)
+            self.duals.append((name, torch.tensor(signs), dual))
+
+    def combine(self, terms: Terms) -> Tensor:
+        loss = terms["main"]
+        for name, signs, dual in self.duals:
+            loss = dual.forward_update(loss, signs * self.violation(name, terms).float())
+        return loss
+
+    def step(self) -> None:
         self.violation.steps_done += 1
