@@ -10,6 +10,7 @@ from benchmarks.checks.real import development, set_aside
 from benchmarks.checks.real.__main__ import END, START, Result, write_between_markers
 from benchmarks.checks.real._triggers import nonfinite_on, unchanged
 from setpoint import check
+from setpoint.checks._report import CODES
 
 BUGS = development.BUGS + set_aside.BUGS
 
@@ -40,6 +41,10 @@ def test_fixed_version_is_finite_on_its_batch(bug):
 @pytest.mark.parametrize("bug", [bug for bug in BUGS if bug.still_nonfinite_on], ids=name)
 def test_fault_that_excuses_an_error_is_real(bug):
     assert bug.call(nonfinite_on(bug.still_nonfinite_on), fixed=True)
+
+
+def test_labels_are_codes_of_the_checker():
+    assert {code for bug in BUGS for code in bug.codes} <= set(CODES)
 
 
 def test_every_third_link_is_set_aside():

@@ -5,10 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-# The codes for causes that several bugs share.
-WORSE_WHEN_PERFECT = ("wrong-minimum",)
-ACTIVATION = ("double-activation",)
-STRIDES = ("strides",)
 # A formula that is not the one that was meant has no code, and always counts as a miss.
 FORMULA = ()
 

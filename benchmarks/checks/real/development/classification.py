@@ -5,14 +5,14 @@ from torch.nn import functional as F
 
 from benchmarks.checks.real import _shared as shared
 from benchmarks.checks.real import _triggers as triggers
-from benchmarks.checks.real._bug import ACTIVATION, WORSE_WHEN_PERFECT, bug
+from benchmarks.checks.real._bug import bug
 from benchmarks.checks.real._shared import output
 
 
 @bug(
     "https://github.com/jrzaurin/pytorch-widedeep/issues/13",
     "Probabilities go into `binary_cross_entropy_with_logits`, so the sigmoid is applied twice.",
-    ACTIVATION,
+    ["activation"],
     batch=lambda: (output(16, 1), shared.binary(16, 1)),
     trigger=lambda loss, logits, target: loss(100 * (1 - 2 * target), target) < 1,
 )
@@ -133,7 +133,7 @@ def attention_distillation(fixed):
 @bug(
     "https://github.com/microsoft/ProDA/issues/20",
     "`kl_div` gets probabilities where it needs their logarithms, so the teacher is no minimum.",
-    ACTIVATION + WORSE_WHEN_PERFECT,
+    ["activation", "wrong-optimum"],
     batch=lambda: (output(2, 5, 8, 8), torch.randn(2, 5, 8, 8)),
     trigger=triggers.stays_high_on(triggers.perfect),
 )

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from benchmarks.checks.real import _shared as shared
 from benchmarks.checks.real import _triggers as triggers
-from benchmarks.checks.real._bug import WORSE_WHEN_PERFECT, bug
+from benchmarks.checks.real._bug import bug
 from benchmarks.checks.real._shared import output
 
 
@@ -50,7 +50,7 @@ def camnet_pose(fixed):
 @bug(
     "https://github.com/photosynthesis-team/piq/issues/37",
     "The loss is SSIM itself, which is highest at a perfect prediction.",
-    WORSE_WHEN_PERFECT,
+    ["wrong-optimum"],
     batch=shared.images,
     trigger=triggers.rises_on(triggers.perfect),
 )

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from benchmarks.checks.real import _shared as shared
 from benchmarks.checks.real import _triggers as triggers
-from benchmarks.checks.real._bug import FORMULA, STRIDES, bug
+from benchmarks.checks.real._bug import FORMULA, bug
 from benchmarks.checks.real._shared import output
 
 
@@ -39,7 +39,7 @@ def _softmax_focal(logits, target):
 @bug(
     "https://github.com/Project-MONAI/MONAI/pull/2298",
     "`view` raises on a prediction that is not contiguous.",
-    STRIDES,
+    ["exception"],
     batch=shared.one_hot_segmentation,
     trigger=triggers.raises_on(
         lambda logits, target: (logits.transpose(2, 3), target), RuntimeError, "view size"
