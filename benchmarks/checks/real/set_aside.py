@@ -7,14 +7,7 @@ from torch.nn import functional as F
 
 from benchmarks.checks.real import _shared as shared
 from benchmarks.checks.real import _triggers as triggers
-from benchmarks.checks.real._bug import (
-    ACTIVATION,
-    FORMULA,
-    STRIDES,
-    WORSE_WHEN_PERFECT,
-    bug,
-    bugs_in,
-)
+from benchmarks.checks.real._bug import FORMULA, bug, bugs_in
 from benchmarks.checks.real._shared import output
 
 
@@ -98,8 +91,7 @@ def pnp(fixed):
 @bug(
     "https://github.com/KevinMusgrave/pytorch-metric-learning/issues/272",
     "In a batch of one class the negatives are an empty list, and NT-Xent asks for its dtype.",
-    # No code is meant for a raise at an edge of the labels; the probes of labels have this one.
-    ["nonfinite"],
+    ["exception"],
     batch=_embeddings,
     trigger=triggers.raises_on(lambda z, labels: (z, 0 * labels), AttributeError, "dtype"),
 )
@@ -211,8 +203,7 @@ def dexined_edges(fixed):
 @bug(
     "https://github.com/open-mmlab/mmdetection/pull/4982",
     "When every weight is 0, a shortcut multiplies boxes (N, 4) by weights (N,) and raises.",
-    # The probes of empty masks and zero inputs have the first code, and a shape error the second.
-    ["nonfinite", "broadcast"],
+    ["exception"],
     batch=lambda: (*shared.boxes(), torch.rand(12)),
     trigger=triggers.raises_on(lambda p, t, weight: (p, t, 0 * weight), RuntimeError, "must match"),
 )
@@ -231,7 +222,7 @@ def mmdetection_generalised_iou(fixed):
 @bug(
     "https://github.com/by256/bpartis/pull/2",
     "MS-SSIM is added to L1 where 1 - MS-SSIM should be.",
-    WORSE_WHEN_PERFECT,
+    ["wrong-optimum"],
     batch=shared.images,
     trigger=triggers.rises_on(triggers.perfect),
 )
@@ -342,7 +333,7 @@ def monai_wasserstein_dice(fixed):
 @bug(
     "https://github.com/ivadomed/ivadomed/pull/160",
     "`view(-1)` raises on a prediction that is not contiguous, such as one class of several.",
-    STRIDES,
+    ["exception"],
     batch=lambda: (torch.rand(4, 1, 16, 16, requires_grad=True), shared.binary(4, 1, 16, 16)),
     trigger=triggers.raises_on(
         lambda p, t: (p.repeat(1, 2, 1, 1)[:, :1], t), RuntimeError, "view size"
@@ -359,7 +350,7 @@ def ivadomed_dice(fixed):
 @bug(
     "https://github.com/mlelarge/graph_neural_net/pull/37",
     "The matching scores go through a softmax before the cross-entropy.",
-    ACTIVATION,
+    ["activation"],
     batch=lambda: (output(4, 10, 10),),
     trigger=triggers.stays_high_on(lambda scores: (20 * torch.eye(10).expand_as(scores),)),
 )
