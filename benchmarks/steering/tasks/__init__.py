@@ -7,13 +7,17 @@ the law does not read those tasks, and one that has been studied becomes a devel
 from .blind import BLIND
 from .coding import CODING
 from .coupled import COUPLED
+from .decisions import DECISIONS
+from .deployment import DEPLOYMENT
 from .dynamics import DYNAMICS
 from .fine_tuning import FINE_TUNING
 from .noisy import NOISY
 from .reinforcement import REINFORCEMENT
+from .representations import REPRESENTATIONS
 from .smooth import SMOOTH
 
 DEVELOPMENT = SMOOTH + NOISY + FINE_TUNING + DYNAMICS + COUPLED + CODING + REINFORCEMENT
+DEVELOPMENT += REPRESENTATIONS + DEPLOYMENT + DECISIONS
 TASKS = DEVELOPMENT + BLIND
 
 __all__ = ["BLIND", "DEVELOPMENT", "TASKS"]

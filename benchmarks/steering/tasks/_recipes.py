@@ -1,0 +1,28 @@
+"""Gradient clipping and a learning-rate schedule that several tasks share."""
+
+from __future__ import annotations
+
+import math
+
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+
+def clipped(optimizer: Optimizer, max_norm: float) -> Optimizer:
+    """Make `optimizer` clip the norm of its whole gradient before each step."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+
+    def clip(*_: object) -> None:
+        clip_grad_norm_(parameters, max_norm)
+
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def warm_cosine(optimizer: Optimizer, warm_up: int, steps: int) -> LambdaLR:
+    """A linear warm-up into a cosine that reaches 0 at `steps`."""
+    return LambdaLR(
+        optimizer,
+        lambda step: min((step + 1) / warm_up, (1 + math.cos(math.pi * step / steps)) / 2),
+    )
