@@ -1,5 +1,6 @@
 """Steer the weights of several losses by feedback."""
 
+from setpoint.objective._controller import Controller
 from setpoint.objective._migration import register_moved_modules
 from setpoint.objective._objective import Objective
 from setpoint.objective._targets import (
@@ -30,6 +31,7 @@ __all__ = [
     "AtLeast",
     "AtMost",
     "ConstantTarget",
+    "Controller",
     "Goal",
     "GradNorm",
     "GradientView",

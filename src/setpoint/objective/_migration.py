@@ -1,4 +1,4 @@
-"""Opens what setpoint 0.1 saved: checkpoints of format 1, and whole pickled objectives."""
+"""Opens what earlier releases saved: checkpoints of formats 1 and 2, and whole pickles."""
 
 import importlib
 import sys
@@ -9,7 +9,10 @@ import numpy as np
 from setpoint.objective._packing import damaged
 from setpoint.objective._roster import Roster, Rules
 from setpoint.objective._steering import new_law
-from setpoint.objective.measure._meter import FINITE, LOSS, VALUE
+from setpoint.objective.law import Law
+from setpoint.objective.measure._meter import CHANNELS, FINITE, LOSS, VALUE
+from setpoint.objective.rules._goals import Goal
+from setpoint.objective.rules._rule import Rule
 from setpoint.objective.rules._weight import Fixed, Weight
 
 PACKED_SIGNATURE = b"PK"  # inside a model, format 1 was a `torch.save` archive
@@ -72,43 +75,56 @@ def pickled_rules(pickled: Rules | Roster) -> Rules:
     return rules
 
 
-def other_kind(name: str, found: str | None, wanted: str) -> ValueError:
-    return ValueError(
-        f"state_dict was saved with another kind of rule for {name!r}: {found}, where this "
-        f"objective has {wanted}. Build it with the kinds of rule that it was saved with."
-    )
+def steps_of(saved: Arrays) -> int:
+    return int(_entry(saved, "steps", (), np.int64))
 
 
-def upgrade(saved: Arrays, own: Arrays, roster: Roster, unmeasured: float) -> Arrays:
-    """`saved`, of format 1, in the layout of `own`. `unmeasured` stands for NaN in both."""
-    upgraded = {key: own[key] for key in ("format", "checksum")}
-    upgraded["steps"] = _entry(saved, "steps", (), np.int64)
-    vectors = [_rule_vector(saved, roster, slot) for slot in range(len(roster.names))]
-    for slot, (name, vector) in enumerate(zip(roster.names, vectors, strict=True)):
-        parts = _common_parts(saved, own, name, unmeasured)
-        upgraded |= {f"{name}/{part}": np.asarray(array) for part, array in parts.items()}
-        if slot not in roster.goal_slots:
-            fields = _rule_fields(roster.rules[slot].kind, vector)
-            upgraded |= {roster.key(slot, field): np.asarray(x) for field, x in fields.items()}
-    if roster.goals:
-        law = new_law(roster)
-        law.resume(*np.array([vectors[slot][RESUMED] for slot in roster.goal_slots]).T.copy())
-        for field, array in law.state_dict().items():
-            goals = enumerate(roster.goal_slots.tolist())
-            upgraded |= {roster.key(slot, field): array[row, ...] for row, slot in goals}
+def upgrade(
+    version: int, found: dict[str, Arrays], own: dict[str, Arrays], roster: Roster
+) -> dict[str, Arrays]:
+    """Each term's parts, `found` in an earlier format, in the layout of its `own`."""
+    upgraded = dict(found)
+    for name, rule, shape in zip(roster.names, roster.rules, roster.shapes, strict=True):
+        if name in found and not shape:
+            convert = _from_format_1 if version == 1 else _from_format_2
+            unused = {
+                part: np.full_like(own[name][part], np.nan) for part in ("changed_target", "ramp")
+            }
+            upgraded[name] = convert(found[name], own[name], rule) | unused
     return upgraded
 
 
-def _rule_vector(saved: Arrays, roster: Roster, slot: int) -> np.ndarray:
-    name, rule = roster.names[slot], roster.rules[slot]
-    kind, fields = LAYOUTS.get(rule.kind, (None, []))
-    known = sorted({old for old, _ in LAYOUTS.values() if f"{name}/{old}" in saved})
+def _from_format_2(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
+    """Format 2 had sketches among every term's channels, if any rule measured gradients."""
+    parts = dict(saved)
+    for part in {"in_flight", "tally"} & saved.keys():
+        parts[part], sketches = np.split(saved[part], [CHANNELS], axis=-1)
+        if f"sketch_{part}" in own:
+            parts[f"sketch_{part}"] = sketches
+    prefix = f"{rule.kind}."
+    if isinstance(rule, Goal) and (keys := [key for key in saved if key.startswith(prefix)]):
+        fields = Law.from_format_2({key.removeprefix(prefix): parts.pop(key)[None] for key in keys})
+        parts |= {prefix + field: array[0, ...] for field, array in fields.items()}
+    return parts
+
+
+def _from_format_1(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
+    parts = _common_parts(saved, own)
+    kind, layout = LAYOUTS.get(rule.kind, (None, []))
+    known = sorted({old for old, _ in LAYOUTS.values() if old in saved})
     if known and known != [kind]:
-        raise other_kind(name, f"a {known[0]!r} rule", rule.kind)
-    vector = _entry(saved, f"{name}/{kind}", (LENGTHS.get(str(kind), len(fields)),))
+        other = "Weight" if known == ["weight"] else f"a {known[0]!r} rule"
+        return parts | {f"{other}.weight": saved[known[0]][0, ...]}
+    vector = _entry(saved, str(kind), (LENGTHS.get(str(kind), len(layout)),))
     if rule.side * vector[0] < 0:  # format 1 tells the goals apart only by this
-        raise other_kind(name, f"a goal with the weight {vector[0]:.3g}", rule.kind)
-    return vector
+        return parts | {f"a goal with the weight {vector[0]:.3g}.weight": vector[0, ...]}
+    if isinstance(rule, Goal):
+        law = new_law(Roster({"goal": rule}))
+        law.resume(*vector[RESUMED, None])
+        fields = {field: array[0] for field, array in law.state_dict().items()}
+    else:
+        fields = _rule_fields(rule.kind, vector)
+    return parts | {f"{rule.kind}.{field}": np.asarray(x) for field, x in fields.items()}
 
 
 def _rule_fields(kind: str, vector: np.ndarray) -> dict[str, Any]:
@@ -129,24 +145,25 @@ def _rule_fields(kind: str, vector: np.ndarray) -> dict[str, Any]:
     return fields
 
 
-def _common_parts(saved: Arrays, own: Arrays, name: str, unmeasured: float) -> dict[str, Any]:
+def _common_parts(saved: Arrays, own: Arrays) -> Arrays:
     """What every term has. A gradient measurement that was under way is dropped."""
-    parts: dict[str, Any] = dict(zip(LAST, _entry(saved, f"{name}/last", (5,)), strict=True))
-    parts["last_finite"] = unmeasured if parts["last_loss"] == unmeasured else 1.0
-    parts["gradient_request"] = own[f"{name}/gradient_request"]
+    parts: dict[str, Any] = dict(zip(LAST, _entry(saved, "last", (5,)), strict=True))
+    parts["last_finite"] = 0 * parts["last_loss"] + 1
+    parts["gradient_request"] = own["gradient_request"]
     for part in ("history", "recent"):
-        parts[part] = _entry(saved, f"{name}/{part}", own[f"{name}/{part}"].shape)
-    channels = np.size(saved.get(f"{name}/in_flight", ()))
-    channels = channels if channels == 1024 else 2
-    in_flight = parts["in_flight"] = np.full_like(own[f"{name}/in_flight"], unmeasured)
-    in_flight[[LOSS, VALUE]] = _entry(saved, f"{name}/in_flight", (channels,))[:2]
-    in_flight[FINITE] = unmeasured if in_flight[LOSS] == unmeasured else 1.0
-    tally = parts["tally"] = np.zeros_like(own[f"{name}/tally"])
-    tally[:, [LOSS, VALUE]] = _entry(saved, f"{name}/tally", (2, channels))[:, :2]
+        parts[part] = _entry(saved, part, own[part].shape)
+    for part in own:
+        if part.endswith(("in_flight", "tally")):
+            parts[part] = np.full_like(own[part], 0.0 if part.endswith("tally") else np.nan)
+    channels = 1024 if np.size(saved.get("in_flight", ())) == 1024 else 2
+    in_flight, tally = parts["in_flight"], parts["tally"]
+    in_flight[[LOSS, VALUE]] = _entry(saved, "in_flight", (channels,))[:2]
+    in_flight[FINITE] = 0 * in_flight[LOSS] + 1
+    tally[:, [LOSS, VALUE]] = _entry(saved, "tally", (2, channels))[:, :2]
     tally[:, FINITE] = tally[1, LOSS]
-    if f"{name}/target" in saved:
-        parts["target"] = saved[f"{name}/target"]
-    return parts
+    if "target" in saved:
+        parts["target"] = saved["target"]
+    return {part: np.asarray(array) for part, array in parts.items()}
 
 
 def _entry(saved: Arrays, key: str, shape: tuple[int, ...], dtype: type = np.float64) -> np.ndarray:

@@ -3,7 +3,8 @@
 import copy
 import threading
 import warnings
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,14 +16,15 @@ from setpoint.objective import _checkpoint
 from setpoint.objective._comparison import compare_gradients
 from setpoint.objective._migration import pickled_rules
 from setpoint.objective._packing import to_bytes, to_tensor
+from setpoint.objective._questions import Questions
 from setpoint.objective._roster import Roster, Rules
-from setpoint.objective._steering import Steering
+from setpoint.objective._steering import Plan, Steering
+from setpoint.objective._targets import TargetLike, as_followed
 from setpoint.objective._term import Terms
 from setpoint.objective._usage import UsageWatch
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._channels import gradient_channels
 from setpoint.objective.measure._gradients import At, record_gradients
-from setpoint.objective.measure._meter import GRADIENTS, Meter
+from setpoint.objective.measure._meter import Meter
 from setpoint.objective.measure._products import Where
 from setpoint.objective.report._diagnosis import diagnose, new_warnings
 from setpoint.objective.report._gradient_view import GradientView
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 PACKED = "_extra_state"
+IS_STRICT = "setpoint_is_strict"
 _REPLICA_LOCK = threading.Lock()  # `nn.DataParallel` runs each replica in a thread
 
 
@@ -51,17 +54,19 @@ class Objective(nn.Module):
             `torch.distributed` is initialised. It is shared by a deep copy and not pickled.
     """
 
+    _is_standalone = False
+
     def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
         super().__init__()
         self.process_group = process_group
-        self._allocate(Roster(rules), torch.device("cpu"))
+        self._allocate(rules, torch.device("cpu"))
 
     def forward(self, terms: Terms, *, at: At = None) -> Tensor:
         """The weighted sum of `terms`, as a scalar of at least float32 precision.
 
         Args:
             terms: For every name in the rules, a scalar tensor, a `Term`, or None if the term is
-                absent from this batch.
+                absent from this batch. A vector goal's tensor has the goal's shape.
             at: Where `Share` and `GradNorm` measure gradients: a tensor, several tensors or
                 parameters that the terms depend on. Goals need none, but use it if given.
         """
@@ -69,12 +74,17 @@ class Objective(nn.Module):
         return torch.dot(batch.summed, weights)
 
     def weighted_terms(self, terms: Terms, *, at: At = None) -> dict[str, Tensor]:
-        """Like a call, but returns each term that is present and switched on, times its weight."""
+        """Like a call, but returns each term that is present and switched on, times its weight.
+
+        Each is a scalar: a vector goal's weighted elements are added up.
+        """
         batch, weights = self._observe(terms, at)
+        roster, products = self._steering.roster, batch.summed * weights
+        vectors = [products[span].sum() for span in roster.spans[roster.scalars :]]
         weighted = zip(
-            self._steering.roster.names, batch.summed * weights, batch.counted, strict=True
+            roster.names, [*products[: roster.scalars], *vectors], batch.counted, strict=True
         )
-        return {name: term for name, term, counts in weighted if counts}
+        return roster.in_given_order({name: term for name, term, counts in weighted if counts})
 
     def step(self) -> None:
         """Pool what was recorded since the last step, and move the weights.
@@ -82,18 +92,45 @@ class Objective(nn.Module):
         Call it once for each optimizer step, and on every rank. The weights respond to the step
         before this one, so that a GPU is never waited for.
         """
-        steering, meter = self._steering, self._meter
-        plan = steering.plan()
-        steering.advance(plan, meter.send(self.process_group))
-        meter.set_weights(steering.weights)
-        for message in self._usage.stepped(steering, plan.reading) + new_warnings(steering):
-            warnings.warn(message, SetpointWarning, stacklevel=2)
+        plan = self._steering.plan()
+        self._advance(plan, self._usage, stacklevel=3)
+
+    def set_target(self, name: str, target: TargetLike) -> None:
+        """Give the term `name` another target from now on. Call it on every rank.
+
+        A checkpoint keeps the new target, unless the rule is later built with another one. Of a
+        function, or a `Target` other than a constant or a straight line, it keeps the last value.
+
+        Args:
+            name: A term whose rule has a target.
+            target: As for the rule. A moving target is given the objective's own step. Under
+                `over=`, it is approached from the target now in force.
+        """
+        roster = self._steering.roster
+        aimed = [
+            own for own, x in zip(roster.names, roster.rules, strict=True) if x.target is not None
+        ]
+        if name not in aimed:
+            raise ValueError(
+                f"name must be that of a term with a target, got {name!r}. Pass one of {aimed}, or "
+                "build the objective with a goal for it and load the state with strict=False."
+            )
+        slot = roster.names.index(name)
+        self._steering.set_target(slot, as_followed(target, "target", roster.shapes[slot]))
 
     @property
-    def weights(self) -> dict[str, float]:
-        """The signed weight that the next call applies to each term."""
-        steering = self._steering
-        return dict(zip(steering.roster.names, steering.weights.tolist(), strict=True))
+    def weights(self) -> dict[str, Any]:
+        """The signed weight that the next call applies to each term.
+
+        It is a float, or for a vector goal a tensor of its shape, on the terms' device.
+        """
+        roster = self._steering.roster
+        weights = self._steering.weights[: roster.scalars].tolist()
+        for slot in roster.vector_slots:
+            weights.append(
+                self._meter.weights[roster.spans[slot]].view(roster.shapes[slot]).clone()
+            )
+        return roster.in_given_order(dict(zip(roster.names, weights, strict=True)))
 
     def metrics(self) -> dict[str, float]:
         """The latest step, for any logger. On a GPU it waits for that step's forward pass.
@@ -103,7 +140,9 @@ class Objective(nn.Module):
             `"<term>/weight"`, the weight that was applied to that loss. A goal adds
             `"<term>/target"` and `"<term>/error"`, the value minus the target, and a `Share`
             adds `"<term>/share"`. An absent term keeps its last value, and a key is left out
-            until it has one. A term that has diverged gives NaN.
+            until it has one. A term that has diverged gives NaN. A vector goal gives the `value`,
+            `target` and `error` of its worst element, then `mean_value`, the mean `weight`,
+            `largest_weight`, and `active`, the number of weights that are not 0.
         """
         return latest_metrics(self._steering, self._meter)
 
@@ -126,21 +165,45 @@ class Objective(nn.Module):
                 that the terms reach.
         """
         steering = self._steering
-        batch = Batch(terms, steering.roster.names, steering.switched_on, self._meter.device)
+        batch = Batch(terms, steering.roster, steering.switched_on, self._meter.device)
         return compare_gradients(steering.roster, self.weights, batch, at)
 
-    def _allocate(self, roster: Roster, device: torch.device) -> None:
-        channels = GRADIENTS + gradient_channels(roster.measures_gradients)
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Restore what `state_dict()` returned. A state that is refused changes nothing.
+
+        Args:
+            state_dict: The saved state.
+            strict: If false, the terms that match are kept. New terms, and terms under another
+                rule, start afresh, and are named in the result's `missing_keys`.
+            assign: As for any module.
+        """
+        # torch tells every module that loading is strict, but does hand each its metadata.
+        state: Any = OrderedDict(state_dict)
+        state._metadata = getattr(state_dict, "_metadata", {}) | {"": {IS_STRICT: strict}}
+        return super().load_state_dict(state, strict, assign)
+
+    def _advance(self, plan: Plan, usage: UsageWatch | None, stacklevel: int) -> None:
+        steering, meter = self._steering, self._meter
+        steering.advance(plan, meter.send(self.process_group))
+        meter.set_weights(steering.weights)
+        misuses = [] if usage is None else usage.stepped(steering, plan.reading)
+        for message in misuses + new_warnings(steering):
+            warnings.warn(message, SetpointWarning, stacklevel=stacklevel)
+
+    def _allocate(self, rules: Rules, device: torch.device) -> None:
+        roster = Roster(rules, self._is_standalone)
         with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
-            self._steering = Steering(roster, channels)
-            self._meter = Meter(roster.names, channels, device)
+            self._steering = Steering(roster)
+            self._meter = Meter(roster, device)
         self._meter.set_weights(self._steering.weights)
         self._usage = UsageWatch(roster.main_slots)
 
     def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
         steering, meter = self._steering, self._meter
-        batch = Batch(terms, steering.roster.names, steering.switched_on, meter.device)
+        batch = Batch(terms, steering.roster, steering.switched_on, meter.device)
         summed = batch.summed
         if not self.training or not torch.is_grad_enabled() or summed.is_meta:
             # The cast is made on the side that is sure to have the dtype.
@@ -187,7 +250,7 @@ class Objective(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         """Restore what `get_extra_state` returned."""
-        _checkpoint.load_packed(self._steering, self._meter, state)
+        _checkpoint.load(self._steering, self._meter, _checkpoint.unpacked(state), strict=True)
 
     # Accelerate's FSDP2 loader reads each key of a model's state as an attribute. `from_pretrained`
     # assigns uninitialised memory to a key that its checkpoint lacks, which must change nothing.
@@ -212,12 +275,15 @@ class Objective(nn.Module):
         error_msgs: list[str],
     ) -> None:
         own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        if PACKED in own:
-            self.set_extra_state(own[PACKED])
-        elif own:
-            _checkpoint.load(self._steering, self._meter, own)
-        else:
+        if not own:
             missing_keys.extend(self.state_dict(prefix=prefix))
+            return
+        saved = _checkpoint.unpacked(own[PACKED]) if PACKED in own else _checkpoint.as_arrays(own)
+        # Inside a model, it is the model's `load_state_dict` that raises for these keys, if strict.
+        strict = local_metadata.get(IS_STRICT, False)
+        missing, unexpected = _checkpoint.load(self._steering, self._meter, saved, strict)
+        missing_keys.extend(prefix + key for key in missing)
+        unexpected_keys.extend(prefix + key for key in unexpected)
 
     def __getstate__(self) -> dict[str, Any]:
         # Live tensors would be shared among the ranks that `torch.multiprocessing` sends them to.
@@ -225,12 +291,15 @@ class Objective(nn.Module):
         steering, meter, _ = map(state.pop, ("_steering", "_meter", "_usage"))
         # The weights only mark the device, so that `map_location` applies to it.
         state["_saved"] = steering.roster.given, meter.weights, to_bytes(self.get_extra_state())
+        state["_changed_targets"] = steering.questions.changed
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rules, marker, packed = state.pop("_saved")
+        changed = state.pop("_changed_targets", {})
         super().__setstate__(state)
-        self._allocate(Roster(pickled_rules(rules)), marker.device)
+        self._allocate(pickled_rules(rules), marker.device)
+        self._steering.questions = Questions(self._steering.roster, changed)
         self.set_extra_state(to_tensor(packed))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Objective":

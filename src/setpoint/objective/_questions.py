@@ -1,12 +1,20 @@
 """Asks the targets and the schedules for their values, once a step."""
 
 import math
+from collections.abc import Mapping
 from operator import attrgetter
 
 import numpy as np
 
+from setpoint.objective._elements import PerElement, per_element
 from setpoint.objective._roster import Roster
-from setpoint.objective._targets import ConstantTarget, LinearTrajectoryTarget, Target, as_finite
+from setpoint.objective._targets import (
+    ConstantTarget,
+    ElementTargets,
+    LinearTrajectoryTarget,
+    RelativeTarget,
+    Target,
+)
 from setpoint.objective.rules._rule import Array
 from setpoint.objective.rules._weight import Weight
 
@@ -15,52 +23,96 @@ _constant_value = attrgetter("target")
 
 
 class Questions:
-    """Which `Target` answers for which slots. One that several terms share is asked once."""
+    """Which `Target` answers for which slots. One that several terms share is asked once.
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._blank = np.full((2, len(roster.names)), np.nan)
+    Attributes:
+        changed: By slot, the targets that `set_target` has put in place of the rules' own.
+        followed: By slot, the target or schedule in force.
+        references: By slot, the slot that its `RelativeTarget` refers to.
+        is_constant: By column, whether the answer is the same at every step.
+    """
+
+    def __init__(self, roster: Roster, changed: Mapping[int, Target]) -> None:
+        self._roster, self.changed = roster, dict(changed)
+        self.followed = [changed.get(slot, own) for slot, own in enumerate(roster.followed)]
+        self.references = list(map(self._reference, roster.names, self.followed))
+        self.is_constant = roster.by_column(map(is_constant, self.followed)) > 0
+        self._blank = np.full((2, roster.columns), np.nan)
         self._constants: list[Target] = []
         places: list[int] = []
         shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
-        for slot, (rule, target) in enumerate(zip(roster.rules, roster.followed, strict=True)):
+        for slot, (rule, target) in enumerate(zip(roster.rules, self.followed, strict=True)):
             row = SET_WEIGHT if isinstance(rule, Weight) else TARGET
-            if type(target) is ConstantTarget:
+            if type(target) is ElementTargets:
+                self._blank[row, roster.spans[slot]] = target.target.ravel()
+            elif type(target) is ConstantTarget and slot < roster.scalars:
                 self._constants.append(target)
-                places.append(row * len(roster.names) + slot)
+                places.append(row * roster.columns + slot)
             elif target is not None:
                 shared.setdefault((id(target), row), (target, row, []))[2].append(slot)
         self._constant_places = np.array(places, int)
         self._moving = list(shared.values())
 
     def ask(self, step: int, values: Array, saved: Array | None = None) -> Array:
-        """The targets at `step`, and the weights that are set for the step after: (2, terms).
+        """The targets at `step`, and the weights that are set for the step after: (2, columns).
 
         Args:
             values: The terms' last values, for a `RelativeTarget`.
             saved: A checkpoint's answers. They stand for the targets that keep state, which would
                 take a second question for a new step.
         """
-        answers = self._blank.copy()
+        answers, spans = self._blank.copy(), self._roster.spans
         answers.put(self._constant_places, list(map(_constant_value, self._constants)))
         for target, row, slots in self._moving:
             if saved is not None and _counts_questions(target):
-                answers[row, slots] = saved[row, slots]
-            elif step + row >= 0:
-                answers[row, slots] = self._answer(target, step + row, slots[0], values)
+                for slot in slots:
+                    answers[row, spans[slot]] = saved[row, spans[slot]]
+                if not np.isnan(answers[row, spans[slots[0]]]).any():
+                    continue
+            if step + row >= 0 or is_constant(target):
+                self._answer(step + row, slots, values, answers[row])
         return answers
 
-    def _answer(self, target: Target, step: int, slot: int, values: Array) -> float:
-        if (of := self._roster.references[slot]) is None:
+    def ask_one(self, slot: int, step: int, values: Array, targets: Array) -> Array:
+        """`targets`, with the answer at `step` for `slot`."""
+        targets = targets.copy()
+        self._answer(step, [slot], values, targets)
+        return targets
+
+    def _answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
+        target, spans = self.followed[slots[0]], self._roster.spans
+        assert target is not None
+        answer, is_known = math.nan, True
+        if (of := self.references[slots[0]]) is None:
             answer = target.get_target(step=step)
-        elif math.isnan(reference := values.item(of)):
-            return math.nan
-        else:
+        elif is_known := not math.isnan(reference := values.item(of)):
             answer = target.get_target(step=step, target_reference_values=reference)
-        if type(answer) is float and math.isfinite(answer):
-            return answer
-        attribute = "schedule" if isinstance(self._roster.rules[slot], Weight) else "target"
-        return as_finite(answer, f"rules[{self._roster.names[slot]!r}].{attribute}")
+        is_sound = not is_known or (type(answer) is float and math.isfinite(answer))
+        for slot in slots:
+            answers[spans[slot]] = answer if is_sound else self._checked(answer, slot)
+
+    def _checked(self, answer: object, slot: int) -> PerElement:
+        roster = self._roster
+        attribute = "schedule" if isinstance(roster.rules[slot], Weight) else "target"
+        argument = f"rules[{roster.names[slot]!r}].{attribute}"
+        checked = per_element(answer, argument, roster.shapes[slot])
+        return checked if isinstance(checked, float) else checked.ravel()
+
+    def _reference(self, name: str, target: Target | None) -> int | None:
+        if not isinstance(target, RelativeTarget):
+            return None
+        names = self._roster.names[: self._roster.scalars]
+        others = [other for other in names if other != name]
+        if target.of not in others:
+            raise ValueError(
+                f"rules[{name!r}] has a RelativeTarget whose `of` must name another scalar term, "
+                f"got {target.of!r}. Pass of= one of {others}, or use another kind of target."
+            )
+        return names.index(target.of)
+
+
+def is_constant(target: Target | None) -> bool:
+    return type(target) in (ConstantTarget, ElementTargets)
 
 
 def keeps_state(target: Target) -> bool:

@@ -1,46 +1,55 @@
-"""The user's rules, checked and laid out with one slot for each term."""
+"""The user's rules, checked and laid out with a slot for each term and a column for each weight."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
-from setpoint.objective._targets import RelativeTarget, Target, as_finite, as_target
+from setpoint._validate import as_finite, whole_number
+from setpoint.objective._elements import Shape
+from setpoint.objective._targets import Target, as_followed
 from setpoint.objective.rules._goals import Goal
-from setpoint.objective.rules._options import whole_number
-from setpoint.objective.rules._rule import Rule
+from setpoint.objective.rules._rule import Array, Rule
 from setpoint.objective.rules._weight import Fixed, Weight
 
 # Keys are names or tuples of names; `Mapping` is invariant in its key type, hence `Any`.
 Rules = Mapping[Any, float | Rule]
+Span = int | slice
+T = TypeVar("T")
 
 
 class Roster:
     """Which rule governs which slots. Nothing here changes during a run.
 
+    Scalar terms come first, so that the slot of each is also its column. The vector goals follow.
+
     Attributes:
+        scalars: How many terms are scalars.
+        spans: By slot, its column or its slice of columns.
         entries: Each rule with its slots. `stateful` are those that update a state of their own,
             and `gradient_entries` those that need gradients.
-        goal_slots: The slots of `goals`, which the law steers.
+        goal_slots: The slots of `goals`, which the law steers in the order of `goal_columns`.
         set_slots: Those whose weight is a number or a schedule.
         followed: By slot, the rule's target or schedule.
+        is_standalone: Whether this is a `Controller`'s goal, with no loss to be part of.
     """
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, is_standalone: bool = False) -> None:
         if not isinstance(rules, Mapping) or not rules:
             raise (ValueError if isinstance(rules, Mapping) else TypeError)(
                 f"rules must be a dict with at least one term, got {rules!r}. "
                 "Pass, for example, {'recon': 1.0, 'kl': Hold(5.0)}."
             )
-        self.given = dict(rules)
+        self.given, self.is_standalone = dict(rules), is_standalone
         self.names: tuple[str, ...] = ()
         self.rules: list[Rule] = []  # by slot
         self.entries: list[tuple[Rule, range]] = []
-        for key, given in rules.items():
-            rule = _as_rule(key, given)
-            names = _as_names(key, rule)
+        checked = {key: _as_rule(key, given) for key, given in rules.items()}
+        named = [(_as_names(key, rule), rule) for key, rule in checked.items()]
+        self._given_order = [name for names, _ in named for name in names]
+        for names, rule in sorted(named, key=lambda entry: bool(_shape(entry[1]))):
             first = len(self.names)
             self.names += names
             self.rules += [rule] * len(names)
@@ -48,24 +57,43 @@ class Roster:
         repeated = sorted(name for name, count in Counter(self.names).items() if count > 1)
         if repeated:
             raise ValueError(f"rules names {repeated} more than once. Give each term one rule.")
+        self.shapes = list(map(_shape, self.rules))
+        self.scalars = self.columns = self.shapes.count(())
+        self.vector_slots = range(self.scalars, len(self.names))
+        self.spans: list[Span] = list(range(self.scalars))
+        for shape in self.shapes[self.scalars :]:
+            self.spans.append(slice(self.columns, self.columns + math.prod(shape)))
+            self.columns += math.prod(shape)
         self.main_slots = [slot for slot, rule in enumerate(self.rules) if rule.is_main]
         self.set_slots = [slot for slot, rule in enumerate(self.rules) if isinstance(rule, Weight)]
         self.goal_slots = np.flatnonzero([isinstance(rule, Goal) for rule in self.rules])
         self.goals = [rule for rule in self.rules if isinstance(rule, Goal)]
+        self.goal_columns = np.flatnonzero(self.by_column(isinstance(x, Goal) for x in self.rules))
         self.stateful = [entry for entry in self.entries if not isinstance(entry[0], Goal | Weight)]
         self.gradient_entries = [entry for entry in self.stateful if entry[0].needs_gradients]
         self.measures_gradients = bool(self.gradient_entries)
         self.starts = list(map(_start, self.names, self.rules))
         self.followed = list(map(_followed, self.names, self.rules))
-        self.references = [self._reference(slot) for slot in range(len(self.names))]
         self._check_shares()
 
     def names_of(self, slots: range) -> tuple[str, ...]:
         return self.names[slots.start : slots.stop]
 
-    def key(self, slot: int, field: str) -> str:
-        """What a checkpoint calls a field of the state of `slot`'s rule."""
-        return f"{self.names[slot]}/{self.rules[slot].kind}.{field}"
+    def in_given_order(self, by_name: Mapping[str, T]) -> dict[str, T]:
+        return {name: by_name[name] for name in self._given_order if name in by_name}
+
+    def by_column(self, by_slot: Iterable[Any]) -> Array:
+        """An array of columns from a number for each slot, or an array of its shape."""
+        array = np.empty(self.columns)
+        for span, value in zip(self.spans, by_slot, strict=True):
+            array[span] = value.ravel() if isinstance(value, np.ndarray) else value
+        return array
+
+    def option(self, name: str, default: float) -> Array:
+        """By column, an option of the goals, and `default` under other rules."""
+        return self.by_column(
+            getattr(x, name) if isinstance(x, Goal) else default for x in self.rules
+        )
 
     def _check_shares(self) -> None:
         if any(self.starts[slot] < math.inf for slot in self.main_slots):
@@ -77,18 +105,9 @@ class Roster:
                     "gradient, but there is no fixed term. Give the main loss a weight such as 1.0."
                 )
 
-    def _reference(self, slot: int) -> int | None:
-        """The slot that this slot's `RelativeTarget` refers to."""
-        target, name = self.followed[slot], self.names[slot]
-        if not isinstance(target, RelativeTarget):
-            return None
-        others = [other for other in self.names if other != name]
-        if target.of not in others:
-            raise ValueError(
-                f"rules[{name!r}] has a RelativeTarget whose `of` must name another term, got "
-                f"{target.of!r}. Pass of= one of {others}."
-            )
-        return self.names.index(target.of)
+
+def _shape(rule: Rule) -> Shape:
+    return rule.shape if isinstance(rule, Goal) else ()
 
 
 def _start(name: str, rule: Rule) -> float:
@@ -100,7 +119,7 @@ def _start(name: str, rule: Rule) -> float:
 def _followed(name: str, rule: Rule) -> Target | None:
     if isinstance(rule, Weight):
         return rule.schedule
-    return None if rule.target is None else as_target(rule.target, f"rules[{name!r}].target")
+    return None if rule.target is None else as_followed(rule.target, f"rules[{name!r}].target")
 
 
 def _as_rule(key: object, given: object) -> Rule:
@@ -111,7 +130,7 @@ def _as_rule(key: object, given: object) -> Rule:
                 "Write `def update(self, state, reading)`, which returns the fields that change."
             )
         return given
-    if isinstance(given, Target):
+    if isinstance(given, Target) or (callable(given) and not isinstance(given, type)):
         raise TypeError(
             f"rules[{key!r}] must be a number or a rule, got the bare target {given!r}. Use "
             "Hold(target) to steer the term to it, or Weight(target) to use it as the weight."

@@ -1,17 +1,19 @@
 """The host's side of an objective: all state that outlasts a step, in NumPy arrays."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from setpoint.objective._questions import SET_WEIGHT, TARGET, Questions
+from setpoint.objective._ramp import Ramp
 from setpoint.objective._roster import Roster
+from setpoint.objective._targets import Target
 from setpoint.objective.law import Constants, Law, Observation
 from setpoint.objective.measure._channels import gradient_norms
-from setpoint.objective.measure._meter import FINITE, GRADIENTS, LOSS, VALUE, Parcel
+from setpoint.objective.measure._meter import CHANNELS, FINITE, GRADIENTS, LOSS, VALUE, Parcel
 from setpoint.objective.measure._requests import Requests
-from setpoint.objective.report._history import History
+from setpoint.objective.report._history import History, new_history
 from setpoint.objective.rules._rule import Array, Reading, State, latest
 from setpoint.objective.rules._state import first_state, next_state
 
@@ -28,39 +30,50 @@ class Plan(NamedTuple):
 class Steering:
     """Runs the rules one step behind the model, on every device alike.
 
-    Arrays are by slot. A step replaces them, and never writes into them.
+    Arrays are by column. A step replaces them, and never writes into them.
 
     Attributes:
-        law: Runs all the goals, in the order of `roster.goal_slots`.
+        law: Runs all the goals, in the order of `roster.goal_columns`.
         states: The state of each rule in `roster.stateful`, by its slots.
         last: The last that was measured of the channels `LOSS`, `VALUE` and `FINITE`.
         weights: What the next call applies.
         applied: What was applied to the measurements `in_flight`.
+        targets: Those in force for these measurements. They are `final_targets`, but for `over=`.
+        histories: One for the scalars and one for each vector goal, with its columns.
+        warned: By slot, whether the goal has been called unreachable.
     """
 
-    def __init__(self, roster: Roster, channels: int) -> None:
-        size = len(roster.names)
+    def __init__(self, roster: Roster) -> None:
+        size = roster.columns
         self.roster = roster
-        self.questions = Questions(roster)
+        self.questions = Questions(roster, {})
+        self.ramp = Ramp(roster)
         self.steps = 0
         self.law = new_law(roster)
-        self.requests = Requests()
-        self.requests.ask(roster.goal_slots[self.law.wants_gradients])
+        self.requests = Requests(roster.vector_slots)
         self.states = {
             slots: first_state(rule, roster.names_of(slots)) for rule, slots in roster.stateful
         }
-        self.in_flight = Parcel.empty(channels, size)
-        self.history = History(size)
+        self.in_flight = Parcel.empty(roster)
+        vectors = [span for span in roster.spans if isinstance(span, slice)]
+        self.histories = [(span, new_history(span.stop - span.start)) for span in vectors]
+        if roster.scalars:
+            self.histories.insert(0, (slice(0, roster.scalars), History(roster.scalars)))
         self.last = np.full((GRADIENTS, size), np.nan)
-        self.warned = np.zeros(size, bool)
+        self.warned = np.zeros(len(roster.names), bool)
         self._unmeasured = np.full(size, np.nan)
         # Most steps measure every term and no gradient. Bytes are the quickest to compare.
-        self._usual_gaps = np.repeat(np.arange(channels) >= GRADIENTS, size).tobytes()
-        self._goal_starts = np.array(roster.starts)[roster.goal_slots]
+        self._usual_gaps = np.repeat(np.arange(CHANNELS) >= GRADIENTS, size).tobytes()
+        self._goal_starts = roster.by_column(roster.starts)[roster.goal_columns]
+        slot_of_row = roster.by_column(range(len(roster.names)))[roster.goal_columns]
+        self._first_rows = np.searchsorted(slot_of_row, roster.goal_slots)
+        self._elements = roster.by_column(map(math.prod, roster.shapes))[roster.goal_columns]
         self._last_start = max((start for start in roster.starts if start < math.inf), default=0)
-        self.targets, set_weights = self.questions.ask(-1, self.values)
+        self.final_targets, set_weights = self.questions.ask(-1, self.values)
+        self.targets = self.final_targets
         self.refresh(set_weights)
         self.applied = self.weights
+        self._ask_for_gradients()
 
     @property
     def losses(self) -> Array:
@@ -74,12 +87,29 @@ class Steering:
         """Derive which terms are switched on, and the weights."""
         # A list, since compiled code branches on it.
         self.switched_on = [self.steps >= start for start in self.roster.starts]
-        self._waiting = np.flatnonzero(np.logical_not(self.switched_on))
+        self._waiting = np.flatnonzero(self.roster.by_column(self.switched_on) == 0)
         self._gather_weights(set_weights)
 
-    def reading(self, means: Array, last: Array, weights: Array, targets: Array) -> Reading:
-        """A meter's `means` as the rules see them. `last` stands in for an absent main term."""
-        return self._reading(means, last, weights, targets, gradient_norms(means[GRADIENTS:]))
+    def set_target(self, slot: int, target: Target) -> None:
+        """Follow `target` from the measurements in flight on. If it fails, nothing moves."""
+        questions = Questions(self.roster, self.questions.changed | {slot: target})
+        step = max(self.steps - 1, 0)
+        final = questions.ask_one(slot, step, self.values, self.final_targets)
+        if not np.array_equal(final, self.final_targets, equal_nan=True):
+            self.ramp.begin_again(self.roster.spans[slot], step, self.targets)
+            self.requests.hurry(slot)
+            self.warned[slot] = False
+        self.questions, self.final_targets = questions, final
+        self.targets = self.ramp.targets(step, final)
+
+    def shown(self, weights: Array) -> Array:
+        """`weights` as the user knows them: a `Controller` gives a bound's size."""
+        return abs(weights) if self.roster.is_standalone and self.roster.rules[0].side else weights
+
+    def reading(self, means: Array, sketches: Array, weights: Array) -> Reading:
+        """A meter's `means` and `sketches` as the rules see them."""
+        norms = gradient_norms(means[GRADIENTS:], sketches)
+        return self._reading(means, means, weights, self.targets, norms)
 
     def _reading(
         self, means: Array, last: Array, weights: Array, targets: Array, norms: tuple | None
@@ -98,7 +128,8 @@ class Steering:
         means = self.in_flight.array()
         last, norms = means[:GRADIENTS], None
         if np.isnan(means).tobytes() != self._usual_gaps:
-            last, norms = latest(last, self.last), gradient_norms(means[GRADIENTS:])
+            last = latest(last, self.last)
+            norms = gradient_norms(means[GRADIENTS:], self.in_flight.sketches())
         answers = self.questions.ask(self.steps, last[VALUE])
         reading = self._reading(means, last, self.applied, answers[TARGET], norms)
         states = self.states.copy()
@@ -111,33 +142,53 @@ class Steering:
     def advance(self, plan: Plan, parcel: Parcel) -> None:
         """Carry out `plan`, move the goals' weights, and hold `parcel` until the next step."""
         reading, self.last, set_weights, self.states = plan
-        if len(self.roster.goal_slots):
-            self.law.update(self._observation(reading))
-            self.requests.ask(self.roster.goal_slots[self.law.wants_gradients])
+        seen = reading
+        if self.roster.is_standalone:  # there is no device to wait for
+            newest = parcel.array()[VALUE]
+            seen = reading._replace(step=self.steps, value=newest, loss=newest)
+        self.ramp.notice(seen.step, seen.value)
+        targets = self.ramp.targets(self.steps, reading.target)
+        if self.roster.goals:
+            self.law.update(self._observation(seen, targets))
         if self.steps:
-            self.history.append(reading.value, reading.weight, reading.target)
-        self.targets, self.in_flight, self.applied = reading.target, parcel, self.weights
+            then = self.targets if self.roster.is_standalone else targets
+            for span, history in self.histories:
+                history.append(reading.value[span], reading.weight[span], then[span])
+        self.final_targets, self.targets = reading.target, targets
+        self.in_flight, self.applied = parcel, self.weights
         self.steps += 1
+        self._ask_for_gradients()
         if self.steps <= self._last_start:
             self.refresh(set_weights)
         else:
             self._gather_weights(set_weights)
 
-    def _observation(self, reading: Reading) -> Observation:
-        goals = self.roster.goal_slots
-        value, target, loss = reading.value[goals], reading.target[goals], reading.loss[goals]
+    def _observation(self, reading: Reading, targets: Array) -> Observation:
+        goals = self.roster.goal_columns
+        value, target, loss = reading.value[goals], targets[goals], reading.loss[goals]
         if reading.step < self._last_start:
             value[reading.step < self._goal_starts] = np.nan
+        main: Any = reading.main
+        if self.roster.vector_slots:  # without gradients, the main loss is their common yardstick
+            main = main / self._elements
         if reading.term_norm is self._unmeasured:
-            return Observation(value, target, loss, reading.main, None, None, None)
+            return Observation(value, target, loss, main, None, None, None)
         gradients = reading.term_norm[goals], reading.main_norm[goals], reading.parameter_sum[goals]
-        return Observation(value, target, loss, reading.main, *gradients)
+        return Observation(value, target, loss, main, *gradients)
+
+    def _ask_for_gradients(self) -> None:
+        wanted, slots = self.law.wants_gradients, []
+        if np.count_nonzero(wanted):
+            slots = self.roster.goal_slots[
+                np.logical_or.reduceat(wanted, self._first_rows)
+            ].tolist()
+        self.requests.ask(slots, self.steps)
 
     def _gather_weights(self, set_weights: Array) -> None:
         """Join the weights that are set with those that are steered."""
         self.set_weights = set_weights
         weights = set_weights.copy()
-        weights[self.roster.goal_slots] = self.law.weight
+        weights[self.roster.goal_columns] = self.law.weight
         for slots, state in self.states.items():
             weights[slots.start : slots.stop] = state["weight"]
         if len(self._waiting):
@@ -147,10 +198,9 @@ class Steering:
 
 def new_law(roster: Roster, constants: Constants | None = None) -> Law:
     """A law for `roster`'s goals that has seen nothing."""
-    goals = roster.goals
-    return Law(
-        np.array([goal.side for goal in goals], float),
-        np.array([(goal.side or 1) * goal.initial_weight + 0.0 for goal in goals], float),
-        np.array([goal.max_weight for goal in goals], float),
-        constants,
+    side, initial, least, most = (
+        roster.option(name, 0)[roster.goal_columns]
+        for name in ("side", "initial_weight", "min_weight", "max_weight")
     )
+    initial = np.where(side < 0, -initial, initial) + 0.0
+    return Law(side, initial, most, constants, min_weight=least, standalone=roster.is_standalone)

@@ -1,21 +1,18 @@
 """Targets: the value that a steered loss should have at each step."""
 
+import inspect
 import math
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from numbers import Real
+from collections.abc import Callable, Mapping
 from typing import Any
 
-__all__ = [
-    "ConstantTarget",
-    "LinearTrajectoryTarget",
-    "RelativeTarget",
-    "Target",
-    "as_finite",
-    "as_float",
-    "as_target",
-]
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from setpoint._validate import as_finite, as_float
+from setpoint.objective._elements import Shape, has_elements, per_element
 
 
 class Target(ABC):
@@ -152,6 +149,53 @@ class LinearTrajectoryTarget(Target):
         return f"{type(self).__name__}({self.initial:g}, {self.final:g}, {self.num_steps})"
 
 
+class ElementTargets(Target):
+    """What a tensor stands for: a constant target for each element of a vector goal."""
+
+    def __init__(self, values: NDArray[np.float64]) -> None:
+        self.target = values
+
+    def get_target(self, **target_input: Any) -> Any:
+        return self.target
+
+    def __repr__(self) -> str:
+        return f"<{self.target.min():g} to {self.target.max():g}>"
+
+
+class FunctionTarget(Target):
+    """What a function of the step stands for."""
+
+    def __init__(self, function: Callable[[int], Any]) -> None:
+        self.function = function
+
+    def get_target(self, **target_input: Any) -> Any:
+        return self.function(target_input["step"])
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", None) or repr(self.function)
+
+
+TargetLike = float | Tensor | Target | Callable[[int], float | Tensor]
+
+
+def as_followed(value: Any, argument: str, shape: Shape = ()) -> Target:
+    """What a rule for a term of `shape` follows: a `Target`, numbers or a function of the step."""
+    if shape and has_elements(value):
+        return ElementTargets(np.asarray(per_element(value, argument, shape)))
+    if isinstance(value, Target | type) or not callable(value):
+        return as_target(value, argument)
+    try:
+        inspect.signature(value).bind(0)
+    except ValueError:  # a built-in function need not have a signature
+        pass
+    except TypeError:
+        raise TypeError(
+            f"`{argument}` must be a function of the step alone, but got one that takes "
+            f"{inspect.signature(value)}. Pass, for example, `lambda step: 0.5 ** (step // 1000)`."
+        ) from None
+    return FunctionTarget(value)
+
+
 def as_target(value: Any, argument: str) -> Target:
     """Return a `Target` as it is, and a finite number as a `ConstantTarget`."""
     if isinstance(value, Target):
@@ -163,28 +207,3 @@ def as_target(value: Any, argument: str) -> Target:
             f"`{argument}` must be a number or a `Target`, but got {reprlib.repr(value)}. "
             "Pass a number such as 0.5, or an instance of a subclass of `Target`."
         ) from None
-
-
-def as_float(value: Any, argument: str) -> float:
-    """Return a real number, or a tensor or array of one element, as a Python float."""
-    if hasattr(value, "shape") and not isinstance(value, type):
-        if math.prod(value.shape) != 1:
-            raise ValueError(
-                f"`{argument}` must be a single number, but got shape {tuple(value.shape)}. "
-                "Reduce it first, for example with `.mean()`."
-            )
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(
-            f"`{argument}` must be a number, but got {reprlib.repr(value)}. "
-            "Pass a float or a tensor of one element."
-        )
-    return float(value)
-
-
-def as_finite(value: Any, argument: str) -> float:
-    """Like `as_float`, and refuse NaN and infinity."""
-    number = as_float(value, argument)
-    if not math.isfinite(number):
-        raise ValueError(f"`{argument}` must be finite, but got {number}. Pass a finite number.")
-    return number

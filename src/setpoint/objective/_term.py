@@ -21,12 +21,14 @@ class Term:
     """A loss together with how it is measured.
 
     Attributes:
-        loss: The scalar tensor that is weighted and differentiated.
+        loss: The tensor that is weighted and differentiated: a scalar, or of a vector goal's shape,
+            which `measured` and `count` then have too.
         measured: What the target refers to, when that is not `loss` itself: an error rate, a true
             sparsity. It needs no gradient, and must fall when `loss` falls. None means that there
             is no new measurement at this step; the loss is weighted all the same.
         count: How many elements the mean was over. Micro-batches and ranks are pooled in
             proportion to it, and a count of 0 is not measured. It does not scale the gradient.
+            An element of a vector goal whose count is 0 is absent, whatever its loss.
     """
 
     loss: Tensor

@@ -12,7 +12,7 @@ from torch.linalg import vector_norm
 from setpoint import _torch
 from setpoint.objective.measure._nodes import Edge, Node, call_repeatable, edge_of, inputs_of
 
-WeightedSum = Sequence[tuple[Tensor, float]]  # losses with their weights
+WeightedSum = Sequence[tuple[Tensor, float | Tensor]]  # losses with their weights
 Graph = dict[Node, list[Edge]]  # each node's inputs
 Call = Callable[[Node, Sequence[Tensor | None]], list[Tensor | None]]
 
@@ -71,7 +71,9 @@ def backward(
             heapq.heappush(ready, (-_torch.sequence_number(node), id(node), node))
 
     for root, (loss, weight) in zip(roots, losses, strict=True):
-        send(root, torch.full_like(loss, weight, dtype=_widened(loss.dtype)))
+        if not isinstance(weight, Tensor):
+            weight = torch.full_like(loss, weight, dtype=_widened(loss.dtype))
+        send(root, weight)
     while ready:
         node = heapq.heappop(ready)[-1]
         gradients = received.pop(node, {})

@@ -1,12 +1,16 @@
-"""The terms of one call, checked and stacked."""
+"""The terms of one call, checked and laid out in the roster's columns."""
 
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
 
 import torch
 from torch import Tensor
 
+from setpoint.objective._elements import Shape
+from setpoint.objective._roster import Roster
 from setpoint.objective._term import Default, Term, Terms
+from setpoint.objective.measure._quotients import guard_quotients
 
 # Compiled code cannot make a tensor that requires grad.
 _ZERO_WITH_GRAD = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
@@ -14,14 +18,14 @@ _PLAIN, _WIDE = {Tensor}, (torch.float32, torch.float64)
 
 
 class Batch:
-    """One call's terms, by slot.
+    """One call's terms.
 
     Attributes:
-        losses: Each loss, or None where it is absent.
-        counted: Whether each is present and switched on.
-        summed: The counted losses, and 0 for the others, as one differentiable vector.
-        values: What to record, detached: broadcasts to the meter's (LOSS to FINITE, terms).
-        counts: How much each term counts, or None if all count once.
+        losses: By slot, each loss, or None where it is absent. An absent element is 0.
+        counted: By slot, whether each is present and switched on.
+        summed: The counted losses, and 0 for the others, as one differentiable vector of columns.
+        values: What to record, detached: broadcasts to the meter's (LOSS to FINITE, columns).
+        counts: How much each column counts, or None if all count once.
         unmeasured: The slots that have a loss, but no new measurement.
     """
 
@@ -30,83 +34,123 @@ class Batch:
     unmeasured: tuple[int, ...] = ()
 
     def __init__(
-        self, terms: Terms, names: tuple[str, ...], switched_on: list[bool], home: torch.device
+        self, terms: Terms, roster: Roster, switched_on: list[bool], home: torch.device
     ) -> None:
-        if torch.compiler.is_compiling() or not self._stack_plain(terms, names, switched_on):
-            self._stack_any(terms, names, switched_on, home)
+        self._names, self._shapes, self._scalars = roster.names, roster.shapes, roster.scalars
+        if torch.compiler.is_compiling() or not self._stack_plain(terms, switched_on):
+            self._stack_any(terms, switched_on, home)
 
-    def _stack_plain(self, terms: Terms, names: tuple[str, ...], switched_on: list[bool]) -> bool:
-        """The usual case, with no Python loop: `torch.stack` itself checks shapes and devices."""
-        if type(terms) is not dict or len(terms) != len(names) or not all(switched_on):
+    def _stack_plain(self, terms: Terms, switched_on: list[bool]) -> bool:
+        """The usual case, with no loop over scalars: `torch.stack` checks shapes and devices."""
+        if type(terms) is not dict or len(terms) != len(self._names) or not all(switched_on):
             return False
-        losses = list(map(terms.get, names))
+        losses: list = list(map(terms.get, self._names))
         if set(map(type, losses)) != _PLAIN:
             return False
+        for slot in range(self._scalars, len(losses)):
+            if losses[slot].shape != self._shapes[slot]:
+                return False
         try:
-            summed = torch.stack(losses)  # type: ignore[arg-type]
+            summed = self._join(losses)
         except RuntimeError:
             return False
         self.losses, self.counted = losses, switched_on
         self.summed, self.values = summed, summed.detach()
         return summed.dim() == 1 and summed.dtype in _WIDE
 
-    def _stack_any(
-        self, terms: Terms, names: tuple[str, ...], switched_on: list[bool], home: torch.device
-    ) -> None:
-        _check_names(terms, names)
+    def _join(self, parts: list[Tensor]) -> Tensor:
+        """One vector of columns, from a tensor for each slot."""
+        scalars = self._scalars
+        if scalars == len(parts):
+            return torch.stack(parts)
+        stacked = [torch.stack(parts[:scalars])] if scalars else []
+        return torch.cat(stacked + [part.flatten() for part in parts[scalars:]])
+
+    def _stack_any(self, terms: Terms, switched_on: list[bool], home: torch.device) -> None:
+        _check_names(terms, self._names)
         losses: list[Tensor | None] = []
-        annotated: list[tuple[int, Term]] = []
+        annotated: dict[int, Term] = {}
         accelerator = None
-        for slot, name in enumerate(names):
+        for slot, name in enumerate(self._names):
             term = terms[name]
             if isinstance(term, Term):
-                annotated.append((slot, term))
+                annotated[slot] = term
                 term = term.loss
-            loss = None if term is None else _as_loss(term, name)
+            loss = None if term is None else _as_loss(term, name, self._shapes[slot])
             if loss is not None and not loss.is_cpu:
                 accelerator = loss.device
             losses.append(loss)
         if accelerator is not None:
             losses = [x if x is None else x.to(accelerator) for x in losses]
+        counts = self._take_counts(annotated, losses)
         self.losses = losses
         self.counted = [x is not None and on for x, on in zip(losses, switched_on, strict=True)]
 
         if all(self.counted):
-            self.summed = torch.stack(losses)  # type: ignore[arg-type]
+            self.summed = self._join(losses)  # type: ignore[arg-type]
             self.values = self.summed.detach()
         else:
             self._stack_some(home)
         if annotated:
-            self._annotate(annotated, names)
+            self._annotate(annotated, counts)
+
+    def _take_counts(
+        self, annotated: dict[int, Term], losses: list[Tensor | None]
+    ) -> dict[int, Tensor]:
+        """The counts that were given, by slot. It puts 0 in `losses` for each absent element."""
+        counts = {}
+        for slot, term in annotated.items():
+            if term.count is None or (loss := losses[slot]) is None:
+                continue
+            argument, shape = f"terms[{self._names[slot]!r}].count", self._shapes[slot]
+            counts[slot] = _as_count(term.count, argument, shape, loss)
+            if shape:
+                losses[slot] = torch.where(counts[slot] > 0, loss, 0.0)
+                if not torch.compiler.is_compiling():
+                    guard_quotients(term.loss)
+        return counts
 
     def _stack_some(self, home: torch.device) -> None:
         present = [loss for loss in self.losses if loss is not None]
         zero = torch.zeros((), dtype=torch.float32, device=present[0].device if present else home)
+        zeros = [zero.expand(shape) if shape else zero for shape in self._shapes]
+        pairs = list(zip(self.losses, zeros, strict=True))
         # Leaving a term out of the graph is the only way to keep its NaN out of the gradient.
-        kept = zip(self.losses, self.counted, strict=True)
-        self.summed = torch.stack([x if x is not None and keep else zero for x, keep in kept])
-        self.values = torch.stack([zero if x is None else x.detach() for x in self.losses])
+        kept = zip(pairs, self.counted, strict=True)
+        self.summed = self._join([x if x is not None and keep else no for (x, no), keep in kept])
+        self.values = self._join([no if x is None else x.detach() for x, no in pairs])
         if len(present) < len(self.losses):
             one = zero + 1
-            self.counts = torch.stack([zero if x is None else one for x in self.losses])
+            ones = [one.expand(shape) if shape else one for shape in self._shapes]
+            self.counts = self._join(
+                [no if x is None else ones[i] for i, (x, no) in enumerate(pairs)]
+            )
         if not any(self.counted):
             self.summed = self.summed + _ZERO_WITH_GRAD  # so that backward() still runs
 
-    def _annotate(self, annotated: list[tuple[int, Term]], names: tuple[str, ...]) -> None:
+    def _annotate(self, annotated: dict[int, Term], given_counts: dict[int, Tensor]) -> None:
         losses = self.values
-        given = torch.ones_like(losses) if self.counts is None else self.counts
-        measured, counts = list(losses.unbind()), list(given.unbind())
-        for slot, term in annotated:
-            argument = f"terms[{names[slot]!r}]"
+        measured = self._split(losses)
+        counts = self._split(torch.ones_like(losses) if self.counts is None else self.counts)
+        for slot, term in annotated.items():
             if term.measured is None:
                 self.unmeasured += (slot,)
             elif not isinstance(term.measured, Default):
-                measured[slot] = _as_number(term.measured, f"{argument}.measured", losses)
-            if term.count is not None and term.loss is not None:
-                counts[slot] = _as_number(term.count, f"{argument}.count", losses)
-        values = torch.stack(measured)
+                argument = f"terms[{self._names[slot]!r}].measured"
+                measured[slot] = _as_numbers(term.measured, argument, self._shapes[slot], losses)
+            if slot in given_counts:
+                counts[slot] = given_counts[slot]
+        values = self._join(measured)
         self.values = torch.stack([losses, values, losses + 0 * values])
-        self.counts = torch.stack(counts).nan_to_num(0.0, 0.0).clamp(min=0)
+        self.counts = self._join(counts).nan_to_num(0.0, 0.0).clamp(min=0)
+
+    def _split(self, columns: Tensor) -> list[Tensor]:
+        """The inverse of `_join`, but for the shapes of vectors."""
+        if self._scalars == len(self._shapes):
+            return list(columns.unbind())
+        sizes = [math.prod(shape) for shape in self._shapes[self._scalars :]]
+        scalars, *vectors = columns.split([self._scalars, *sizes])
+        return [*scalars.unbind(), *vectors]
 
 
 def _check_names(terms: Terms, names: tuple[str, ...]) -> None:
@@ -132,39 +176,64 @@ def _check_names(terms: Terms, names: tuple[str, ...]) -> None:
     )
 
 
-def _as_loss(value: object, name: str) -> Tensor:
-    """`value` as a 0-d tensor of at least float32 precision."""
+def _as_loss(value: object, name: str, shape: Shape) -> Tensor:
+    """`value` as a tensor of `shape`, and of at least float32 precision."""
     if not isinstance(value, Tensor):
         raise TypeError(
-            f"terms[{name!r}] must be a scalar tensor, a Term or None, got "
+            f"terms[{name!r}] must be a {'' if shape else 'scalar '}tensor, a Term or None, got "
             f"{type(value).__name__}. Pass the loss tensor itself, without .item()."
         )
-    if type(value) is Tensor and value.dtype is torch.float32 and value.dim() == 0:
+    if not shape and type(value) is Tensor and value.dtype is torch.float32 and value.dim() == 0:
         return value
-    loss = _as_scalar(value, f"terms[{name!r}]")
+    loss = as_shaped(value, f"terms[{name!r}]", shape)
     return loss if loss.dtype is torch.float64 else loss.float()
 
 
-def _as_number(value: object, argument: str, like: Tensor) -> Tensor:
-    """A `Term`'s `measured` or `count` as a 0-d tensor with the dtype and device of `like`."""
+def _as_count(value: object, argument: str, shape: Shape, like: Tensor) -> Tensor:
+    """A `Term`'s `count`. A single number counts for each element."""
+    is_single = not isinstance(value, Tensor) or value.dim() == 0
+    count = _as_numbers(value, argument, () if is_single else shape, like)
+    # Reading a count would stall an accelerator, so there a negative one is taken for 0.
+    if not torch.compiler.is_compiling() and (not isinstance(value, Tensor) or value.is_cpu):
+        least = value if is_single else value.min()  # type: ignore[attr-defined]
+        if least < 0:  # type: ignore[operator]
+            raise ValueError(
+                f"{argument} must not be negative, got {float(least):g}. "  # type: ignore[arg-type]
+                "Pass how many elements the mean was over, or 0 for none."
+            )
+    return count.expand(shape) if shape else count
+
+
+def _as_numbers(value: object, argument: str, shape: Shape, like: Tensor) -> Tensor:
+    """A `Term`'s `measured` or `count`, with `shape` and the dtype and device of `like`."""
     if isinstance(value, Tensor):
-        return _as_scalar(value, argument).detach().to(like)
+        return as_shaped(value, argument, shape).detach().to(like)
+    if shape:
+        raise TypeError(
+            f"{argument} must be a tensor of shape {shape}, got {type(value).__name__}. "
+            "Pass one number for each element of the goal."
+        )
     if isinstance(value, (int, float)):  # torch 2.6 cannot compile `int | float`
         return like.new_ones(()) * value
     if isinstance(value, Real):
         return like.new_full((), float(value))
     raise TypeError(
-        f"{argument} must be a number or a scalar tensor, got {type(value).__name__}. "
-        "Reduce it to one number."
+        f"{argument} must be a number or a tensor, got {type(value).__name__}. "
+        "Convert it with float() or torch.as_tensor()."
     )
 
 
-def _as_scalar(value: Tensor, argument: str) -> Tensor:
-    if value.numel() != 1:
+def as_shaped(value: Tensor, argument: str, shape: Shape) -> Tensor:
+    """`value` as an ordinary tensor of `shape`. One element may come in any shape."""
+    if value.shape != shape and (value.numel() != 1 or math.prod(shape) != 1):
+        found = tuple(value.shape)
         raise ValueError(
-            f"{argument} must be a scalar, got shape {tuple(value.shape)}. "
-            "Reduce it first, for example with .mean()."
+            f"{argument} must have its goal's shape {shape}, got shape {found}. Pass one number "
+            "for each element, or build the goal with another shape=."
+            if shape
+            else f"{argument} must be a scalar, got shape {found}. Reduce it first, for example "
+            f"with .mean(), or steer each element with a goal that has shape={found}."
         )
     if hasattr(value, "full_tensor"):  # a DTensor, such as a penalty on sharded parameters
         value = value.full_tensor()
-    return value.reshape(())
+    return value if value.shape == shape else value.reshape(shape)

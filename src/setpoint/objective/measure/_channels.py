@@ -5,20 +5,17 @@ import numpy as np
 from setpoint.objective.measure import _sketch
 from setpoint.objective.rules._rule import Array
 
-# From SKETCHES on there are two sketches, the term's and the main loss's, if a rule may need them.
-TERM_SQUARE, MAIN_SQUARE, PARAMETER_SUM, SKETCHES = range(4)
+TERM_SQUARE, MAIN_SQUARE, PARAMETER_SUM, NORMS = range(4)
+SKETCHES = 2 * _sketch.CHANNELS  # the term's and the main loss's, if a rule may need them
 
 
-def gradient_channels(with_sketches: bool) -> int:
-    return SKETCHES + 2 * _sketch.CHANNELS * with_sketches
-
-
-def gradient_norms(means: Array) -> tuple[Array, Array, Array] | None:
+def gradient_norms(means: Array, sketches: Array) -> tuple[Array, Array, Array] | None:
     """The pooled term_norm, main_norm and parameter_sum, or None if nothing was measured."""
-    if np.isnan(means[:SKETCHES]).all():
+    if np.isnan(means).all():
         return None
-    squares = means[:PARAMETER_SUM]
-    if len(means) > SKETCHES:
-        squares = squares * _sketch.uncancelled(means[SKETCHES:].reshape(2, _sketch.CHANNELS, -1))
+    squares = means[:PARAMETER_SUM].copy()
+    if sketches.size:
+        uncancelled = _sketch.uncancelled(sketches.reshape(2, _sketch.CHANNELS, -1))
+        squares[:, : uncancelled.shape[1]] *= uncancelled
     term_norm, main_norm = np.sqrt(squares)
     return term_norm, main_norm, means[PARAMETER_SUM]

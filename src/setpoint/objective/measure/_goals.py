@@ -22,6 +22,7 @@ from setpoint.objective.measure._backward import (
 from setpoint.objective.measure._nodes import (
     Edge,
     Node,
+    call_repeatable,
     edge_of,
     is_dense,
     is_freed,
@@ -29,6 +30,7 @@ from setpoint.objective.measure._nodes import (
     original_of,
     unrepeatable,
 )
+from setpoint.objective.measure._quotients import call_guarded
 
 Number = Tensor | float
 UNSEEN = (math.nan, math.nan)
@@ -38,7 +40,7 @@ CHECKSUM_RANGE = 2**24  # float32 holds every integer below it
 
 def goal_gradients(
     main: WeightedSum,
-    goals: Sequence[Tensor],
+    goals: Sequence[Tensor | tuple[Tensor, Tensor]],
     at: Sequence[Tensor] = (),
     dtype: torch.dtype = torch.float64,
 ) -> Tensor:
@@ -48,22 +50,23 @@ def goal_gradients(
 
     Args:
         main: The main terms, each with its weight.
-        goals: The goals' unweighted losses.
+        goals: The goals' unweighted losses. A vector comes with a weight for each element.
         at: Where to compare. A goal that cannot be compared there is measured as without it.
         dtype: That of the result.
 
     Returns:
         Shape (3, goals), on the losses' device.
     """
-    device = goals[0].device
+    weighted = [(goal, 1.0) if isinstance(goal, Tensor) else goal for goal in goals]
+    device = weighted[0][0].device
     found = torch.full((3, len(goals)), math.nan, dtype=dtype, device=device)
     # Any failure, such as a lack of memory or a change in torch, only leaves NaN behind.
     with suppress(Exception), torch.no_grad(), without_autocast(device), _torch.without_modes():
         main_loss = _Loss(main)
         comparison = _Comparison(main_loss, {original_of(x) for x in at if x.requires_grad})
-        for column, loss in zip(found.unbind(1), goals, strict=True):
+        for column, pair in zip(found.unbind(1), weighted, strict=True):
             with suppress(Exception):
-                goal = _Loss([(loss, 1.0)], beside=main_loss)
+                goal = _Loss([pair], beside=main_loss)
                 _put(column[2], comparison.checksum(goal))
                 term_norm, main_norm = comparison.norms(goal)
                 _put(column[1], main_norm)
@@ -79,7 +82,11 @@ class _Loss:
     """A weighted sum of losses, and its graph. What is known `beside` it is not looked at again."""
 
     def __init__(self, losses: WeightedSum, beside: "_Loss | None" = None) -> None:
-        self.losses = [(loss, weight) for loss, weight in losses if weight and loss.requires_grad]
+        self.losses = [
+            (x, w) for x, w in losses if (isinstance(w, Tensor) or w) and x.requires_grad
+        ]
+        is_vector = any(isinstance(weight, Tensor) for _, weight in losses)
+        self._call = call_guarded if is_vector else call_repeatable
         self.roots = [edge_of(loss) for loss, _ in self.losses]
         self.graph = upstream(self.roots)
         known, opaque = (beside.graph.keys(), beside.opaque) if beside else ((), set())
@@ -94,7 +101,7 @@ class _Loss:
         return dict.fromkeys([*self.roots, *(edge for inputs in graph.values() for edge in inputs)])
 
     def norms_at(self, ends: Collection[Edge], graph: Graph) -> dict[Edge, Tensor]:
-        gradients = backward(self.losses, leading_to(ends, graph), ends)
+        gradients = backward(self.losses, leading_to(ends, graph), ends, self._call)
         return {edge: norm(gradient) for edge, gradient in gradients}
 
 

@@ -14,10 +14,11 @@ from setpoint.objective._steering import Steering
 from setpoint.objective.measure import _sketch
 from setpoint.objective.measure._backward import WeightedSum
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._channels import PARAMETER_SUM, SKETCHES, TERM_SQUARE
+from setpoint.objective.measure._channels import NORMS, PARAMETER_SUM, SKETCHES, TERM_SQUARE
 from setpoint.objective.measure._goals import goal_gradients
-from setpoint.objective.measure._meter import GRADIENTS, Meter
+from setpoint.objective.measure._meter import Meter
 from setpoint.objective.measure._probe import Probe
+from setpoint.objective.measure._vectors import PASSES, Directions
 
 At = Tensor | Iterable[Tensor] | None
 
@@ -46,14 +47,29 @@ def _for_goals(
     steering: Steering, meter: Meter, batch: Batch, goals: dict[int, Tensor], at: At
 ) -> None:
     tensors = [x for x in _listed(at) if isinstance(x, Tensor)]
-    main = _main_loss(steering, batch)
-    found = goal_gradients(main, list(goals.values()), tensors, meter.tally.dtype)
-    found[:PARAMETER_SUM].square_()
-    channels = meter.tally.new_full((SKETCHES, len(batch.losses)), math.nan)
-    for slot, column in zip(goals, found.unbind(1), strict=True):
-        channels[:, slot] = column
-    has_samples = None if batch.counts is None else batch.counts > 0
-    meter.record(channels, has_samples, slice(GRADIENTS, GRADIENTS + SKETCHES))
+    roster, has_samples = steering.roster, None if batch.counts is None else batch.counts > 0
+    passes: list[Tensor | tuple[Tensor, Tensor]] = []
+    directions = {}
+    for slot, loss in goals.items():
+        if slot < roster.scalars:
+            passes.append(loss)
+        else:
+            span = roster.spans[slot]
+            present = None if has_samples is None else has_samples[span]
+            directions[slot] = Directions(meter.weights[span], present, steering.steps)
+            passes += [(loss, seed.view(loss.shape)) for seed in directions[slot].seeds]
+    found = goal_gradients(_main_loss(steering, batch), passes, tensors, meter.tally.dtype)
+    channels = meter.tally.new_full((NORMS, roster.columns), math.nan)
+    sizes = [PASSES if slot in directions else 1 for slot in goals]
+    for slot, own in zip(goals, found.split(sizes, 1), strict=True):
+        is_vector = slot in directions
+        channels[:, roster.spans[slot]] = (
+            directions[slot].by_element(own) if is_vector else own[:, 0]
+        )
+    channels[:PARAMETER_SUM].square_()
+    if has_samples is not None:
+        has_samples[roster.scalars :].fill_(True)  # an absent element gets a ratio too
+    meter.record_norms(channels, has_samples)
 
 
 @_torch.never_compiled
@@ -89,21 +105,23 @@ def _for_rules(steering: Steering, meter: Meter, batch: Batch, at: At) -> list[T
                     [own, reference] if needs_reference and reference is not None else [own]
                 )
         if summaries:
-            _record_summaries(meter, summaries)
+            _record_summaries(meter, summaries, roster.scalars)
     return tensors
 
 
-def _record_summaries(meter: Meter, summaries: dict[int, list[Tensor]]) -> None:
+def _record_summaries(meter: Meter, summaries: dict[int, list[Tensor]], scalars: int) -> None:
     """By slot, what a probe found for the term and perhaps for the main loss."""
-    channels = torch.full_like(meter.tally[0, GRADIENTS:], math.nan)
+    channels = meter.tally.new_full((NORMS, len(meter.weights)), math.nan)
+    sketches = meter.tally.new_full((SKETCHES, scalars), math.nan)
     for slot, summary in summaries.items():
         found = torch.stack(summary).to(channels)
         found += 0 * found.sum()  # 0 * inf is NaN, so one bad number drops the whole measurement
         channels[TERM_SQUARE : len(found), slot] = found[:, 0].square()
         if found.shape[1] > 1:
-            sketches = _sketch.to_channels(found[:, 1:]).flatten()
-            channels[SKETCHES : SKETCHES + len(sketches), slot] = sketches
-    meter.record(channels, None, slice(GRADIENTS, None))
+            own = _sketch.to_channels(found[:, 1:]).flatten()
+            sketches[: len(own), slot] = own
+    meter.record_norms(channels, None)
+    meter.record_sketches(sketches)
 
 
 def _warn_if_stuck(steering: Steering, slot: int, subject: str) -> None:

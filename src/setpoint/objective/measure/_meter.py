@@ -1,19 +1,39 @@
 """The objective's tensors on the training device, and their journey to the host."""
 
-from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from setpoint.objective._roster import Roster
 from setpoint.objective.measure._batch import Batch
+from setpoint.objective.measure._channels import NORMS, SKETCHES
 from setpoint.objective.measure._ranks import Ranks
 from setpoint.objective.rules._rule import Array
 
 # The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
 # tells a diverged term from an absent one. Those from GRADIENTS on hold gradient measurements.
 LOSS, VALUE, FINITE, GRADIENTS = range(4)
+CHANNELS = GRADIENTS + NORMS
+Cells = TypeVar("Cells", Tensor, np.ndarray)
+
+
+def cell_count(roster: Roster) -> int:
+    """The cells are the channels of every column, and then the scalars' sketches, if any."""
+    return CHANNELS * roster.columns + SKETCHES * roster.scalars * roster.measures_gradients
+
+
+def channels_in(cells: Cells, columns: int) -> Cells:
+    """A view, from (..., cells) to (..., CHANNELS, columns)."""
+    return cells[..., : CHANNELS * columns].reshape(*cells.shape[:-1], CHANNELS, columns)
+
+
+def sketches_in(cells: Cells, columns: int) -> Cells:
+    """A view, from (..., cells) to (..., SKETCHES, scalars or 0)."""
+    rest = cells[..., CHANNELS * columns :]
+    return rest.reshape(*cells.shape[:-1], SKETCHES, rest.shape[-1] // SKETCHES)
 
 
 class Meter:
@@ -21,14 +41,22 @@ class Meter:
 
     These are not buffers, so casts, FSDP and DDP's buffer broadcast cannot reach them. They are
     separate tensors because compiled code that reads and writes one tensor gets wrong gradients.
+
+    Attributes:
+        tally: The sums, and the counts: (2, cells).
     """
 
-    def __init__(self, names: Sequence[str], channels: int, device: torch.device) -> None:
-        self._ranks = Ranks()
+    def __init__(self, roster: Roster, device: torch.device) -> None:
+        self._ranks, self._columns, self._spans = Ranks(), roster.columns, roster.spans
         # Ranks pool by name: rules that were built from a set have another order on each.
-        self._order = sorted(range(len(names)), key=names.__getitem__)
-        blank = torch.zeros(2, channels, len(names), dtype=torch.float64, device="cpu")
-        self._place(blank[0, 0], blank, device)
+        places = np.argsort(sorted(range(len(roster.names)), key=roster.names.__getitem__))
+        by_name = np.argsort(roster.by_column(places), kind="stable")
+        cells = np.arange(cell_count(roster))
+        channels, sketches = channels_in(cells, roster.columns), sketches_in(cells, roster.columns)
+        parts = channels[:, by_name], sketches[:, by_name[by_name < sketches.shape[1]]]
+        self._order = np.concatenate([part.ravel() for part in parts])
+        blank = torch.zeros(2, len(cells), dtype=torch.float64, device="cpu")
+        self._place(blank[0, : roster.columns], blank, device)
 
     def move(self, device: torch.device) -> None:
         """Go on, with the same contents, on `device`."""
@@ -46,24 +74,30 @@ class Meter:
         if batch.unmeasured and counts is not None:
             counts = counts.repeat(GRADIENTS, 1)
             for slot in batch.unmeasured:
-                counts[VALUE, slot].zero_()
+                counts[VALUE, self._spans[slot]].zero_()
         self._terms.add_(_sample(self._term_offsets, self._term_gains, values, counts))
         self._terms.add_(self._attempt if counts is None else self._attempt * counts)
 
-    def record(self, values: Tensor, counts: Tensor | None, channels: slice) -> None:
-        """Add `values`, of shape (channels, terms), leaving out those that are not finite."""
-        self.tally[:, channels].add_(_sample(self._is_count, self._is_sum, values, counts))
+    def record_norms(self, values: Tensor, counts: Tensor | None) -> None:
+        """Add `values`, of shape (NORMS, columns), leaving out those that are not finite."""
+        sample = _sample(self._is_count, self._is_sum, values, counts)
+        channels_in(self.tally, self._columns)[:, GRADIENTS:].add_(sample)
 
-    def means(self) -> Array:
-        """What this process recorded since the last `send`: (channels, terms), NaN for nothing."""
-        return Parcel(torch.div(self._sums, self._counts)).array()
+    def record_sketches(self, values: Tensor) -> None:
+        """Likewise, of shape (SKETCHES, scalars)."""
+        sample = _sample(self._is_count, self._is_sum, values, None)
+        sketches_in(self.tally, self._columns).add_(sample)
+
+    def means(self) -> "Parcel":
+        """What this process has recorded since the last `send`, with NaN for nothing."""
+        return Parcel(torch.div(self._sums, self._counts), self._columns)
 
     def send(self, group: "dist.ProcessGroup | None") -> "Parcel":
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
-            pooled = self._ranks.add_up(self.tally.index_select(2, self._by_name), group)
-            self.tally.index_copy_(2, self._by_name, pooled)
-        parcel = Parcel(torch.div(self._sums, self._counts))
+            pooled = self._ranks.add_up(self.tally.index_select(1, self._by_name), group)
+            self.tally.index_copy_(1, self._by_name, pooled)
+        parcel = self.means()
         self.tally.zero_()
         return parcel
 
@@ -85,7 +119,7 @@ class Meter:
         self.weights, self.tally = (x.to(dtype).to(device, copy=True) for x in (weights, tally))
         self.device = self.weights.device
         self._sums, self._counts = self.tally[0], self.tally[1]
-        self._terms = self.tally[:, :GRADIENTS]
+        self._terms = channels_in(self.tally, self._columns)[:, :GRADIENTS]
         self._by_name = torch.tensor(self._order, device=device)
 
         def constant(sums: list[int], counts: list[int]) -> Tensor:
@@ -101,7 +135,8 @@ class Meter:
 class Parcel:
     """Means on their way to the host. Opening it a step later does not stall an accelerator."""
 
-    def __init__(self, means: Tensor) -> None:
+    def __init__(self, means: Tensor, columns: int) -> None:
+        self._columns = columns
         self._arrival: torch.Event | None = None
         if not means.is_cpu:
             device, in_background = means.device, _copies_in_background(means.device)
@@ -111,10 +146,17 @@ class Parcel:
         self._means = means.numpy()
 
     @classmethod
-    def empty(cls, channels: int, terms: int) -> "Parcel":
-        return cls(torch.from_numpy(np.full((channels, terms), np.nan)))
+    def empty(cls, roster: Roster) -> "Parcel":
+        return cls(torch.from_numpy(np.full(cell_count(roster), np.nan)), roster.columns)
 
     def array(self) -> Array:
+        """Shape (CHANNELS, columns)."""
+        return self._cells()[: CHANNELS * self._columns].reshape(CHANNELS, -1)
+
+    def sketches(self) -> Array:
+        return sketches_in(self._cells(), self._columns)
+
+    def _cells(self) -> Array:
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._means.astype(float, copy=False)

@@ -2,10 +2,13 @@
 
 import heapq
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from setpoint.objective._steering import Steering
 from setpoint.objective.law import Condition
-from setpoint.objective.report._findings import Findings, examine, slot_conditions
+from setpoint.objective.report._findings import Findings, examine
 from setpoint.objective.report._history import RECENT
 from setpoint.objective.report._report import Report, Status, TermReport
 from setpoint.objective.rules._rule import Rule
@@ -13,6 +16,8 @@ from setpoint.objective.rules._rule import Rule
 STEPS_AT_LIMIT = 200  # before a goal that comes no closer counts as unreachable
 STEPS_WITHOUT_GRADIENT = 1200  # from its start; a warm-up may freeze layers for 1,000 steps
 RIVALS = 3  # the most that are named
+COLUMNS_AT_A_LOOK = 512  # more are examined that much less often, which bounds the cost of a step
+SEVERITY = {"diverged": 3, "unreachable": 2, "oscillating": 1, "approaching": 1}  # the rest are met
 
 LIMITS = {  # what the weight has reached, and the remedy
     "max_weight": ("max_weight", "Relax the target or raise max_weight."),
@@ -32,18 +37,57 @@ OBSTACLES = {  # what no weight can overcome
 
 def diagnose(steering: Steering) -> Report:
     """A row for every term."""
-    roster, weights, findings = steering.roster, steering.weights.tolist(), examine(steering)
+    rows = {row.name: row for row, _ in _rows(steering)}
+    roster = steering.roster
+    return Report(roster.in_given_order(rows).values(), steering.steps, not roster.is_standalone)
+
+
+def new_warnings(steering: Steering) -> list[str]:
+    """Messages about goals that have turned out to be unreachable, once for each goal."""
+    roster = steering.roster
+    if (steering.steps - 1) % (RECENT * (1 + roster.columns // COLUMNS_AT_A_LOOK)):
+        return []
+    slots = roster.by_column(range(len(roster.names)))[roster.goal_columns].astype(int).tolist()
+    suspects = {
+        slot
+        for slot, condition in zip(slots, steering.law.conditions(), strict=True)
+        if _is_stuck(condition, steering.steps - roster.starts[slot]) and not steering.warned[slot]
+    }
+    messages = []
+    for slot, (row, found) in enumerate(_rows(steering) if suspects else []):
+        if slot in suspects and row.status == "unreachable":
+            steering.warned[slot] = True
+            verdict = (
+                "looks unreachable" if found.condition.limit in LIMITS else "cannot be steered to"
+            )
+            subject = f"{row.name!r}{list(row.worst) if row.worst else ''}"
+            messages.append(f"The target {row.target:.4g} of {subject} {verdict}. {row.advice}")
+    return messages
+
+
+def _rows(steering: Steering) -> list[tuple[TermReport, Findings]]:
+    """By slot, its row and the findings that the row rests on."""
+    roster, findings = steering.roster, examine(steering)
+    weights = steering.shown(steering.weights).tolist()
+    sizes = np.fmax(*abs(np.array([(found.value, found.target) for found in findings]).T))
     pushes = {
-        roster.names[slot]: abs(weights[slot]) * size
+        roster.names[slot]: np.nansum((abs(steering.weights) * sizes)[roster.spans[slot]])
         for slot in roster.goal_slots.tolist()
-        if (size := max(abs(findings[slot].value), abs(findings[slot].target))) > 0
     }
     hardest = heapq.nlargest(RIVALS + 1, pushes, key=pushes.__getitem__)
     rows = []
-    for name, rule, weight, found in zip(
-        roster.names, roster.rules, weights, findings, strict=True
+    for name, rule, span, shape in zip(
+        roster.names, roster.rules, roster.spans, roster.shapes, strict=True
     ):
-        status, advice = _judge(rule, weight, found, steering.steps)
+        columns = range(span, span + 1) if isinstance(span, int) else range(span.start, span.stop)
+        verdicts = [_judge(rule, weights[i], findings[i], steering.steps) for i in columns]
+        ranks = [
+            _rank(rule, status, findings[i])
+            for i, (status, _) in zip(columns, verdicts, strict=True)
+        ]
+        worst = ranks.index(max(ranks))
+        (status, advice), found = verdicts[worst], findings[columns[worst]]
+        weight = weights[columns[worst]]
         if status == "unreachable" and found.condition.limit in LIMITS:
             push = abs(weight * (found.value - found.target))
             rivals = [other for other in hardest if other != name and pushes[other] > push / 3]
@@ -52,29 +96,20 @@ def diagnose(steering: Steering) -> Report:
             advice = f"It has not been measured for {found.silence:.0f} steps. {advice}".strip()
         value = math.nan if found.diverged else found.value
         target = None if rule.target is None else found.target
-        rows.append(TermReport(name, type(rule).__name__, value, weight, target, status, advice))
-    return Report(rows, steering.steps)
+        row = TermReport(name, type(rule).__name__, value, weight, target, status, advice)
+        if shape:
+            met = sum(status not in SEVERITY for status, _ in verdicts)
+            index = tuple(map(int, np.unravel_index(worst, shape)))
+            row = replace(row, elements=len(columns), met=met, worst=index)
+        rows.append((row, found))
+    return rows
 
 
-def new_warnings(steering: Steering) -> list[str]:
-    """Messages about goals that have turned out to be unreachable, once for each goal."""
-    if steering.history.steps % RECENT:
-        return []
-    roster = steering.roster
-    suspects = {
-        slot: condition.limit
-        for slot, condition in enumerate(slot_conditions(steering))
-        if _is_stuck(condition, steering.steps - roster.starts[slot]) and not steering.warned[slot]
-    }
-    if not suspects:
-        return []
-    report, messages = diagnose(steering), []
-    for slot, limit in suspects.items():
-        if (row := report[roster.names[slot]]).status == "unreachable":
-            steering.warned[slot] = True
-            verdict = "looks unreachable" if limit in LIMITS else "cannot be steered to"
-            messages.append(f"The target {row.target:.4g} of {row.name!r} {verdict}. {row.advice}")
-    return messages
+def _rank(rule: Rule, status: Status | None, found: Findings) -> tuple[int, bool, float]:
+    """Higher for an element that is doing worse."""
+    gap = found.value - found.target
+    excess = (rule.side * gap if rule.side else abs(gap)) / max(found.tolerance, 1e-300)
+    return SEVERITY.get(status or "", 0), status == "met", excess if excess == excess else -math.inf
 
 
 def _is_stuck(condition: Condition, age: float) -> bool:
@@ -101,7 +136,7 @@ def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Stat
             "less momentum, a larger batch, or a max_weight near the weight's mean."
         )
     holds = rule.side != 0 and rule.side * gap <= 0
-    if holds and weight == 0:
+    if holds and abs(weight) <= found.floor:
         return "slack", ""
     if abs(gap) + min(found.uncertainty, 0.4 * found.tolerance) <= found.tolerance:
         return "met", ""
@@ -119,6 +154,8 @@ def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Stat
             f"The best value seen is {found.best_value:.4g}, and the weight has reached {reached} "
             f"({weight:.3g}). {remedy} {_no_effect(found.futile_growth)}"
         ).strip()
+    if not math.isnan(found.interim_target):
+        return "approaching", f"On the way there, its target is now {found.interim_target:.4g}."
     if abs(gap) < 2 * found.uncertainty:
         return "approaching", f"Noise leaves its mean uncertain by {found.uncertainty:.2g}."
     return "approaching", _no_effect(found.futile_growth)

@@ -61,7 +61,7 @@ def trend(parts: Array) -> Estimate:
 def _longest_steady(points: Array) -> tuple[Array, Array, Array]:
     """Its mean and uncertainty, its length (0 if there is none), and its points' spread."""
     found = np.zeros((4, points.shape[1]))
-    for length in reversed(WINDOWS):
+    for length in reversed([length for length in WINDOWS if length <= len(points)]):
         (todo,) = np.nonzero((found[2] == 0) & np.isfinite(points[-length]))
         if not len(todo):
             continue
@@ -114,7 +114,7 @@ def _has_departed(deviations: Array, spread: Array | float = 0, span: Array | fl
 
 def _closed_up(points: Array, count: Array) -> Array:
     """The last three quarters of `count` measurements, moved up to the end."""
-    size = WINDOWS[-1]
+    size = min(max(len(points), MEDIAN_OF), WINDOWS[-1])
     points = np.concatenate([np.full((size, points.shape[1]), np.nan), points])
     known = np.isfinite(points)
     holed = (known[:-1] > known[1:]).any(0)

@@ -11,6 +11,8 @@ Mask = NDArray[np.bool_]
 BLOCKS = 256  # the whole run, as means over blocks that double in length when they run out
 RECENT = 128  # the last steps, one by one
 VALUE, WEIGHT, TARGET = 0, 1, 2
+# A full history takes 15 kB for each element, so a larger vector goal gets a short one of 2 kB.
+LARGEST_IN_FULL, FEW_BLOCKS, FEW_RECENT = 256, 32, 16
 
 
 class Series(NamedTuple):
@@ -34,13 +36,13 @@ class History:
     Each change takes effect by one assignment, so a Ctrl-C anywhere leaves it usable.
     """
 
-    def __init__(self, terms: int) -> None:
-        self.steps = 0
-        self._ring = np.full((RECENT, 3, terms), np.nan)
-        self._folded = 0, np.zeros((2, BLOCKS, 3, terms))  # a step, and the tally up to it
+    def __init__(self, terms: int, blocks: int = BLOCKS, recent: int = RECENT) -> None:
+        self.steps, self._blocks, self._recent = 0, blocks, recent
+        self._ring = np.full((recent, 3, terms), np.nan)
+        self._folded = 0, np.zeros((2, blocks, 3, terms))  # a step, and the tally up to it
 
     def append(self, values: ArrayLike, weights: ArrayLike, targets: ArrayLike) -> None:
-        ring, index = self._ring, self.steps % RECENT
+        ring, index = self._ring, self.steps % self._recent
         if not index:
             self._folded = self.steps, self.tally
         ring[index, VALUE], ring[index, WEIGHT], ring[index, TARGET] = values, weights, targets
@@ -52,17 +54,21 @@ class History:
         self.steps, self._folded = steps, (steps, np.asarray(tally, float).copy())
 
     @property
+    def block_length(self) -> int:
+        return block_length(self.steps, self._blocks)
+
+    @property
     def latest(self) -> Array:
-        """The last rows, oldest first, and NaN before the run began: (RECENT, 3, terms)."""
+        """The last rows, oldest first, and NaN before the run began: (recent, 3, terms)."""
         return np.roll(self._ring, -self.steps, axis=0)
 
     @property
     def tally(self) -> Array:
-        """Each block's sums, then its counts, as a new array: (2, BLOCKS, 3, terms)."""
+        """Each block's sums, then its counts, as a new array: (2, blocks, 3, terms)."""
         done, tally = self._folded
-        stride = block_length(self.steps)
+        stride = self.block_length
         with np.errstate(all="ignore"):
-            if stride > block_length(done):
+            if stride > block_length(done, self._blocks):
                 merged = tally[:, 0::2] + tally[:, 1::2]
                 tally = np.concatenate([merged, np.zeros_like(merged)], axis=1)
             else:
@@ -73,7 +79,7 @@ class History:
 
     def blocks(self) -> tuple[Array, Array]:
         """Each block's middle step, and its means: (blocks,) and (blocks, 3, terms)."""
-        stride = block_length(self.steps)
+        stride = self.block_length
         firsts = np.arange(0, self.steps, stride)
         sums, counts = self.tally[:, : len(firsts)]
         with np.errstate(invalid="ignore"):
@@ -82,7 +88,7 @@ class History:
     def series(self, newest: Array) -> list[Series]:
         """The values, weights and targets, with the row `newest` as one more step."""
         sums, counts = self.tally
-        finished = self.steps // block_length(self.steps)
+        finished = self.steps // self.block_length
         with np.errstate(invalid="ignore"):
             blocks = sums[:finished] / counts[:finished]
         steps, measured = np.concatenate([self.latest, [newest]]), counts.sum(0) + ~np.isnan(newest)
@@ -90,17 +96,23 @@ class History:
 
     def _add_rows(self, tally: Array, done: int, stride: int) -> None:
         """Add the rows from step `done` on, which lie in one turn of the ring."""
-        turn, first = divmod(done, RECENT)
+        turn, first = divmod(done, self._recent)
         known = np.isfinite(self._ring)
-        known[:first] = known[self.steps - turn * RECENT :] = False
+        known[:first] = known[self.steps - turn * self._recent :] = False
         rows = np.stack([np.where(known, self._ring, 0.0), known])
         # Carrying the open block's sum in rounds alike, wherever the run was saved and resumed.
         rows[:, first] += tally[:, done // stride]
-        sums = rows.reshape(2, -1, min(stride, RECENT), *known.shape[1:]).sum(2)
+        sums = rows.reshape(2, -1, min(stride, self._recent), *known.shape[1:]).sum(2)
         sums = sums[:, first // stride :]
         tally[:, done // stride :][:, : sums.shape[1]] = sums
 
 
-def block_length(steps: int) -> int:
+def new_history(elements: int) -> History:
+    """A vector goal's history."""
+    is_large = elements > LARGEST_IN_FULL
+    return History(elements, FEW_BLOCKS, FEW_RECENT) if is_large else History(elements)
+
+
+def block_length(steps: int, blocks: int = BLOCKS) -> int:
     """The steps in each block of a history that holds `steps`."""
-    return 1 << (max(steps - 1, 0) // BLOCKS).bit_length()
+    return 1 << (max(steps - 1, 0) // blocks).bit_length()

@@ -1,45 +1,82 @@
 """The latest step as a flat dict, for loggers."""
 
+from typing import Any
+
 import numpy as np
 
 from setpoint.objective._steering import Steering
 from setpoint.objective._targets import RelativeTarget
 from setpoint.objective.measure._meter import FINITE, GRADIENTS, Meter
+from setpoint.objective.report._history import Mask
 from setpoint.objective.rules._rule import Array, latest
 from setpoint.objective.rules._state import extra_metrics
 
 
 def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
     """The newest measurements, with the weights that were applied to them."""
-    recorded = meter.means()
-    means = _newer(recorded, steering.in_flight.array())
+    roster, recorded, in_flight = steering.roster, meter.means(), steering.in_flight
+    means = _newer(recorded.array(), in_flight.array())
     last = np.where(steering.last[FINITE] == 0, [[np.nan], [np.nan], [0.0]], steering.last)
     means[:GRADIENTS] = _newer(means[:GRADIENTS], last)
     diverged = means[FINITE] == 0
-    called_since_step = not np.isnan(recorded[FINITE]).all()
-    weights = steering.weights if called_since_step else steering.applied
-    reading = steering.reading(means, means, weights, steering.targets)
+    called_since_step = not np.isnan(recorded.array()[FINITE]).all()
+    is_current = called_since_step or roster.is_standalone
+    weights = steering.shown(steering.weights if is_current else steering.applied)
+    reading = steering.reading(means, latest(recorded.sketches(), in_flight.sketches()), weights)
 
-    roster, values = steering.roster, reading.value
-    metrics: dict[str, float] = {}
+    values, questions = reading.value, steering.questions
+    by_name: dict[str, dict[str, float]] = {}
     for rule, slots in roster.entries:
         extras = {}
         if slots in steering.states:
             own = reading.select(slots)
             extras = extra_metrics(rule, roster.names_of(slots), steering.states[slots], own)
         for row, slot in enumerate(slots):
-            of = roster.references[slot]
-            keeps_nan = diverged[slot] or (of is not None and diverged[of])
-            entries = {"value": values[slot], "weight": weights[slot], "loss": reading.loss[slot]}
-            if rule.target is not None:
-                target = steering.targets[slot]
-                if of is not None and type(rule.target) is RelativeTarget:
-                    target = rule.target.ratio * values[of]
-                entries |= {"target": target, "error": values[slot] - target}
+            span, of, followed = (
+                roster.spans[slot],
+                questions.references[slot],
+                questions.followed[slot],
+            )
+            keeps_nan = diverged[span].any() or (of is not None and diverged[of])
+            target = steering.targets[span]
+            if of is not None and type(followed) is RelativeTarget:
+                on_way = np.nan_to_num(target - steering.final_targets[span])
+                target = followed.ratio * values[of] + on_way
+            if isinstance(span, slice):
+                entries = _summary(rule.side, values[span], target, weights[span], diverged[span])
+            else:
+                entries = {
+                    "value": values[slot],
+                    "weight": weights[slot],
+                    "loss": reading.loss[slot],
+                }
+                if rule.target is not None:
+                    entries |= {"target": target, "error": values[slot] - target}
             entries |= {key: column[row] for key, column in extras.items()}
-            name = roster.names[slot]
-            metrics |= {f"{name}/{k}": float(x) for k, x in entries.items() if x == x or keeps_nan}
-    return metrics
+            by_name[roster.names[slot]] = {
+                k: float(x) for k, x in entries.items() if x == x or keeps_nan
+            }
+    in_order = roster.in_given_order(by_name).items()
+    return {f"{name}/{key}": x for name, entries in in_order for key, x in entries.items()}
+
+
+def _summary(
+    side: int, values: Array, targets: Array, weights: Array, diverged: Mask
+) -> dict[str, Any]:
+    """A vector goal's worst element, and a few figures over all of them."""
+    errors = values - targets
+    excess = (side * errors if side else abs(errors)) / (abs(targets) if targets.all() else 1)
+    worst = np.where(diverged, np.inf, np.nan_to_num(excess, nan=-np.inf)).argmax()
+    known = values[diverged | ~np.isnan(values)]
+    return {
+        "value": values[worst],
+        "target": targets[worst],
+        "error": errors[worst],
+        "mean_value": known.mean() if len(known) else np.nan,
+        "weight": weights.mean(),
+        "largest_weight": abs(weights).max(),
+        "active": np.count_nonzero(weights),
+    }
 
 
 def _newer(new: Array, old: Array) -> Array:

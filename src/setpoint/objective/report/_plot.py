@@ -7,12 +7,14 @@ import numpy as np
 from setpoint._messages import require_extra
 from setpoint.objective._steering import Steering
 from setpoint.objective.report._findings import has_diverged
-from setpoint.objective.report._history import TARGET, VALUE, WEIGHT
+from setpoint.objective.report._history import TARGET, VALUE, WEIGHT, Array
 from setpoint.objective.report._report import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+MOST_LINES = 32  # of a vector goal's elements. A band shows the range of them all.
 
 
 def plot_history(steering: Steering) -> "Figure":
@@ -20,7 +22,8 @@ def plot_history(steering: Steering) -> "Figure":
     from matplotlib import pyplot
 
     roster, diverged = steering.roster, has_diverged(steering)
-    steps, means = steering.history.blocks()
+    blocks = [(span, *history.blocks()) for span, history in steering.histories]
+    slots = roster.in_given_order({name: slot for slot, name in enumerate(roster.names)})
     figure, grid = pyplot.subplots(
         len(roster.names),
         2,
@@ -29,29 +32,64 @@ def plot_history(steering: Steering) -> "Figure":
         squeeze=False,
         layout="constrained",
     )
-    for slot, (left, right) in enumerate(grid):
-        name = printable(roster.names[slot])
-        lines = [(left, VALUE, "value", "C0-"), (right, WEIGHT, "weight", "C1-")]
-        if roster.rules[slot].target is not None:
-            lines.append((left, TARGET, "target", "k--"))
-        for axes, channel, label, style in lines:
-            series = means[:, channel, slot]
-            known = ~np.isnan(series)
-            is_sparse = known.sum() < 2 or np.diff(known.astype(int)).max() > 0
-            marker = "." if is_sparse and channel == VALUE else ""
-            axes.plot(steps[known], series[known], style, marker=marker, label=label, lw=1.3)
-            if channel != TARGET and _spans_decades(series[known]):
-                axes.set_yscale("log", nonpositive="mask")
-        if len(left.lines) > 1:
-            left.legend(frameon=False)
-        if diverged[slot]:
-            last_finite = steps[~np.isnan(means[:, VALUE, slot])].max(initial=0)
-            left.axvspan(last_finite, steering.steps, color="C3", alpha=0.15, lw=0)
-        _finish(left, f"{name} (diverged)" if diverged[slot] else name)
+    for slot, (left, right) in zip(slots.values(), grid, strict=True):
+        name, span = printable(roster.names[slot]), roster.spans[slot]
+        steps, means = next((x for own, *x in blocks if own == span), blocks[0][1:])
+        means = means.copy() if isinstance(span, slice) else means[..., span, None].copy()
+        means[:, WEIGHT] = steering.shown(means[:, WEIGHT])
+        if isinstance(span, slice):
+            title = f"{name}: {_draw_vector(left, right, steps, means)}"
+        else:
+            _draw_scalar(left, right, steps, means[..., 0], roster.rules[slot].target is not None)
+            title = name
+        if has_nan := diverged[span].any():
+            is_finite = ~np.isnan(means[:, VALUE, np.argmax(diverged[span])])
+            left.axvspan(
+                steps[is_finite].max(initial=0), steering.steps, color="C3", alpha=0.15, lw=0
+            )
+        _finish(left, f"{title} (diverged)" if has_nan else title)
         _finish(right, f"{name}: weight")
     for axes in grid[-1]:
         axes.set_xlabel("step")
     return figure
+
+
+def _draw_scalar(left: "Axes", right: "Axes", steps: Array, means: Array, has_target: bool) -> None:
+    lines = [(left, VALUE, "value", "C0-"), (right, WEIGHT, "weight", "C1-")]
+    if has_target:
+        lines.append((left, TARGET, "target", "k--"))
+    for axes, channel, label, style in lines:
+        series = means[:, channel]
+        known = ~np.isnan(series)
+        is_sparse = known.sum() < 2 or np.diff(known.astype(int)).max() > 0
+        marker = "." if is_sparse and channel == VALUE else ""
+        axes.plot(steps[known], series[known], style, marker=marker, label=label, lw=1.3)
+        if channel != TARGET and _spans_decades(series[known]):
+            axes.set_yscale("log", nonpositive="mask")
+    if has_target:
+        left.legend(frameon=False)
+
+
+def _draw_vector(left: "Axes", right: "Axes", steps: Array, means: Array) -> str:
+    """Returns what the left panel shows."""
+    values, weights, targets = means.transpose(1, 0, 2)
+    size = means.shape[2]
+    shown = f"{size:,} element{'s' * (size != 1)}"
+    if (np.fmax.reduce(targets, 1) > np.fmin.reduce(targets, 1)).any():
+        values, targets, shown = values - targets, 0 * targets, f"{shown}, minus their targets"
+    chosen = np.linspace(0, size - 1, min(size, MOST_LINES)).round().astype(int)
+    for axes, series, color in ((left, values, "C0"), (right, weights, "C1")):
+        if size > MOST_LINES:
+            low, high = np.fmin.reduce(series, 1), np.fmax.reduce(series, 1)
+            axes.fill_between(steps, low, high, color=color, alpha=0.15, lw=0, label="range")
+        for line in series[:, chosen].T:
+            known = ~np.isnan(line)
+            axes.plot(steps[known], line[known], color=color, alpha=0.6, lw=0.8)
+    if _spans_decades(values[~np.isnan(values)]):
+        left.set_yscale("log", nonpositive="mask")
+    left.plot(steps, np.fmax.reduce(targets, 1), "k--", label="target", lw=1.3)
+    left.legend(frameon=False)
+    return shown
 
 
 def _finish(axes: "Axes", title: str) -> None:

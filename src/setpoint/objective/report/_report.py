@@ -11,7 +11,7 @@ Status = Literal["met", "slack", "approaching", "oscillating", "unreachable", "d
 
 @dataclass(frozen=True)
 class TermReport:
-    """How one term is doing.
+    """How one term is doing. For a vector goal, the row is that of its worst element.
 
     Attributes:
         name: The term's name.
@@ -22,6 +22,9 @@ class TermReport:
         status: `"met"`, `"slack"`, `"approaching"`, `"oscillating"`, `"unreachable"` or
             `"diverged"`. None for a term that has no target, unless it has diverged.
         advice: What is wrong and what to try, or an empty string.
+        elements: How many elements a vector goal has. None for a scalar, as are the next two.
+        met: How many of them are met or slack.
+        worst: The index of the element that is furthest from that.
     """
 
     name: str
@@ -31,14 +34,19 @@ class TermReport:
     target: float | None = None
     status: Status | None = None
     advice: str = ""
+    elements: int | None = None
+    met: int | None = None
+    worst: tuple[int, ...] | None = None
 
 
 class Report(Mapping[str, TermReport]):
     """A printable table that maps each term's name to its `TermReport`."""
 
-    def __init__(self, rows: Iterable[TermReport], steps: int) -> None:
+    _advises_step = True
+
+    def __init__(self, rows: Iterable[TermReport], steps: int, advises_step: bool = True) -> None:
         self._rows = {row.name: row for row in rows}
-        self.steps = steps
+        self.steps, self._advises_step = steps, advises_step
 
     def __getitem__(self, name: str) -> TermReport:
         if name not in self._rows:
@@ -52,21 +60,21 @@ class Report(Mapping[str, TermReport]):
         return len(self._rows)
 
     def __repr__(self) -> str:
-        table = [["term", "rule", "value", "target", "weight", "status"]]
+        table = [["term", "rule", "value", "target", "weight", "status", ""]]
         for row in self.values():
             numbers = [_number(x) for x in (row.value, row.target, row.weight)]
-            table.append([printable(row.name), row.rule, *numbers, row.status or ""])
+            table.append([printable(row.name), row.rule, *numbers, row.status or "", _count(row)])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             "  ".join(
                 f"{cell:{align}{width}}"
-                for cell, align, width in zip(cells, "<<>>><", widths, strict=True)
+                for cell, align, width in zip(cells, "<<>>><<", widths, strict=True)
             ).rstrip()
             for cells in table
         ]
         advice = [f"{printable(row.name)}: {row.advice}" for row in self.values() if row.advice]
         title = f"After {self.steps} step{'s' * (self.steps != 1)}"
-        if not self.steps:
+        if not self.steps and self._advises_step:
             title += ": call objective.step() after each optimizer step"
         return "\n".join([title, *lines, *advice])
 
@@ -77,6 +85,12 @@ class Report(Mapping[str, TermReport]):
 def printable(name: str) -> str:
     """`name`, with line breaks and terminal codes spelled out."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
+
+
+def _count(row: TermReport) -> str:
+    if row.worst is None:
+        return ""
+    return f"{row.met} of {row.elements} met, worst {list(row.worst)}"
 
 
 def _number(value: float | None) -> str:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from setpoint._validate import positive_number, whole_number
 from setpoint.objective.rules._group import GroupRule, rate_weights
-from setpoint.objective.rules._options import positive_number, whole_number
 from setpoint.objective.rules._rule import Fields, Reading, State, latest, positive
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from setpoint._validate import positive_number, unit_interval
 from setpoint.objective.rules._group import WAITING, GroupRule, softmax
-from setpoint.objective.rules._options import positive_number, unit_interval
 from setpoint.objective.rules._rule import (
     Array,
     Fields,

@@ -1,9 +1,22 @@
 """Rules that steer a weight until its term reaches a target. One `Law` runs them all."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from setpoint.objective._targets import Target, as_finite, as_target
-from setpoint.objective.rules._options import positive_number
+import numpy as np
+from torch import Tensor
+
+from setpoint._validate import as_finite, non_negative_number, positive_number, whole_number
+from setpoint.objective._elements import (
+    PerElement,
+    Shape,
+    as_array,
+    as_shape,
+    has_elements,
+    per_element,
+)
+from setpoint.objective._targets import Target, TargetLike, as_followed
 from setpoint.objective.rules._rule import Rule
 
 
@@ -11,9 +24,17 @@ class Goal(Rule):
     """The options of `Hold`, `AtMost` and `AtLeast`. Only the target is needed.
 
     Args:
-        target: A number, in the term's own units, or a `Target`.
+        target: A number in the term's own units, a function of the step, or a `Target`. A tensor
+            makes this a vector goal of its shape.
+        shape: Makes this a vector goal: its term has this shape, and each element has a weight of
+            its own. The weights and the tolerance below may then be tensors of that shape.
+        over: Approach the target in a straight line over this many steps, from the first value
+            that is measured after `start`. A bound that already holds applies at once.
+        tolerance: How far from the target the report counts as met, in the term's units. By
+            default it is 5% of the target.
         initial_weight: The weight to begin with, instead of one derived from the first
             measurements. It is a size for `AtMost` and `AtLeast`, and signed for `Hold`.
+        min_weight: A floor on the size of a bound's weight, which otherwise fades to 0.
         max_weight: A limit on the size of the weight.
         start: The step at which the term switches on. Until then it is only reported.
     """
@@ -21,36 +42,72 @@ class Goal(Rule):
     takes_group = False
     is_main = False
     target: Target
+    # Here and not in `__init__`, for pickles that predate an option.
+    shape: Shape = ()
+    over: int = 0
+    tolerance: PerElement = math.nan
+    min_weight: PerElement = 0.0
 
     def __init__(
         self,
-        target: float | Target,
+        target: TargetLike,
         *,
-        initial_weight: float | None = None,
-        max_weight: float | None = None,
+        shape: int | Sequence[int] | None = None,
+        over: int | None = None,
+        tolerance: float | Tensor | None = None,
+        initial_weight: float | Tensor | None = None,
+        min_weight: float | Tensor | None = None,
+        max_weight: float | Tensor | None = None,
         start: int = 0,
     ) -> None:
         super().__init__(start=start)
-        self.target = as_target(target, "target")
-        self.max_weight = math.inf
-        if max_weight is not None:
-            self.max_weight = positive_number(max_weight, "max_weight")
-        self.initial_weight = 0.0
-        if initial_weight is not None:
-            self.initial_weight = as_finite(initial_weight, "initial_weight")
-        if self.side and self.initial_weight < 0:
+        if shape is not None:
+            self.shape = as_shape(shape)
+        elif has_elements(target):
+            self.shape = as_array(target, "target").shape
+        self.target = as_followed(target, "target", self.shape)
+        if over is not None:
+            self.over = whole_number(over, "over", least=0)
+        self.tolerance = self._option(tolerance, "tolerance", positive_number, math.nan)
+        self.min_weight = self._option(min_weight, "min_weight", non_negative_number, 0.0)
+        self.max_weight = self._option(max_weight, "max_weight", positive_number, math.inf)
+        self.initial_weight = self._option(initial_weight, "initial_weight", as_finite, 0.0)
+
+        if self.side and np.any(self.initial_weight < 0):
             raise ValueError(
                 f"initial_weight must not be negative, got {initial_weight!r}. "
                 f"Pass its size: {type(self).__name__} supplies the sign."
             )
-        if abs(self.initial_weight) > self.max_weight:
+        if not self.side and np.any(self.min_weight):
             raise ValueError(
-                f"initial_weight must be within max_weight={max_weight!r}, got "
-                f"{initial_weight!r}. Lower the one or raise the other."
+                f"min_weight needs a bound, got {min_weight!r} for Hold, whose weight must be free "
+                "to change sign. Use AtMost or AtLeast, or leave it out."
+            )
+        size = np.abs(self.initial_weight)
+        for name, given, is_wrong in (
+            ("initial_weight", initial_weight, size > self.max_weight),
+            ("min_weight", min_weight, self.min_weight > self.max_weight),
+        ):
+            if np.any(is_wrong):
+                raise ValueError(
+                    f"{name} must be within max_weight={max_weight!r}, got {given!r}. "
+                    "Lower the one or raise the other."
+                )
+        if np.any((size > 0) & (size < self.min_weight)):
+            raise ValueError(
+                f"initial_weight must be at least min_weight={min_weight!r}, got "
+                f"{initial_weight!r}. Raise the one or lower the other."
             )
 
+    def _option(
+        self, value: object, argument: str, check: Callable[[Any, str], float], default: float
+    ) -> PerElement:
+        return default if value is None else per_element(value, argument, self.shape, check)
+
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.target!r})"
+        shape = f", shape={self.shape}" if self.shape else ""
+        over = f", over={self.over}" if self.over else ""
+        return f"{type(self).__name__}({self.target!r}{shape}{over})"
 
 
 class Hold(Goal):

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from setpoint.objective._targets import as_finite
+from setpoint._validate import as_finite, unit_interval
 from setpoint.objective.rules._group import WAITING, WIDEST, GroupRule, softmax
-from setpoint.objective.rules._options import unit_interval
 from setpoint.objective.rules._rule import Fields, GradientRule, Reading, State, latest, positive
 
 RECENT = 10  # measurements for which a term's last one stands in, so that tasks may take turns

@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
+from setpoint._validate import positive_number, unit_interval
 from setpoint.objective.rules._group import GroupRule, rate_weights
-from setpoint.objective.rules._options import positive_number, unit_interval
 from setpoint.objective.rules._rule import Fields, Reading, State, latest, positive
 
 

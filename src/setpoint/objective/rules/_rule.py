@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from setpoint._validate import whole_number
 from setpoint.objective._targets import Target
-from setpoint.objective.rules._options import whole_number
 
 Array = NDArray[np.float64]
 State = dict[str, Array]
@@ -61,7 +61,7 @@ class Rule:
         start: The step at which the terms switch on. Until then they are only reported.
 
     Attributes:
-        target: A number or a `Target` that the rule aims at. The report judges the terms by it.
+        target: What the rule aims at, given as for a goal. The report judges the terms by it.
         side: 1 if the target is an upper bound, -1 if it is a lower bound, and 0 if neither.
         is_main: Whether the terms are part of the main loss, which goals and shares weigh against.
         needs_gradients: Whether to measure `Reading.term_norm`, at the call's `at=`.
@@ -80,6 +80,14 @@ class Rule:
 
     def __init__(self, *, start: int = 0) -> None:
         self.start = whole_number(start, "start", least=0)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "target" and name in vars(self):
+            raise AttributeError(
+                f"The target of {self!r} cannot be assigned: an objective would not notice. "
+                "Call objective.set_target(name, target), or controller.set_target(target)."
+            )
+        super().__setattr__(name, value)
 
     def initial_state(self, size: int) -> Fields:
         """Every field of the state, `"weight"` among them, for `size` terms.

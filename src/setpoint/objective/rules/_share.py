@@ -5,9 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from setpoint.objective._targets import as_finite
+from setpoint._validate import as_finite, positive_number
 from setpoint.objective.rules import _forecast
-from setpoint.objective.rules._options import positive_number
 from setpoint.objective.rules._rule import Array, Fields, GradientRule, Reading, State, raise_peak
 
 LARGEST_WEIGHT = 1e30  # leaves float32 room for the weighted sum

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from setpoint._validate import unit_interval
 from setpoint.objective.rules._group import WAITING, WIDEST, GroupRule
-from setpoint.objective.rules._options import unit_interval
 from setpoint.objective.rules._rule import Fields, Reading, State, latest, positive
 
 STEEPEST = 5.0  # the gradient in s grows with the loss, so one large loss would throw s far off

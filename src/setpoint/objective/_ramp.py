@@ -1,0 +1,53 @@
+"""The gentle approach to a target that a goal's `over=` asks for."""
+
+import numpy as np
+
+from setpoint.objective._roster import Roster, Span
+from setpoint.objective.rules._rule import Array
+
+ORIGIN, SINCE = 0, 1
+
+
+class Ramp:
+    """A straight line from each first measured value to the target. Arrays are by column.
+
+    Attributes:
+        state: Where each line begins, and at which step. NaN until it has begun.
+    """
+
+    def __init__(self, roster: Roster) -> None:
+        self._lengths, self._sides = roster.option("over", 0), roster.option("side", 0)
+        self._starts = roster.by_column(roster.starts)
+        self.restore(np.full((2, roster.columns), np.nan))
+
+    def restore(self, state: Array) -> None:
+        has_ramp = self._lengths > 0
+        self.state = np.where(has_ramp, state, np.nan)
+        self._waiting = has_ramp & np.isnan(self.state[SINCE])
+        self._any_waiting = bool(self._waiting.any())
+        self._end = np.fmax.reduce(self.state[SINCE] + self._lengths, initial=-np.inf).item()
+
+    def notice(self, step: int, values: Array) -> None:
+        """Begin the lines whose first value this is."""
+        if self._any_waiting:
+            first = self._waiting & (step >= self._starts) & np.isfinite(values)
+            if first.any():
+                self._begin(first, step, values)
+
+    def begin_again(self, span: Span, step: int, targets: Array) -> None:
+        """Lead from the `targets` in force to new ones."""
+        chosen = np.zeros(len(targets), bool)
+        chosen[span] = True
+        self._begin(chosen & ~self._waiting, step, targets)
+
+    def targets(self, step: int, final: Array) -> Array:
+        """The targets in force at `step`, on their way to `final`."""
+        if step >= self._end:
+            return final
+        origin, since = self.state
+        left = 1 - (step - since) / self._lengths  # NaN where there is no line
+        is_on_way = (left > 0) & (self._sides * (origin - final) >= 0)
+        return np.where(is_on_way, final + left * (origin - final), final)
+
+    def _begin(self, chosen: np.ndarray, step: int, origins: Array) -> None:
+        self.restore(np.where(chosen, [origins, 0 * origins + step], self.state))
