@@ -14,7 +14,7 @@ nav:
       - Steering to targets: steering.md
       - The report: report.md
       - The control law: control-law.md
-      - How goals measure gradients: gradients.md
+      - Gradients: gradients.md
       - Steering compared: steering-benchmark.md
       - Terms that have no target: balancing.md
       - Balancing compared: balancing-benchmark.md

@@ -117,6 +117,20 @@ def test_terms_that_do_not_pull():
     assert sp.Objective(rules).gradients(dict.fromkeys(rules))["main"].share == 0
 
 
+def test_a_vector_goal_is_one_term_without_its_absent_elements():
+    model, counts = models.mlp().double(), torch.tensor([[2.0, 0, 1], [5, 4, 0]])
+    starts = torch.tensor([[0.5, 9, 0], [2, 0.25, 1]])
+    objective = sp.Objective(
+        {"floors": sp.AtLeast(torch.ones(2, 3), initial_weight=starts), "fit": 1}
+    )
+    output = model(models.like(model, 5, 6))
+    sums, fit = output.square().sum(0).view(2, 3) * (counts > 0), output.mean()
+    view = objective.gradients({"floors": sp.Term(sums / counts, count=counts), "fit": fit})
+    floors = -(starts * sums / counts.clamp(min=1)).sum()
+    assert list(view) == ["floors", "fit"]
+    assert_matches(view, {"floors": floors, "fit": fit}, [*model.parameters()])
+
+
 def test_it_names_the_term_whose_gradient_is_not_finite():
     x = torch.zeros(3, requires_grad=True)
     view = sp.Objective({"a": 1.0, "b": 1.0}).gradients({"a": x.sum(), "b": x.sqrt().sum()})

@@ -22,15 +22,17 @@ def compare_gradients(
             "gradients() needs autograd, but grad is disabled. Compute the terms and call it "
             "outside torch.no_grad() and torch.inference_mode(), or within torch.enable_grad()."
         )
-    size = len(roster.names)
+    slots = list(map(roster.names.index, weights))  # by row, in the user's order
+    losses, size = [batch.losses[slot] for slot in slots], len(slots)
     sizes, pulls = np.zeros(size), {}
-    for slot, (name, loss) in enumerate(zip(roster.names, batch.losses, strict=True)):
+    for row, (weight, loss) in enumerate(zip(weights.values(), losses, strict=True)):
         if loss is not None and loss.requires_grad:
-            sizes[slot], pulls[slot] = _split(weights[name], loss, roster.rules[slot].side)
+            sizes[row], direction = _split(weight, roster.rules[slots[row]].side)
+            pulls[row] = loss, direction.to(loss.dtype).to(loss.device)
     products, reaches = np.zeros((size, size)), np.zeros(size, bool)
-    slots = np.array(list(pulls), int)
-    products[np.ix_(slots, slots)], reaches[slots] = inner_products(list(pulls.values()), at)
-    if not reaches.any() and all(loss is not None for loss in batch.losses):
+    live = np.array(list(pulls), int)
+    products[np.ix_(live, live)], reaches[live] = inner_products(list(pulls.values()), at)
+    if not reaches.any() and all(loss is not None for loss in losses):
         raise ValueError(
             "No term depends on `at`. Leave it out, or pass tensors of the same forward pass."
             if pulls
@@ -42,19 +44,18 @@ def compare_gradients(
         lengths = np.sqrt(products.diagonal())
         cosines = (products / lengths / lengths[:, None]).clip(-1, 1)
         cosines[~np.isfinite(lengths)] = cosines[:, ~np.isfinite(lengths)] = np.nan
-        norms = np.where(batch.counted, sizes * lengths, 0.0)
+        norms = np.where(np.take(batch.counted, slots), sizes * lengths, 0.0)
         shares = norms / (norms.sum() or 1.0)
-    notes = map(_note, batch.losses, reaches, norms, sizes)
-    rows = map(TermGradient, roster.names, norms.tolist(), shares.tolist(), notes)
+    notes = map(_note, losses, reaches, norms, sizes)
+    rows = map(TermGradient, weights, norms.tolist(), shares.tolist(), notes)
     return GradientView(rows, cosines)
 
 
-def _split(weight: float | Tensor, loss: Tensor, side: int) -> tuple[float, Tensor]:
-    """`weight * loss` as a size times a scalar, which keeps its direction at a size of 0."""
+def _split(weight: float | Tensor, side: int) -> tuple[float, Tensor]:
+    """`weight` as a size and a direction. At a size of 0, that is the way it would pull."""
     weights = torch.as_tensor(weight, dtype=torch.float64, device="cpu")
     size = weights.abs().max().item()
-    direction = weights / size if size else torch.full_like(weights, side or 1)
-    return size, (direction.to(loss.dtype).to(loss.device) * loss).sum()
+    return size, weights / size if size else torch.full_like(weights, side or 1)
 
 
 def _note(loss: Tensor | None, reaches: bool, norm: float, size: float) -> str:

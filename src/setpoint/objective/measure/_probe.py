@@ -30,6 +30,7 @@ from setpoint.objective.measure._nodes import (
     is_repeatable_kind,
     original_of,
 )
+from setpoint.objective.measure._quotients import call_guarded, is_division
 from setpoint.objective.measure._sketch import sketch
 
 T = TypeVar("T")
@@ -57,11 +58,15 @@ class Probe:
         with without_autocast(losses[0][0].device):
             return _as_in_backward(lambda: self._summarise(losses))
 
-    def gradients(self, loss: Tensor) -> dict[Edge, Tensor]:
-        """The gradient of `loss` at each of the tensors that it reaches, dense and real."""
+    def gradients(self, loss: Tensor, weights: Tensor) -> dict[Edge, Tensor]:
+        """The gradient of `(weights * loss).sum()` at each tensor it reaches, dense and real."""
+
+        def call_node(node: Node, received: Sequence[Tensor | None]) -> list[Tensor | None]:
+            is_guarded = loss.ndim and is_division(node)  # as in a vector goal's real pass
+            return (call_guarded if is_guarded else _call_any)(node, received)
 
         def run() -> dict[Edge, Tensor]:
-            found = backward([(loss, 1.0)], self._path, self._ends, _call_any)
+            found = backward([(loss, weights)], self._path, self._ends, call_node)
             return {edge: _as_real(gradient) for edge, gradient in found}
 
         with without_autocast(loss.device):

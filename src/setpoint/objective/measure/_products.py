@@ -20,8 +20,9 @@ PIECE = 2**18  # elements of each gradient that are held in float64 at a time
 _REMEDY = "Leave it out, or pass a module, its parameters, or a tensor that the terms depend on."
 
 
-def inner_products(losses: Sequence[Tensor], at: Where) -> tuple[Array, list[bool]]:
-    """The Gram matrix of the gradients of `losses` at `at`, and whether each loss reaches `at`."""
+def inner_products(terms: Sequence[tuple[Tensor, Tensor]], at: Where) -> tuple[Array, list[bool]]:
+    """The Gram matrix of the gradients of (loss, weights) pairs, and whether each reaches `at`."""
+    losses = [loss for loss, _ in terms]
     graphs = [upstream([edge_of(loss)]) for loss in losses]
     tensors = [x for graph in graphs for x in _trained(graph)] if at is None else _tensors_of(at)
     if at is None or any(isinstance(x, nn.Parameter) for x in tensors):
@@ -32,8 +33,8 @@ def inner_products(losses: Sequence[Tensor], at: Where) -> tuple[Array, list[boo
             "Under FSDP, pass the model's output as `at`."
         )
     try:
-        probe = Probe(tensors, list(losses), step=0)
-        gradients = [probe.gradients(loss) for loss in losses]
+        probe = Probe(tensors, losses, step=0)
+        gradients = [probe.gradients(*term) for term in terms]
     except RuntimeError as error:
         if "a second time" not in str(error):
             raise

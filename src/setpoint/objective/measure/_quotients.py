@@ -21,7 +21,7 @@ def guard_quotients(loss: Tensor) -> None:
     nodes: set[Any] = {loss.grad_fn}
     for _ in range(DEPTH):
         nodes.discard(None)
-        divisions = set(filter(_is_division, nodes))
+        divisions = set(filter(is_division, nodes))
         for node in divisions:
             node.register_hook(_keep_zeros)
         nodes = {source for node in nodes - divisions for source, _ in node.next_functions}
@@ -30,10 +30,10 @@ def guard_quotients(loss: Tensor) -> None:
 def call_guarded(node: Node, gradients: Gradients) -> list[Tensor | None]:
     """The same for a measuring pass, which fires no hook."""
     results = call_repeatable(node, gradients)
-    return list(_keep_zeros(results, gradients)) if _is_division(node) else results
+    return list(_keep_zeros(results, gradients)) if is_division(node) else results
 
 
-def _is_division(node: Node) -> bool:
+def is_division(node: Node) -> bool:
     return _torch.builtin_node_name(node) in ("DivBackward0", "DivBackward1")
 
 
