@@ -20,6 +20,8 @@ nav:
       - Balancing compared: balancing-benchmark.md
   - Compute:
       - Losses: losses.md
+      - Depth and SSIM: depth.md
+      - MiDaS and Gaussian splatting: recipes/depth-and-splatting.md
       - Writing your own loss: custom-losses.md
       - Speed: loss-speed.md
   - Check:
