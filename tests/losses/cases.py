@@ -29,9 +29,26 @@ class Case:
     pooled: bool = False
     zero_when_perfect: bool = True
     label: str = ""
+    joins_channels: bool = False  # a pixel's channels are its classes or its vector
 
     def __call__(self, *tensors, **keywords):
-        return self.function(*tensors, **self.options, **keywords)
+        return self.function(*self.arguments(tensors), **self.options, **keywords)
+
+    def arguments(self, tensors):
+        """What the loss takes, given the floating-point tensors of one shape that tests vary."""
+        if self.classifies and self.inputs == 1:
+            return [*tensors, some_labels(tensors[0])]
+        if self.function is losses.confidence_loss:
+            return [*tensors[:2], tensors[2][:, :1]]
+        return tensors
+
+    def per_element(self, tensor):
+        """`tensor`, which has the inputs' shape, in the fullest shape of a mask or weight."""
+        return tensor[:, :1].clone() if self.joins_channels else tensor
+
+    @property
+    def classifies(self):
+        return self.function in (losses.cross_entropy, losses.focal_loss, losses.dice_loss)
 
     @property
     def name(self):
@@ -60,10 +77,41 @@ class Case:
         ]
 
     def perfect(self, tensors):
+        if self.classifies:
+            classes = torch.arange(self.channels).view(-1, 1, 1) + (self.channels == 1)
+            is_label = some_labels(tensors[0])[:, None] == classes
+            return [(2000 * is_label - 1000).to(tensors[0].dtype), *tensors[1:]]
         if self.function in (losses.total_variation, depth.smoothness_loss):
             return [torch.full_like(tensors[0], 0.7), *tensors[1:]]
         pred = 1 / tensors[1] if self.function is depth.inverse_depth_loss else tensors[1].clone()
         return [pred, *tensors[1:]]
+
+
+def some_labels(logits):
+    """A pattern of every class, which is the same in each sample."""
+    batch, classes, height, width = logits.shape
+    pattern = (
+        torch.arange(height * width, device=getattr(logits, "device", None)) // 2 % max(classes, 2)
+    )
+    return pattern.view(height, width).repeat(batch, 1, 1)
+
+
+def _labelled(module, label="", *, channels=3, soft=False, **options):
+    return Case(
+        module.function,
+        module,
+        options,
+        inputs=1 + soft,
+        channels=channels,
+        pooled=module.pooled,
+        zero_when_perfect=not soft and "label_smoothing" not in options,
+        label=label,
+        joins_channels=True,
+    )
+
+
+def _vector(module, channels, **fields):
+    return Case(module.function, module, channels=channels, joins_channels=True, **fields)
 
 
 def _element(function, module, **options):
@@ -87,9 +135,20 @@ CASES = [
     _element(losses.welsch_loss, losses.WelschLoss, scale=0.4),
     _element(losses.geman_mcclure_loss, losses.GemanMcClureLoss, scale=0.4),
     _element(log_ratio, log_ratio.module, power=3),
+    _labelled(losses.CrossEntropyLoss),
+    _labelled(losses.CrossEntropyLoss, "-smoothed", label_smoothing=0.1, ignore_index=1),
+    _labelled(losses.CrossEntropyLoss, "-soft", soft=True),
+    _labelled(losses.FocalLoss, gamma=0.5, class_weight=(1.0, 2.0, 0.5)),
+    _labelled(losses.FocalLoss, "-binary", channels=1, alpha=0.25),
+    _labelled(losses.DiceLoss),
+    _labelled(losses.DiceLoss, "-binary", channels=1, alpha=0.25, beta=1.0),
+    _vector(losses.DistanceLoss, 2),
+    _vector(losses.AngularLoss, 3),
+    _vector(losses.ConfidenceLoss, 3, inputs=3, zero_when_perfect=False),
     Case(losses.rmse_loss, losses.RMSELoss, pooled=True),
     Case(losses.ssim_loss, losses.SSIMLoss, _WINDOW, channels=2),
     Case(losses.ssim_loss, losses.SSIMLoss, {**_WINDOW, "padding": "reflect"}, label="-reflect"),
+    Case(losses.ssim_loss, losses.SSIMLoss, {**_WINDOW, "padding": "zeros"}, label="-zeros"),
     Case(
         losses.ms_ssim_loss,
         losses.MSSSIMLoss,
@@ -115,6 +174,7 @@ CASES = [
     Case(depth.silog_loss, depth.SILogLoss, {"convention": "adabins"}, pooled=True, label="-ada"),
     _invariant(""),
     _invariant("-median-trim", alignment="median", trim=0.2),
+    Case(depth.pearson_loss, depth.PearsonLoss, pooled=True),
     Case(depth.gradient_matching_loss, depth.GradientMatchingLoss),
     Case(depth.smoothness_loss, depth.SmoothnessLoss),
     Case(depth.photometric_loss, depth.PhotometricLoss, channels=2),

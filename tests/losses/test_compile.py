@@ -32,6 +32,7 @@ def test_the_meta_device(case):
 @each()
 def test_modules_compile_to_one_graph(case):
     tensors, shared = poisoned(case)
+    tensors = case.arguments(tensors)
     reduction = case.reductions[CASES.index(case) % len(case.reductions)]
     module = case.module(**case.options, reduction=reduction)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")

@@ -23,7 +23,8 @@ def test_first_and_second_derivatives(case):
         alone = pred.clone().requires_grad_()
         assert check(lambda x: case(x, *rest, mask=mask), [alone], fast_mode=True)
         assert check(lambda x: case(x, *rest), [alone], fast_mode=True)
-        leaves = [x.clone().requires_grad_() for x in (*tensors, 0.5 + torch.rand_like(pred))]
+        weight = case.per_element(0.5 + torch.rand_like(pred))
+        leaves = [x.clone().requires_grad_() for x in (*tensors, weight)]
         assert check(lambda *x: case(*x[:-1], weight=x[-1], mask=mask), leaves, fast_mode=True)
 
 

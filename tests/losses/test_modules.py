@@ -28,15 +28,16 @@ def test_a_module_and_its_copies_equal_the_function(case):
     module = case.module(**case.options, weight=weight, reduction="sample_mean")
     expected = case(*tensors, mask=mask, weight=weight, reduction="sample_mean")
     for twin in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module, protocol=2))):
-        assert_close(twin(*tensors, mask=mask), expected)
-    assert_close(module(*tensors, weight=2), case(*tensors, weight=2, reduction="sample_mean"))
+        assert_close(twin(*case.arguments(tensors), mask=mask), expected)
+    expected = case(*tensors, weight=2, reduction="sample_mean")
+    assert_close(module(*case.arguments(tensors), weight=2), expected)
 
 
 @each()
 def test_tensors_are_buffers(case):
     module = case.module(**case.options, weight=torch.ones(11)).to("meta")
     assert module.weight.is_meta
-    assert list(module.state_dict()) == ["weight"]
+    assert list(module.state_dict()) == ["weight", *{"class_weight"} & set(case.options)]
     assert not list(module.parameters())
 
 
@@ -60,6 +61,14 @@ def test_repr_shows_the_options():
         (losses.HuberLoss, {"delta": 0}),
         (losses.QuantileLoss, {"quantile": 90}),
         (losses.CauchyLoss, {"scale": -1}),
+        (losses.CrossEntropyLoss, {"label_smoothing": 2}),
+        (losses.CrossEntropyLoss, {"ignore_index": None}),
+        (losses.CrossEntropyLoss, {"class_weight": (1, -1)}),
+        (losses.FocalLoss, {"gamma": -1}),
+        (losses.FocalLoss, {"alpha": 2}),
+        (losses.DiceLoss, {"beta": -1}),
+        (losses.DiceLoss, {"reduction": "sum"}),
+        (losses.DistanceLoss, {"dim": 1.5}),
         (losses.SSIMLoss, {"data_range": 0}),
         (losses.SSIMLoss, {"window_size": 4, "data_range": 1}),
         (losses.MSSSIMLoss, {"scale_weights": (), "data_range": 1}),

@@ -22,10 +22,16 @@ def assert_finite(tensors):
     assert all(x.isfinite().all() for x in tensors)
 
 
+def _is_a_mean_of_pixels(case):
+    changes_the_divisor = {"class_weight", "ignore_index"} & set(case.options)
+    return case.joins_channels and not case.pooled and not changes_the_divisor
+
+
 def test_every_loss_has_a_case():
     covered = {case.function for case in CASES} | {case.module for case in CASES}
     for area in (losses, depth):
-        names = [name for name in area.__all__ if name.lower().endswith(("loss", "variation"))]
+        endings = ("loss", "variation", "entropy")
+        names = [name for name in area.__all__ if name.lower().endswith(endings)]
         assert {getattr(area, name) for name in names} - covered <= {losses.PointwiseLoss}
 
 
@@ -33,7 +39,7 @@ def test_every_loss_has_a_case():
 @pytest.mark.parametrize("every_gradient", [False, True])
 def test_masked_out_poison_changes_nothing(case, every_gradient):
     tensors, mask = case.tensors(torch.float32), some_mask()
-    tensors.append(torch.rand_like(tensors[0]))
+    tensors.append(case.per_element(torch.rand_like(tensors[0])))
     wrt = len(tensors) if every_gradient else 1
     for reduction in case.reductions:
 
@@ -136,9 +142,11 @@ def test_a_uniform_weight_multiplies(case):
             assert_close(weighted, [factor * x for x in plain])
 
 
-@each([case for case in CASES if case.elementwise])
+@each([case for case in CASES if case.elementwise or _is_a_mean_of_pixels(case)])
 def test_reductions_follow_their_definitions(case):
     tensors, mask, weight = case.tensors(), some_mask(), torch.rand(SHAPE, dtype=torch.float64)
+    if case.joins_channels:
+        mask, weight = mask[:, 0], weight[:, 0]
     each_element = case(*tensors, mask=mask, reduction="none")
     assert not each_element[~mask].any()
     weighted = weight * each_element
@@ -171,7 +179,7 @@ def test_sample_mean_is_the_mean_of_the_non_empty_samples(case):
 def test_masks_broadcast(case):
     tensors, mask = case.tensors(), some_mask()
     for part in (mask[0, 0], mask[:, :, :1, -1:], mask[0, 0, 0], torch.tensor(True)):
-        full = part.expand_as(tensors[0]).clone()
+        full = case.per_element(part.expand_as(tensors[0]).clone())
         assert_close(evaluate(case, tensors, mask=part), evaluate(case, tensors, mask=full))
     assert_close(evaluate(case, tensors, mask=torch.tensor(True)), evaluate(case, tensors))
 
@@ -197,6 +205,8 @@ def test_memory_layout_and_the_channel_axis_do_not_matter(case):
         moved = [layout(x) for x in tensors]
         assert_close(evaluate(case, moved, mask=layout(mask)), evaluate(case, tensors, mask=mask))
         assert_close(evaluate(case, moved), evaluate(case, tensors))
+    if case.joins_channels:
+        return
     value, gradient = evaluate(case, [x[:, :1] for x in tensors], mask=mask)
     assert_close(
         evaluate(case, [x[:, 0] for x in tensors], mask=mask[:, 0]), (value, gradient[:, 0])
@@ -219,7 +229,7 @@ def test_half_precision_is_computed_in_float32(case, dtype):
             assert_close(gradient.double(), slope, rtol=1e-2, atol=1e-3 * slope.abs().max() + 1e-7)
 
 
-@each([case for case in CASES if case.inputs > 1])
+@each([case for case in CASES if case.inputs > 1 and not case.classifies])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.int64], ids=str)
 def test_integer_targets(case, dtype):
     pred, target, *rest = case.tensors(torch.float32)

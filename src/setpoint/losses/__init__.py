@@ -1,6 +1,8 @@
-"""Masked regression and image losses, parameter penalties and safe operations."""
+"""Masked losses for values, classes, vectors and images; penalties; and safe operations."""
 
 from setpoint.losses import safe
+from setpoint.losses._classification import CrossEntropyLoss, FocalLoss, cross_entropy, focal_loss
+from setpoint.losses._dice import DiceLoss, dice_loss
 from setpoint.losses._penalties import L1Penalty, L2Penalty, l1_penalty, l2_penalty
 from setpoint.losses._pointwise import PointwiseLoss, pointwise
 from setpoint.losses._pooling import pooling_factors
@@ -30,10 +32,24 @@ from setpoint.losses._robust import (
 )
 from setpoint.losses._ssim import MSSSIMLoss, SSIMLoss, ms_ssim_loss, ssim_loss
 from setpoint.losses._variation import TotalVariation, total_variation
+from setpoint.losses._vectors import (
+    AngularLoss,
+    ConfidenceLoss,
+    DistanceLoss,
+    angular_loss,
+    confidence_loss,
+    distance_loss,
+)
 
 __all__ = [
+    "AngularLoss",
     "CauchyLoss",
     "CharbonnierLoss",
+    "ConfidenceLoss",
+    "CrossEntropyLoss",
+    "DiceLoss",
+    "DistanceLoss",
+    "FocalLoss",
     "GemanMcClureLoss",
     "HuberLoss",
     "L1Loss",
@@ -48,8 +64,14 @@ __all__ = [
     "SSIMLoss",
     "TotalVariation",
     "WelschLoss",
+    "angular_loss",
     "cauchy_loss",
     "charbonnier_loss",
+    "confidence_loss",
+    "cross_entropy",
+    "dice_loss",
+    "distance_loss",
+    "focal_loss",
     "geman_mcclure_loss",
     "huber_loss",
     "l1_loss",

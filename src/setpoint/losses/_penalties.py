@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from setpoint._torch import has_fsdp1_shard
+from setpoint._validate import flag
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import (
     Weight,
@@ -46,7 +47,7 @@ def l2_penalty(
     Raises:
         ValueError: If ZeRO-3 or FSDP1 has partitioned a parameter. FSDP2 is supported.
     """
-    return _penalty(model_or_parameters, "squared" if squared else "norm", weight)
+    return _penalty(model_or_parameters, "squared" if flag(squared, "squared") else "norm", weight)
 
 
 def l1_penalty(model_or_parameters: Parameters, *, weight: Weight = None) -> Tensor:
@@ -140,8 +141,8 @@ def _to_join(kind: _Kind, tensors: Sequence[Tensor]) -> list[bool]:
 
 def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
     device, small, pieces = tensors[0].device, [], []
-    for tensor, flag in zip(tensors, _to_join(kind, tensors), strict=True):
-        if flag and _is_ordinary(tensor):
+    for tensor, joins in zip(tensors, _to_join(kind, tensors), strict=True):
+        if joins and _is_ordinary(tensor):
             small.append(tensor.reshape(-1).to(device))
         else:
             pieces.append(tensor)
@@ -176,7 +177,7 @@ class _FusedPenalty(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kind: _Kind, *tensors: Tensor) -> Tensor:
         ctx.kind, ctx.joined = kind, _to_join(kind, tensors)
-        pieces = [x for x, flag in zip(tensors, ctx.joined, strict=True) if not flag]
+        pieces = [x for x, joins in zip(tensors, ctx.joined, strict=True) if not joins]
         if any(ctx.joined):
             pieces.append(_join(compress(tensors, ctx.joined)))
         parts = torch.stack([_fused_sum(kind, x) for x in pieces])
@@ -202,7 +203,7 @@ class _FusedPenalty(torch.autograd.Function):
         small = list(compress(tensors, ctx.joined))
         split = iter(_split(gradient(flat), small) if small else ())
         pairs = zip(tensors, ctx.joined, strict=True)
-        return None, *[next(split) if flag else gradient(x) for x, flag in pairs]
+        return None, *[next(split) if joins else gradient(x) for x, joins in pairs]
 
 
 def _join(tensors: Iterable[Tensor]) -> Tensor:
@@ -258,7 +259,7 @@ class L2Penalty(_Penalty):
         weight: Weight = None,
     ) -> None:
         super().__init__(model_or_parameters, weight=weight)
-        self._hold(squared=squared)
+        self._hold(squared=flag(squared, "squared"))
 
 
 class L1Penalty(_Penalty):

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from setpoint._validate import positive_number, unit_interval
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import (
     Reduction,
     Weight,
-    check_fraction,
-    check_positive,
     matched,
 )
 from setpoint.losses._core.execution import is_transformed
@@ -18,8 +17,8 @@ from setpoint.losses._core.residuals import Formula, reduce_residuals, residual_
 from setpoint.losses._core.selection import Selection, select
 
 
-def _squared_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
-    return residuals.square(), residuals.mul_(2)
+def _squared_fused(residuals: Tensor) -> tuple[Tensor, Tensor, float]:
+    return residuals.square(), residuals, 2
 
 
 def _absolute_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,22 +37,13 @@ def _huber_fused(residuals: Tensor, delta: float) -> tuple[Tensor, Tensor]:
 
 
 def _pinball(residuals: Tensor, quantile: float) -> Tensor:
-    return residuals * _pinball_slope(residuals, quantile)
-
-
-def _pinball_fused(residuals: Tensor, quantile: float) -> tuple[Tensor, Tensor]:
-    slope = _pinball_slope(residuals, quantile)
-    return residuals.mul_(slope), slope
-
-
-def _pinball_slope(residuals: Tensor, quantile: float) -> Tensor:
-    return residuals.detach().sign().clamp(-quantile, 1 - quantile)
+    return residuals * residuals.detach().sign().clamp(-quantile, 1 - quantile)
 
 
 SQUARED = Formula(torch.square, _squared_fused)
 ABSOLUTE = Formula(torch.abs, _absolute_fused)
 _HUBER = Formula(_huber, _huber_fused)
-_PINBALL = Formula(_pinball, _pinball_fused)
+_PINBALL = Formula(_pinball)
 
 
 def _suits_torch(selection: Selection, target: Tensor) -> bool:
@@ -122,7 +112,7 @@ def huber_loss(
 
     `r` is `pred - target`. The other arguments are those of `mse_loss`.
     """
-    check_positive("delta", delta)
+    delta = positive_number(delta, "delta")
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction)
     if _suits_torch(selection, target):
@@ -144,7 +134,7 @@ def quantile_loss(
     An error costs `quantile` times its size when `pred` is too low, and `1 - quantile` times
     when it is too high. The other arguments are those of `mse_loss`.
     """
-    check_fraction("quantile", quantile)
+    quantile = unit_interval(quantile, "quantile")
     return residual_loss(_PINBALL, pred, target, mask, weight, reduction, quantile=quantile)
 
 
@@ -164,7 +154,9 @@ def rmse_loss(
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction, pooled=True)
     if _suits_torch(selection, target):
-        return selection.pool(safe.sqrt(functional.mse_loss(pred, target)))
+        # At 0, ReLU stops the root's infinite gradient, in fewer operations than `safe.sqrt`.
+        # `sqrt` would save its result, which the caller could then not change in place.
+        return selection.pool(functional.mse_loss(pred, target).relu().pow(0.5))
     squares = residual_total(SQUARED, selection, pred, target)
     return selection.pool(safe.sqrt(squares / selection.mass()))
 
@@ -190,8 +182,7 @@ class HuberLoss(Loss):
         self, *, delta: float = 1.0, weight: Weight = None, reduction: Reduction = "mean"
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        check_positive("delta", delta)
-        self._hold(delta=delta)
+        self._hold(delta=positive_number(delta, "delta"))
 
 
 class QuantileLoss(Loss):
@@ -203,8 +194,7 @@ class QuantileLoss(Loss):
         self, *, quantile: float = 0.5, weight: Weight = None, reduction: Reduction = "mean"
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        check_fraction("quantile", quantile)
-        self._hold(quantile=quantile)
+        self._hold(quantile=unit_interval(quantile, "quantile"))
 
 
 class RMSELoss(Loss):

@@ -1,7 +1,7 @@
 """Smooth losses that are quadratic near 0 and discount outliers.
 
-Each formula is arranged not to cancel, so that small errors keep their precision and no loss is
-negative.
+Each formula is arranged neither to cancel nor to overflow, so that the value and the gradient
+keep their precision from the smallest errors to the largest.
 """
 
 import math
@@ -10,83 +10,98 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.losses._core.arguments import Reduction, Weight, check_positive
+from setpoint._validate import positive_number
+from setpoint.losses._core.arguments import Reduction, Weight
+from setpoint.losses._core.execution import exp_
+from setpoint.losses._core.masks import keep_above
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.residuals import Formula, residual_loss
 
 # Beyond this, log(cosh(x)) is a straight line even in float64.
 _STRAIGHT_FROM = 20.0
+# This many scales away, `1 + z^2` is `z^2` even in float64, and float32 can still hold it.
+_FAR = 1e18
+
+
+def _with_gradient_of(value: Tensor, shifted: Tensor) -> Tensor:
+    """`value`, differentiated as `shifted`, which differs by a constant and does not cancel."""
+    return value.detach() + (shifted - shifted.detach())
 
 
 def _charbonnier(residuals: Tensor, scale: float) -> Tensor:
-    squares = residuals.square()
-    return squares / ((squares + scale**2).sqrt() + scale)
+    near = functional.hardtanh(residuals / scale, -_FAR, _FAR)
+    return residuals * (near / ((near.square() + 1).sqrt() + 1))
 
 
 def _charbonnier_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    squares = residuals.square()
-    roots = (squares + scale**2).sqrt_()
-    slope = residuals.div_(roots)
-    return squares.div_(roots.add_(scale)), slope
+    near = (residuals / scale).clamp_(-_FAR, _FAR)
+    roots = near.square().add_(1).sqrt_()
+    slope = near.div_(roots)
+    # z / (root + 1), from z / root.
+    return residuals.mul_(slope).div_(roots.reciprocal_().add_(1)), slope
 
 
 def _log_cosh(residuals: Tensor) -> Tensor:
-    # Unlike `abs`, this keeps the curvature at 0.
-    sizes = residuals * torch.ones_like(residuals).copysign(residuals.detach())
-    e = functional.hardtanh(sizes, -_STRAIGHT_FROM, _STRAIGHT_FROM).expm1()
-    # Adding the excess over the clamp would give a slope of 1 + tanh - 1, which cancels near 0.
-    return torch.where(sizes < _STRAIGHT_FROM, (e * e / (2 * e + 2)).log1p(), sizes - math.log(2))
+    near = residuals.clamp(-_STRAIGHT_FROM, _STRAIGHT_FROM)
+    beyond = functional.softshrink(residuals, _STRAIGHT_FROM).abs()
+    return torch.add(beyond, near.sinh().square().log1p(), alpha=0.5)
 
 
 def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
-    sizes = residuals.abs()
-    inner = sizes.clamp_max(_STRAIGHT_FROM)
-    sizes.sub_(inner)
-    # With e = expm1(x) and h = e / (e + 1): cosh(x) - 1 = e h / 2 and sinh(x) = (e + h) / 2.
-    e = inner.expm1_()
-    h = e + 1
-    torch.div(e, h, out=h)
-    slope = residuals.sign_().mul_(e + h)
-    excess = e.mul_(h)
-    slope.div_(torch.add(excess, 2, out=h))
-    return sizes.add_(excess.mul_(0.5).log1p_()), slope
+    near = residuals.clamp(-_STRAIGHT_FROM, _STRAIGHT_FROM)
+    beyond = residuals.sub_(near).abs_()
+    squares = near.sinh_().square()
+    losses = beyond.add_(squares.log1p(), alpha=0.5)
+    return losses, near.mul_(squares.add_(1).rsqrt_())
 
 
 def _cauchy(residuals: Tensor, scale: float) -> Tensor:
-    return (residuals.square() * (0.5 / scale**2)).log1p()
+    z = residuals / (math.sqrt(2) * scale)
+    beyond = (z.abs().clamp_min(_FAR) / _FAR).log()
+    return torch.add(functional.hardtanh(z, -_FAR, _FAR).square().log1p(), beyond, alpha=2)
 
 
-def _cauchy_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    squares = residuals.square()
-    slope = residuals.mul_(2).div_(squares + 2 * scale**2)
-    return squares.mul_(0.5 / scale**2).log1p_(), slope
+def _cauchy_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
+    sizes = residuals.abs().div_(-math.sqrt(2) * scale)
+    # log1p(z^2) near by, and twice log1p(z) where the square would overflow.
+    logs = functional.threshold(sizes, -_FAR, -1).mul_(sizes).log1p_()
+    losses = keep_above(logs, sizes, -_FAR).lerp_(logs, 2.0)
+    return (
+        losses,
+        residuals.addcdiv_(residuals.new_full((), 2 * scale**2), residuals).reciprocal_(),
+        2,
+    )
 
 
 def _welsch(residuals: Tensor, scale: float) -> Tensor:
-    return -(residuals.square() * (-0.5 / scale**2)).expm1()
+    exponents = functional.hardtanh(residuals / scale, -_FAR, _FAR).square() * -0.5
+    return -_with_gradient_of(exponents.expm1(), exponents.exp())
 
 
-def _welsch_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    losses = residuals.square().mul_(-0.5 / scale**2).expm1_().neg_()
-    return losses, residuals.mul_((1 - losses).div_(scale**2))
+def _welsch_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
+    exponents = residuals.square().mul_(-0.5 / scale**2)
+    losses = exponents.expm1().neg_()
+    return losses, residuals.mul_(exp_(exponents)), 1 / scale**2
 
 
 def _geman_mcclure(residuals: Tensor, scale: float) -> Tensor:
-    squares = residuals.square()
-    return 2 * squares / (squares + 4 * scale**2)
+    squares = functional.hardtanh(residuals / scale, -_FAR, _FAR).square()
+    shifted = -8 / (squares + 4)
+    return _with_gradient_of(-0.25 * squares * shifted, shifted)
 
 
-def _geman_mcclure_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    squares = residuals.square()
-    divisors = (squares + 4 * scale**2).mul_(0.5)
-    return squares.div_(divisors), residuals.div_(divisors).div_(divisors).mul_(4 * scale**2)
+def _geman_mcclure_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
+    near = residuals.div_(scale).clamp_(-_FAR, _FAR)
+    squares = near.square()
+    divisors = (squares + 4).mul_(0.5)
+    return squares.div_(divisors), near.div_(divisors).div_(divisors), 4 / scale
 
 
-_CHARBONNIER = Formula(_charbonnier, _charbonnier_fused)
-_LOG_COSH = Formula(_log_cosh, _log_cosh_fused)
-_CAUCHY = Formula(_cauchy, _cauchy_fused)
-_WELSCH = Formula(_welsch, _welsch_fused)
-_GEMAN_MCCLURE = Formula(_geman_mcclure, _geman_mcclure_fused)
+_CHARBONNIER = Formula(_charbonnier, _charbonnier_fused, is_short=False)
+_LOG_COSH = Formula(_log_cosh, _log_cosh_fused, is_short=False)
+_CAUCHY = Formula(_cauchy, _cauchy_fused, is_short=False)
+_WELSCH = Formula(_welsch, _welsch_fused, is_short=False)
+_GEMAN_MCCLURE = Formula(_geman_mcclure, _geman_mcclure_fused, is_short=False)
 
 
 def charbonnier_loss(
@@ -103,7 +118,7 @@ def charbonnier_loss(
     The default matches kornia; image restoration usually sets `scale=1e-3`. The other arguments
     are those of `mse_loss`.
     """
-    check_positive("scale", scale)
+    scale = positive_number(scale, "scale")
     return residual_loss(_CHARBONNIER, pred, target, mask, weight, reduction, scale=scale)
 
 
@@ -132,7 +147,7 @@ def cauchy_loss(
 
     The default matches kornia. The other arguments are those of `mse_loss`.
     """
-    check_positive("scale", scale)
+    scale = positive_number(scale, "scale")
     return residual_loss(_CAUCHY, pred, target, mask, weight, reduction, scale=scale)
 
 
@@ -149,7 +164,7 @@ def welsch_loss(
 
     The default matches kornia. The other arguments are those of `mse_loss`.
     """
-    check_positive("scale", scale)
+    scale = positive_number(scale, "scale")
     return residual_loss(_WELSCH, pred, target, mask, weight, reduction, scale=scale)
 
 
@@ -166,7 +181,7 @@ def geman_mcclure_loss(
 
     The default matches kornia. The other arguments are those of `mse_loss`.
     """
-    check_positive("scale", scale)
+    scale = positive_number(scale, "scale")
     return residual_loss(_GEMAN_MCCLURE, pred, target, mask, weight, reduction, scale=scale)
 
 
@@ -175,8 +190,7 @@ class _ScaledLoss(Loss):
         self, *, scale: float = 1.0, weight: Weight = None, reduction: Reduction = "mean"
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        check_positive("scale", scale)
-        self._hold(scale=scale)
+        self._hold(scale=positive_number(scale, "scale"))
 
 
 class CharbonnierLoss(_ScaledLoss):

@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from setpoint._validate import positive_number
 from setpoint.losses._core.arguments import (
     at_least_float32,
-    check_positive,
     check_tensor,
     matched,
     upcast,
 )
+from setpoint.losses._core.masks import keep_above
 
 __all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
 
 # A vector with no entry above this counts as zero.
-_NEGLIGIBLE = 1e-30
+NEGLIGIBLE = 1e-30
 
 
 def sqrt(x: Tensor) -> Tensor:
     """The square root, with value and gradient 0 wherever `x <= 0`."""
     (x,) = upcast(x=x)
-    return functional.threshold(x, 0, 1).sqrt() * x.detach().sign().relu()
+    return keep_above(functional.threshold(x, 0, 1).sqrt(), x.detach(), 0)
 
 
 def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
@@ -35,7 +36,7 @@ def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
     A clamp would leave zero and negative inputs without a gradient, and the tangent at `eps`
     would give them one of `1 / eps`, which overflows float16 and wrecks an optimizer's state.
     """
-    check_positive("eps", eps)
+    eps = positive_number(eps, "eps")
     (x,) = upcast(x=x)
     return functional.threshold(x, eps, eps).log() - functional.relu(eps - x)
 
@@ -50,7 +51,7 @@ def norm(x: Tensor, dim: int | tuple[int, ...] | None = -1, *, keepdim: bool = F
 
 def divide(numerator: Tensor | float, denominator: Tensor | float, *, eps: float = 1e-12) -> Tensor:
     """The quotient, with value and gradient 0 wherever `abs(denominator) <= eps`."""
-    check_positive("eps", eps)
+    eps = positive_number(eps, "eps")
     numerator, denominator = upcast(
         numerator=_tensor(numerator, denominator), denominator=_tensor(denominator, numerator)
     )
@@ -102,4 +103,4 @@ def _scaled(x: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return x, x.new_ones(())
     size = x.detach().abs().amax(dim, keepdim=True)
-    return x / functional.threshold(size, _NEGLIGIBLE, math.inf), size
+    return x / functional.threshold(size, NEGLIGIBLE, math.inf), size

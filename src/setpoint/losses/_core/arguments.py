@@ -57,19 +57,24 @@ def constant(values: Any, like: Tensor) -> Tensor:
 
 def upcast(**tensors: Tensor) -> list[Tensor]:
     """The tensors in float64 if one of them is, and otherwise in float32."""
-    dtype = torch.float32
+    return _upcast(tensors)
+
+
+def _upcast(tensors: dict[str, Tensor]) -> list[Tensor]:
+    dtype, as_given = torch.float32, True
     for name, tensor in tensors.items():
-        check_tensor(name, tensor)
-        if tensor.dtype == torch.float64:
-            dtype = torch.float64
-    return [cast(tensor, dtype) for tensor in tensors.values()]
+        if not isinstance(tensor, Tensor) or tensor.dtype != torch.float32:
+            check_tensor(name, tensor)
+            dtype, as_given = torch.float64 if tensor.dtype == torch.float64 else dtype, False
+    return list(tensors.values()) if as_given else [cast(x, dtype) for x in tensors.values()]
 
 
 def matched(**tensors: Tensor) -> list[Tensor]:
     """`upcast` for tensors that must have one shape."""
-    values = upcast(**tensors)
-    for value in values:
-        if value.shape != values[0].shape:
+    values = _upcast(tensors)
+    shape = values[0].shape
+    for value in values[1:]:
+        if value.shape != shape:
             shapes = " and ".join([f"{name} {tuple(x.shape)}" for name, x in tensors.items()])
             raise ValueError(
                 f"Shapes must be equal, got {shapes}. Broadcasting would compare the wrong "

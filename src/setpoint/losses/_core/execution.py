@@ -1,5 +1,6 @@
 """What torch is doing around a loss: compiling, transforming or autocasting."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,7 +16,7 @@ def is_transformed() -> bool:
 
 
 def is_plain_eager() -> bool:
-    return not torch.compiler.is_compiling() and not is_transformed()
+    return not torch.compiler.is_compiling() and not are_transforms_active()
 
 
 def is_plain_compiled() -> bool:
@@ -30,3 +31,14 @@ def is_batched(grad: Tensor) -> bool:
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
+
+
+def exp(values: Tensor, out: Tensor | None = None) -> Tensor:
+    """`torch.exp` with no graph. On some CPUs, a product and `exp2` take a third of the time."""
+    if values.is_cpu:
+        return torch.mul(values, math.log2(math.e), out=out).exp2_()
+    return torch.exp(values, out=out)
+
+
+def exp_(values: Tensor) -> Tensor:
+    return exp(values, out=values)

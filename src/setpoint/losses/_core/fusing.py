@@ -5,7 +5,6 @@ without a graph. Backward is then one multiplication.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from setpoint.losses._core.execution import is_plain_eager
 from setpoint.losses._core.selection import Selection, spread
 
 Plain = Callable[..., Tensor]
-Fused = Callable[..., tuple[Tensor, Tensor]]
+Fused = Callable[..., tuple[Any, ...]]
 
 
 def fast_path(
@@ -29,31 +28,36 @@ def fast_path(
     """`plain(selection, pred, *others, **options)`, by way of `fused` where that is safe.
 
     `fused` takes the same arguments, and also returns the gradient with respect to `pred`. The
-    result is a scalar, or has one value for each index of the leading axes of `pred` that
-    depends on that part of `pred` alone.
+    result is a scalar, has one value for each index of the leading axes of `pred`, or broadcasts
+    to `pred`; each value depends on its part of `pred` alone. A third return value, a number or
+    a tensor like the result, divides the gradient, which saves a pass over it.
     """
-    constants = (selection.valid, selection.weight, *others)
-    if not (pred.requires_grad and may_fuse() and _are_constant(constants)):
+    if not can_fuse(pred, selection.valid, selection.weight, *others):
         return plain(selection, pred, *others, **options)
     return _Fused.apply(plain, fused, selection, options, pred, *others)
+
+
+def can_fuse(pred: Tensor, *others: Tensor | None) -> bool:
+    """Whether the gradient of `pred`, and no other, is wanted in plain eager mode."""
+    if not (pred.requires_grad and may_fuse()):
+        return False
+    # A tensor made in inference mode cannot be saved for the second derivative.
+    return not [x for x in others if x is not None and (x.requires_grad or x.is_inference())]
 
 
 def may_fuse() -> bool:
     return is_plain_eager() and torch.is_grad_enabled()
 
 
-def plain_gradients(plain: Plain, inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
+def plain_gradients(
+    plain: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | Sequence[Tensor]
+) -> tuple[Tensor, ...]:
     """The gradients of `plain(*inputs)`, inside a backward. With grad on, they have a graph."""
     # Aliases, so that a hook on an input does not run twice.
     with torch.enable_grad():
         aliases = [x.view_as(x) for x in inputs]
         result = plain(*aliases)
     return torch.autograd.grad(result, aliases, grad, create_graph=torch.is_grad_enabled())
-
-
-def _are_constant(tensors: Sequence[Tensor | None]) -> bool:
-    # A tensor made in inference mode cannot be saved for the second derivative.
-    return not any(x is not None and (x.requires_grad or x.is_inference()) for x in tensors)
 
 
 class _Fused(torch.autograd.Function):
@@ -69,20 +73,26 @@ class _Fused(torch.autograd.Function):
         pred: Tensor,
         *others: Tensor | None,
     ) -> Tensor:
-        result, slope = fused(selection, pred, *others, **options)
-        ctx.plain = partial(plain, **options)
-        ctx.settings = selection.factor, selection.reduction
+        result, slope, *rest = fused(selection, pred, *others, **options)
+        divisor = rest[0] if rest else 1
+        ctx.settings = plain, options, selection.factor, selection.reduction
+        ctx.divisor, divisors = (1, divisor) if isinstance(divisor, Tensor) else (divisor, None)
         ctx.save_for_backward(
-            slope, pred, selection.like, selection.valid, selection.weight, *others
+            slope, divisors, pred, selection.like, selection.valid, selection.weight, *others
         )
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        slope, pred, like, valid, weight, *others = ctx.saved_tensors
+        slope, divisors, pred, like, valid, weight, *others = ctx.saved_tensors
         if torch.is_grad_enabled():
-            selection = Selection(like, valid, weight, *ctx.settings)
-            (gradient,) = plain_gradients(lambda x: ctx.plain(selection, x, *others), [pred], grad)
+            plain, options, *settings = ctx.settings
+            selection = Selection(like, valid, weight, *settings)
+            (gradient,) = plain_gradients(
+                lambda x: plain(selection, x, *others, **options), [pred], grad
+            )
         else:
+            if divisors is not None or ctx.divisor != 1:
+                grad = grad / (ctx.divisor if divisors is None else divisors)
             gradient = slope * spread(grad, slope)
         return None, None, None, None, gradient, *[None] * len(others)

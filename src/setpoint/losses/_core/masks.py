@@ -32,9 +32,14 @@ def keep(values: Tensor, gate: Tensor | None) -> Tensor:
     """
     if gate is None:
         return values
-    kept = torch.ops.aten.threshold_backward.default(values, gate, 0)
+    kept = keep_above(values, gate, 0)
     # The product changes nothing, but makes the compiler save the gate instead of booleans.
     return kept * gate if _compiling_for_cpu(gate) and kept.requires_grad else kept
+
+
+def keep_above(values: Tensor, levels: Tensor, threshold: float) -> Tensor:
+    """`values`, with 0 where `levels <= threshold`. `levels` must not require grad."""
+    return torch.ops.aten.threshold_backward.default(values, levels, threshold)
 
 
 def keep_(values: Tensor, gate: Tensor | None) -> Tensor:

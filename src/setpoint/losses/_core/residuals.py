@@ -7,7 +7,7 @@ from torch import Tensor
 
 from setpoint.losses._core.arguments import Weight, matched
 from setpoint.losses._core.execution import is_plain_eager
-from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.fusing import Fused, fast_path
 from setpoint.losses._core.masks import keep_
 from setpoint.losses._core.selection import Selection, select
 
@@ -20,11 +20,15 @@ class Formula(NamedTuple):
 
     Attributes:
         plain: Residuals to losses. Both the loss and its derivative are 0 at 0.
-        fused: Residuals, which it may overwrite, to losses and their derivatives.
+        fused: Residuals, which it may overwrite, to losses, their derivatives, and perhaps a
+            number that multiplies those. A loss has this twin only where
+            `benchmarks/losses/twins.py` shows it 1.5 times as fast as `plain`.
+        is_short: Whether `plain` has so few operations that it is the faster on small inputs.
     """
 
     plain: Callable[..., Tensor]
-    fused: Callable[..., tuple[Tensor, Tensor]]
+    fused: Fused | None = None
+    is_short: bool = True
 
 
 def residual_loss(
@@ -51,26 +55,31 @@ def reduce_residuals(
     **options: Any,
 ) -> Tensor:
     """Reduce `formula(pred - target, *extras, **options)` over the selection."""
-    if selection.reduction == "none" or is_small(pred):
+    if selection.reduction == "none":
         return selection.reduce(formula.plain(selection.keep(pred - target), *extras, **options))
-    return selection.finish(residual_total(formula, selection, pred, target, *extras, **options))
+    return selection.collect(
+        _totals(formula, selection, pred, target, *extras, divided=True, **options)
+    )
 
 
 def residual_total(
-    formula: Formula,
-    selection: Selection,
-    pred: Tensor,
-    target: Tensor,
-    *extras: Tensor,
-    **options: Any,
+    formula: Formula, selection: Selection, pred: Tensor, target: Tensor, **options: Any
 ) -> Tensor:
     """The selection's `total` of the formula."""
-    return fast_path(_plain, _fused, selection, pred, target, *extras, formula=formula, **options)
+    return _totals(formula, selection, pred, target, divided=False, **options)
 
 
-def is_small(pred: Tensor) -> bool:
+def _totals(
+    formula: Formula, selection: Selection, pred: Tensor, *others: Tensor, **options: Any
+) -> Tensor:
+    if formula.fused is None or _is_small(pred, formula):
+        return _plain(selection, pred, *others, formula=formula, **options)
+    return fast_path(_plain, _fused, selection, pred, *others, formula=formula, **options)
+
+
+def _is_small(pred: Tensor, formula: Formula) -> bool:
     # When compiling, a test of the size would be one more reason to compile again.
-    return is_plain_eager() and pred.numel() < FUSE_FROM
+    return formula.is_short and is_plain_eager() and pred.numel() < FUSE_FROM
 
 
 def _plain(
@@ -79,9 +88,11 @@ def _plain(
     target: Tensor,
     *extras: Tensor,
     formula: Formula,
+    divided: bool,
     **options: Any,
 ) -> Tensor:
-    return selection.total(formula.plain(selection.keep(pred - target), *extras, **options))
+    losses = selection.weighted(formula.plain(selection.keep(pred - target), *extras, **options))
+    return selection.quotient(losses)[0] if divided else selection.sum(losses)
 
 
 def _fused(
@@ -90,10 +101,14 @@ def _fused(
     target: Tensor,
     *extras: Tensor,
     formula: Formula,
+    divided: bool,
     **options: Any,
-) -> tuple[Tensor, Tensor]:
-    losses, slope = formula.fused(keep_(pred - target, selection.valid), *extras, **options)
+) -> tuple[Tensor, Tensor, Tensor | float]:
+    assert formula.fused is not None
+    residuals = keep_(pred - target, selection.valid)
+    losses, slope, *factor = formula.fused(residuals, *extras, **options)
     if selection.weight is not None:
         losses.mul_(selection.weight)
         slope.mul_(selection.weight)
-    return selection.sum(losses), slope
+    result, divisor = selection.quotient(losses) if divided else (selection.sum(losses), 1)
+    return result, slope, divisor / factor[0] if factor else divisor

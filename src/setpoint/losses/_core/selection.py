@@ -1,8 +1,12 @@
 """The path that every loss shares: which elements count, how much, and how they are reduced."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from setpoint._counts import with_count
 from setpoint.losses._core.arguments import (
     Weight,
     broadcast,
@@ -19,7 +23,8 @@ def sample_sums(values: Tensor) -> Tensor:
 
 def spread(totals: Tensor, like: Tensor) -> Tensor:
     """A scalar, or values for the leading axes of `like`, shaped to broadcast against it."""
-    return totals[(..., *[None] * (like.ndim - totals.ndim))] if totals.ndim else totals
+    missing = like.ndim - totals.ndim
+    return totals[(..., *[None] * missing)] if totals.ndim and missing else totals
 
 
 def nonzero(divisor: Tensor) -> Tensor:
@@ -54,6 +59,7 @@ class Selection:
         self.factor = factor
         self.reduction = reduction
         self.per_sample = reduction == "sample_mean" or reduction == "none"
+        self._count: Tensor | None = None
 
     def over(self, like: Tensor, valid: Tensor | None, weight: Tensor | None) -> "Selection":
         """The same reduction over other elements, such as windows or pairs of these."""
@@ -63,6 +69,10 @@ class Selection:
     def images(self) -> "Selection":
         """The same elements without weights, with totals taken per sample."""
         return Selection(self.like, self.valid)
+
+    def along(self, like: Tensor, dim: int) -> "Selection":
+        """The same validity for `like`, which has a further axis at `dim`."""
+        return Selection(like, None if self.valid is None else self.valid.unsqueeze(dim))
 
     def keep(self, values: Tensor) -> Tensor:
         """`values` with 0 at each invalid element."""
@@ -93,9 +103,11 @@ class Selection:
         return sample_sums(values) if self.per_sample else values.sum()
 
     def count(self) -> Tensor:
-        """The number of valid elements."""
+        """The number of valid elements. It is computed once, so do not change it in place."""
         if self.valid is not None:
-            return self.sum(self.valid)
+            if self._count is None:
+                self._count = self.sum(self.valid)
+            return self._count
         shape, kept = self.like.shape, 1 if self.per_sample else 0
         return self.like.new_full(shape[:kept], shape[kept:].numel())
 
@@ -112,23 +124,33 @@ class Selection:
         average = self.average(self.keep(values))
         return self.keep(values - spread(average, values)), average
 
-    def divisor(self) -> Tensor:
+    def divisor(self) -> Tensor | int:
         """What the reduction divides a total by."""
         if self.reduction == "sum":
-            return self.like.new_ones(())
-        return self.mass() if self.reduction == "weighted_mean" else self.count().clamp_min(1)
+            return 1
+        if self.reduction == "weighted_mean" and self.weight is not None:
+            return self.mass()
+        if self.valid is None:
+            return max(self.like.shape[1 if self.per_sample else 0 :].numel(), 1)
+        return self.count().clamp_min(1)
+
+    def quotient(self, values: Tensor) -> tuple[Tensor, Tensor | int]:
+        """The sum of weighted values over what the reduction divides it by; and that divisor."""
+        if self.reduction == "sum":
+            return values.sum(), 1
+        if self.valid is None and self.reduction == "mean" and values.numel() > 0:
+            return values.mean(), values.numel()
+        divisor = self.divisor()
+        return self.sum(values) / divisor, divisor
 
     def reduce(self, losses: Tensor) -> Tensor:
         """The result for elementwise losses that are 0 where invalid."""
-        if self.reduction == "none":
-            return self.collect(self.weighted(losses))
-        return self.finish(self.total(losses))
+        losses = self.weighted(losses)
+        return self.collect(losses if self.reduction == "none" else self.quotient(losses)[0])
 
     def finish(self, total: Tensor) -> Tensor:
         """The result for a `total`."""
-        if self.valid is None and self.reduction == "mean":
-            return self.collect(total / max(self.like.numel(), 1))
-        return self.collect(total / self.divisor())
+        return self.collect(total if self.reduction == "sum" else total / self.divisor())
 
     def pool(self, value: Tensor) -> Tensor:
         """The result for a function of `average`s.
@@ -139,11 +161,25 @@ class Selection:
             return self.collect(value)
         return self.finish(value * self.sum(self.weight))
 
-    def collect(self, values: Tensor) -> Tensor:
-        """The result for totals that have been divided."""
+    def collect(self, values: Tensor, mass: Tensor | None = None) -> Tensor:
+        """The result for totals that have been divided: by `mass`, if not by the `divisor`."""
+        if self.reduction == "none":
+            return self._scaled(values)
         if self.reduction == "sample_mean":
-            values = values.sum() / self.count().sign().sum().clamp_min(1)
+            samples = (self.count() if mass is None else mass.detach()).sign().sum()
+            return with_count(self._scaled(values.sum() / samples.clamp_min(1)), samples)
+        return with_count(self._scaled(values), self._extent() if mass is None else mass.detach())
+
+    def _scaled(self, values: Tensor) -> Tensor:
         return values if self.factor == 1 else values * self.factor
+
+    def _extent(self) -> Tensor | int:
+        """How much the result counts among those of other batches. A sum counts once, or not."""
+        if self.reduction == "weighted_mean" and self.weight is not None:
+            return self.weight.detach().sum()
+        if self.valid is None:
+            return min(self.like.numel(), 1) if self.reduction == "sum" else self.like.numel()
+        return self.count().sign() if self.reduction == "sum" else self.count()
 
 
 def select(
@@ -165,7 +201,8 @@ def select(
         valid: The loss's own validity, as ones and zeros, which `mask` narrows.
         pooled: Whether the loss is other than a mean of elements, and so has no sum.
     """
-    check_reduction(reduction, pooled)
+    if reduction != "mean":
+        check_reduction(reduction, pooled)
     if mask is not None:
         valid = times(valid, gate(mask, like))
     if weight is None:
@@ -176,3 +213,21 @@ def select(
         return Selection(like, valid, weight, 1.0, reduction)
     cancels = reduction == "weighted_mean" and weight != 0
     return Selection(like, valid, None, 1.0 if cancels else float(weight), reduction)
+
+
+def without_axis(name: str, given: Any, shape: Sequence[int], dim: int) -> Any:
+    """A mask or weight for a loss that turns axis `dim` of `shape` into one value, without it.
+
+    It may have that axis with size 1, or lack it.
+    """
+    if not isinstance(given, Tensor):
+        return given
+    if given.ndim == len(shape):
+        if given.shape[dim] != 1:
+            raise ValueError(
+                f"{name} must have one value for each pixel, got shape {tuple(given.shape)} for "
+                f"inputs of shape {tuple(shape)}. Leave axis {dim} out, or give it size 1."
+            )
+        return given.squeeze(dim)
+    # A volume that has lost its channels must not be taken for an image that has them.
+    return given[None] if dim == 1 and len(shape) > 4 and given.ndim == len(shape) - 2 else given

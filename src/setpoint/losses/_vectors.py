@@ -1,0 +1,244 @@
+"""Losses between vectors: flow, point maps and normals."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from setpoint._validate import positive_number, whole_number
+from setpoint.losses import safe
+from setpoint.losses._core.arguments import Reduction, Weight, check_mask, matched, upcast
+from setpoint.losses._core.fusing import Fused, Plain, fast_path
+from setpoint.losses._core.masks import gate, keep_
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import Selection, select, without_axis
+
+# The fused kernels take one step for each component, so longer vectors gain nothing.
+_FUSE_UP_TO = 4
+# An axis 1 this long, before a last axis of 2 or 3, holds rows or points and not components.
+_MANY = 16
+
+
+def distance_loss(
+    pred: Tensor,
+    target: Tensor,
+    dim: int = 1,
+    *,
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The Euclidean distance between vectors, which for optical flow is the end-point error.
+
+    Its gradient is 0 where the two are equal.
+
+    Args:
+        pred: Vectors, such as flow `(B, 2, H, W)` or a point map `(B, H, W, 3)`.
+        target: The truth, of the same shape.
+        dim: The axis of the components.
+        mask: Boolean, True where a vector counts. It may lack `dim` or have size 1 there. If it
+            has a value for each component, all must be True.
+        weight: A number, or a tensor that lacks `dim` or has size 1 there.
+        reduction: As for `mse_loss`, over vectors. `"none"` gives the shape without `dim`.
+
+    Returns:
+        The loss in float32, or in float64 if an input is. It is 0 if nothing is valid.
+    """
+    pairs = _pairs(pred, target, dim, mask, weight, reduction)
+    return pairs.vectors.reduce(pairs.each(_distances, _distances_fused))
+
+
+def angular_loss(
+    pred: Tensor,
+    target: Tensor,
+    dim: int = 1,
+    *,
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The angle in radians between vectors of any length, such as surface normals.
+
+    It is precise near 0 and pi, and has a finite gradient there. A zero target has no direction
+    and does not count, and a zero prediction is at a right angle to its target. The arguments are
+    those of `distance_loss`.
+    """
+    pairs = _pairs(pred, target, dim, mask, weight, reduction, lambda sizes: sizes != 0)
+    return pairs.vectors.reduce(pairs.each(_angles, _angles_fused))
+
+
+def confidence_loss(
+    pred: Tensor,
+    target: Tensor,
+    confidence: Tensor,
+    dim: int = 1,
+    *,
+    alpha: float = 0.2,
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`confidence * distance - alpha * log(confidence)`, as in DUSt3R and VGGT.
+
+    A point counts where its target is finite. `confidence` has one positive value for each point,
+    usually `1 + exp(x)` for a network output `x`. Its best value is `alpha / distance`, so **this
+    loss can be negative**. The other arguments are those of `distance_loss`.
+    """
+    alpha = positive_number(alpha, "alpha")
+    pred, target, confidence = upcast(pred=pred, target=target, confidence=confidence)
+    pairs = _pairs(pred, target, dim, mask, weight, reduction, lambda sizes: sizes < math.inf)
+    points, shape = pairs.vectors, confidence.shape
+    if confidence.ndim == pred.ndim:
+        confidence = confidence.squeeze(dim)
+    if confidence.shape != points.like.shape:
+        raise ValueError(
+            f"confidence must have one value for each point, shape {tuple(points.like.shape)}, got "
+            f"{tuple(shape)}. Check that dim={dim} is the axis of the coordinates."
+        )
+    confidence = points.fill(confidence, 1)
+    # A negative confidence must not turn the error into a reward.
+    errors = confidence.relu() * pairs.each(_distances, _distances_fused)
+    return points.reduce(torch.sub(errors, safe.log(confidence), alpha=alpha))
+
+
+class _Pairs(NamedTuple):
+    pred: Tensor
+    target: Tensor
+    dim: int
+    vectors: Selection
+
+    def each(self, plain: Plain, fused: Fused) -> Tensor:
+        """A formula's value for each pair of vectors, and 0 for those that do not count."""
+        pred, target, dim, vectors = self
+        components = vectors.along(pred, dim)
+        if pred.shape[dim] > _FUSE_UP_TO:
+            return plain(components, pred, target, dim=dim).squeeze(dim)
+        return fast_path(plain, fused, components, pred, target, dim=dim).squeeze(dim)
+
+
+def _pairs(
+    pred: Tensor,
+    target: Tensor,
+    dim: int,
+    mask: Tensor | None,
+    weight: Weight,
+    reduction: str,
+    is_valid: Callable[[Tensor], Tensor] | None = None,
+) -> _Pairs:
+    """Check the arguments. `is_valid` judges each target by the size of its largest component."""
+    pred, target = matched(pred=pred, target=target)
+    dim = _axis(dim, pred.shape)
+    like = pred.detach().select(dim, 0)
+    if mask is not None:
+        check_mask(mask)
+        if mask.ndim == pred.ndim and mask.shape[dim] == pred.shape[dim] > 1:
+            mask = mask.all(dim)
+    valid = None if is_valid is None else gate(is_valid(target.detach().abs().amax(dim)), like)
+    mask = without_axis("mask", mask, pred.shape, dim)
+    weight = without_axis("weight", weight, pred.shape, dim)
+    return _Pairs(pred, target, dim, select(like, mask, weight, reduction, valid=valid))
+
+
+def _axis(dim: int, shape: torch.Size) -> int:
+    dim = whole_number(dim, "dim")
+    if not -len(shape) <= dim < len(shape) or shape[dim] == 0:
+        raise ValueError(
+            f"dim must be the axis of the vectors' components, got {dim} for shape {tuple(shape)}."
+        )
+    if dim == 1 and len(shape) > 2 and 2 <= shape[-1] <= 3 and shape[1] >= _MANY:
+        raise ValueError(
+            f"dim=1 would take vectors of {shape[1]} components from shape {tuple(shape)}, where "
+            f"they seem to come last. Pass dim=-1, or dim={1 - len(shape)} if you do mean axis 1."
+        )
+    return dim % len(shape)
+
+
+def _lengths(vectors: Tensor, dim: int) -> Tensor:
+    """Unlike a sum of squares, `hypot` neither overflows nor vanishes."""
+    return reduce(torch.hypot, vectors.split(1, dim)) if vectors.shape[dim] > 1 else vectors.abs()
+
+
+def _as_divisor(lengths: Tensor) -> Tensor:
+    return functional.threshold(lengths, safe.NEGLIGIBLE, math.inf)
+
+
+def _distances(components: Selection, pred: Tensor, target: Tensor, *, dim: int) -> Tensor:
+    return safe.norm(components.keep(pred - target), dim, keepdim=True)
+
+
+def _distances_fused(
+    components: Selection, pred: Tensor, target: Tensor, *, dim: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    residuals = keep_(pred - target, components.valid)
+    distances = _lengths(residuals, dim)
+    return distances, residuals, _as_divisor(distances)
+
+
+def _angles(components: Selection, pred: Tensor, target: Tensor, *, dim: int) -> Tensor:
+    return safe.angle(components.keep(pred), components.keep(target), dim).unsqueeze(dim)
+
+
+def _angles_fused(
+    components: Selection, pred: Tensor, target: Tensor, *, dim: int
+) -> tuple[Tensor, Tensor, int]:
+    sizes = _as_divisor(_lengths(pred, dim))
+    u, v = pred / sizes, target / _as_divisor(_lengths(target, dim))
+    sums, differences = u + v, u.sub_(v)
+    apart, together = _lengths(differences, dim), _lengths(sums, dim)
+    slope = differences.mul_(together / _as_divisor(apart))
+    slope.addcmul_(sums, apart / _as_divisor(together), value=-1)
+    angles = keep_(apart.atan2_(together).mul_(2), components.valid)
+    return angles, keep_(slope.div_(sizes), components.valid), 2
+
+
+class _VectorLoss(Loss):
+    def __init__(
+        self, dim: int = 1, *, weight: Weight = None, reduction: Reduction = "mean"
+    ) -> None:
+        super().__init__(weight=weight, reduction=reduction)
+        self._hold(dim=whole_number(dim, "dim"))
+
+
+class DistanceLoss(_VectorLoss):
+    """`distance_loss` as a module."""
+
+    function = staticmethod(distance_loss)
+
+
+class AngularLoss(_VectorLoss):
+    """`angular_loss` as a module."""
+
+    function = staticmethod(angular_loss)
+
+
+class ConfidenceLoss(_VectorLoss):
+    """`confidence_loss` as a module."""
+
+    function = staticmethod(confidence_loss)
+
+    def __init__(
+        self,
+        dim: int = 1,
+        *,
+        alpha: float = 0.2,
+        weight: Weight = None,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(dim, weight=weight, reduction=reduction)
+        self._hold(alpha=positive_number(alpha, "alpha"))
+
+    def forward(  # type: ignore[override]
+        self,
+        pred: Tensor,
+        target: Tensor,
+        confidence: Tensor,
+        *,
+        mask: Tensor | None = None,
+        weight: Weight = None,
+    ) -> Tensor:
+        """Compute the loss. A `weight` given here replaces the module's own."""
+        return self.function(pred, target, confidence, mask=mask, **self._options(weight=weight))
