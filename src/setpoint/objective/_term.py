@@ -6,6 +6,8 @@ from enum import Enum
 
 from torch import Tensor
 
+from setpoint._counts import count_of
+
 
 class Default(Enum):
     """What `Term.measured` is when it is left out. Unlike a plain object, it survives copying."""
@@ -29,6 +31,7 @@ class Term:
         count: How many elements the mean was over. Micro-batches and ranks are pooled in
             proportion to it, and a count of 0 is not measured. It does not scale the gradient.
             An element of a vector goal whose count is 0 is absent, whatever its loss.
+            A built-in loss brings its own, unless you compute with it or give `measured`.
     """
 
     loss: Tensor
@@ -37,3 +40,11 @@ class Term:
 
 
 Terms = Mapping[str, Tensor | Term | None]
+
+
+def brought_count(term: Tensor | Term | None) -> Tensor | int | None:
+    """The count of a built-in loss, unless a `Term` gives another count or measurement."""
+    if not isinstance(term, Term):
+        return None if term is None else count_of(term)
+    is_bare = term.count is None and (term.measured is None or isinstance(term.measured, Default))
+    return count_of(term.loss) if is_bare else None

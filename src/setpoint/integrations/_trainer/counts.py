@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.trainer_pt_utils import find_batch_size
 
 from setpoint.objective import Term, Terms
+from setpoint.objective._term import brought_count
 
 IGNORED_LABEL = -100
 
@@ -67,6 +68,8 @@ def with_count(terms: Terms, count: Tensor) -> Terms:
     counted = dict(terms)
     for name, given in terms.items():
         term = Term(given) if isinstance(given, Tensor) else given
+        if brought_count(term) is not None:
+            continue
         if isinstance(term, Term) and isinstance(term.loss, Tensor) and term.count is None:
             counted[name] = replace(term, count=count.expand(term.loss.shape))
     return counted

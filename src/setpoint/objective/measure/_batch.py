@@ -9,7 +9,7 @@ from torch import Tensor
 
 from setpoint.objective._elements import Shape
 from setpoint.objective._roster import Roster
-from setpoint.objective._term import Default, Term, Terms
+from setpoint.objective._term import Default, Term, Terms, brought_count
 from setpoint.objective.measure._quotients import guard_quotients
 
 # Compiled code cannot make a tensor that requires grad.
@@ -39,6 +39,16 @@ class Batch:
         self._names, self._shapes, self._scalars = roster.names, roster.shapes, roster.scalars
         if torch.compiler.is_compiling() or not self._stack_plain(terms, switched_on):
             self._stack_any(terms, switched_on, home)
+        self._take_brought_counts(terms)
+
+    def _take_brought_counts(self, terms: Terms) -> None:
+        brought = [brought_count(terms[name]) for name in self._names[: self._scalars]]
+        if known := [(slot, count) for slot, count in enumerate(brought) if count is not None]:
+            counts = torch.ones_like(self.summed) if self.counts is None else self.counts
+            for slot, count in known:
+                counts[slot] = count
+            # A sum of weights can be negative, or NaN along with its loss.
+            self.counts = counts.nan_to_num(1.0, 1.0, 1.0).abs()
 
     def _stack_plain(self, terms: Terms, switched_on: list[bool]) -> bool:
         """The usual case, with no loop over scalars: `torch.stack` checks shapes and devices."""
