@@ -21,6 +21,7 @@ nav:
   - Compute:
       - Losses: losses.md
       - Depth and SSIM: depth.md
+      - RAFT and DUSt3R: recipes/flow-and-points.md
       - MiDaS and Gaussian splatting: recipes/depth-and-splatting.md
       - Writing your own loss: custom-losses.md
       - Speed: loss-speed.md

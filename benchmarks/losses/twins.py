@@ -55,7 +55,9 @@ def calls(function, size, binary):
         pred = 0.5 + torch.rand(
             (batch // 2, 3, *sides) if "dim" in parameters else (batch, 1, *sides)
         )
-        names = [name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY][1:]
+        names = [
+            name for name, p in parameters.items() if p.default is p.empty and name not in REQUIRED
+        ][1:]
         others = [0.5 + torch.rand_like(pred[:, :1] if n == "confidence" else pred) for n in names]
     options = {name: value for name, value in REQUIRED.items() if name in parameters}
     pred.requires_grad_()

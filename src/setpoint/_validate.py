@@ -90,7 +90,7 @@ def whole_number(value: Any, argument: str, *, least: int | None = None) -> int:
     is_whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
     if not is_whole or (least is not None and value < least):
         remedy = "Pass an int." if least is None else f"Pass an int of {least} or more."
-        raise ValueError(f"{argument} must be a whole number, got {value!r}. {remedy}")
+        raise ValueError(f"{argument} must be a whole number, got {reprlib.repr(value)}. {remedy}")
     return int(value)
 
 

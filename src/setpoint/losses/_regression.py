@@ -71,8 +71,9 @@ def mse_loss(
     Args:
         pred: The prediction, of any shape.
         target: The truth, of the same shape.
-        mask: Boolean, True where an element counts. It broadcasts to that shape.
-        weight: A number, or a tensor that broadcasts to that shape.
+        mask: Boolean, True where an element counts. It broadcasts to that shape. On images and
+            volumes, one with an axis fewer, such as `(B, H, W)`, selects each sample's pixels.
+        weight: A number, or a tensor that broadcasts as `mask` does.
         reduction: `"mean"` divides the weighted sum by the number of valid elements, and
             `"weighted_mean"` by their summed weights. `"sample_mean"` averages the means of the
             non-empty samples. Also `"sum"` and `"none"`.
