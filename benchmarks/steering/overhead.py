@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 import time
 from collections.abc import Callable
@@ -20,12 +21,15 @@ from .swept import RESULTS
 from .tables import markdown
 
 GOAL_COUNTS = (1, 4, 32)
+ELEMENT_COUNTS = (32, 1024, 10_000)
 ROUNDS = 21
 STEPS = 200
+VECTOR = "elements"
 METHOD = f"""
 CPU time of one step in µs, on one thread: the median of {ROUNDS} interleaved rounds of {STEPS}
-steps (torch {torch.__version__}, {platform.machine()}). The terms are scalar leaf tensors that
-scatter about their targets, so no model is timed. Every step includes `backward()`.
+steps (torch {torch.__version__}, {platform.machine()}). The terms are leaf tensors that
+scatter about their targets, so no model is timed. Every step includes `backward()`. In the rows of
+elements, all goals are one tensor and one vector goal.
 
 - The plain sum is written both as `main + sum(w * term)` and as one stacked product. Added time
   is counted from the faster of the two.
@@ -40,19 +44,34 @@ scatter about their targets, so no model is timed. Every step includes `backward
 """
 
 Step = Callable[[dict[str, Tensor]], object]
+Shapes = dict[str, tuple[int, ...]]  # of the goals' terms
 
 
-def _looped_sum(names: list[str]) -> Step:
-    return lambda terms: (terms["main"] + sum(0.5 * terms[name] for name in names)).backward()
+def _joined(terms: dict[str, Tensor], shapes: Shapes) -> Tensor:
+    """The goals' terms as one vector."""
+    return terms[VECTOR] if VECTOR in shapes else torch.stack([terms[name] for name in shapes])
 
 
-def _stacked_sum(names: list[str]) -> Step:
-    weights = torch.full((len(names) + 1,), 0.5)
+def _size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def _looped_sum(shapes: Shapes) -> Step:
+    if VECTOR in shapes:
+        return lambda terms: (terms["main"] + (0.5 * terms[VECTOR]).sum()).backward()
+    return lambda terms: (terms["main"] + sum(0.5 * terms[name] for name in shapes)).backward()
+
+
+def _stacked_sum(shapes: Shapes) -> Step:
+    weights = torch.full((_size(shapes) + (VECTOR not in shapes),), 0.5)
+    if VECTOR in shapes:
+        return lambda terms: (terms["main"] + weights @ terms[VECTOR]).backward()
     return lambda terms: (weights @ torch.stack(list(terms.values()))).backward()
 
 
-def _setpoint(names: list[str]) -> Step:
-    objective = sp.Objective({"main": 1.0} | {name: sp.AtMost(1.0) for name in names})
+def _setpoint(shapes: Shapes) -> Step:
+    goals = {name: sp.AtMost(1.0, shape=shape) for name, shape in shapes.items()}
+    objective = sp.Objective({"main": 1.0} | goals)
 
     def step(terms: dict[str, Tensor]) -> None:
         objective(terms).backward()
@@ -62,16 +81,16 @@ def _setpoint(names: list[str]) -> Step:
 
 
 class _Problem(cooper.ConstrainedMinimizationProblem):
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, shapes: Shapes) -> None:
         super().__init__()
-        self.names, self.targets = names, torch.ones(len(names))
+        self.shapes, self.targets = shapes, torch.ones(_size(shapes))
         self.budgets = cooper.Constraint(
             cooper.ConstraintType.INEQUALITY,
-            multiplier=cooper.multipliers.DenseMultiplier(len(names)),
+            multiplier=cooper.multipliers.DenseMultiplier(_size(shapes)),
         )
 
     def compute_cmp_state(self, terms: dict[str, Tensor]) -> cooper.CMPState:
-        violations = torch.stack([terms[name] for name in self.names]) - self.targets
+        violations = _joined(terms, self.shapes) - self.targets
         observed = {self.budgets: cooper.ConstraintState(violations)}
         return cooper.CMPState(terms["main"], observed)
 
@@ -84,19 +103,19 @@ class _NoOptimizer:
         pass
 
 
-def _cooper(names: list[str]) -> Step:
-    problem = _Problem(names)
+def _cooper(shapes: Shapes) -> Step:
+    problem = _Problem(shapes)
     dual = nuPI(problem.dual_parameters(), lr=0.01, maximize=True)
     optimizer = SimultaneousOptimizer(problem, [_NoOptimizer()], dual)
     return lambda terms: optimizer.roll({"terms": terms})
 
 
-def _bare_nupi(names: list[str]) -> Step:
-    multipliers, targets = torch.zeros(len(names), requires_grad=True), torch.ones(len(names))
+def _bare_nupi(shapes: Shapes) -> Step:
+    multipliers, targets = torch.zeros(_size(shapes), requires_grad=True), torch.ones(_size(shapes))
     dual = nuPI([multipliers], lr=0.01, maximize=True)
 
     def step(terms: dict[str, Tensor]) -> None:
-        violations = torch.stack([terms[name] for name in names]) - targets
+        violations = _joined(terms, shapes) - targets
         (terms["main"] + multipliers @ violations).backward()
         dual.step()
         dual.zero_grad()
@@ -117,20 +136,20 @@ def _without_gradients(timer: Callable[[], float]) -> float:
         return timer()
 
 
-def _row(goals: int) -> list[object]:
-    names = [f"term_{i}" for i in range(goals)]
+def _row(label: str, shapes: Shapes) -> list[object]:
+    all_shapes: Shapes = {"main": (), **shapes}
     batches = [
-        {name: (1 + 0.1 * torch.randn(())).requires_grad_() for name in ("main", *names)}
+        {name: (1 + 0.1 * torch.randn(x)).requires_grad_() for name, x in all_shapes.items()}
         for _ in range(STEPS)
     ]
     makers = _looped_sum, _stacked_sum, _setpoint, _cooper, _bare_nupi, _setpoint
-    timers = [partial(_microseconds, make(names), batches) for make in makers]
+    timers = [partial(_microseconds, make(shapes), batches) for make in makers]
     timers[2] = partial(_without_gradients, timers[2])
     _warm_up, *rounds = ([timer() for timer in timers] for _ in range(ROUNDS + 1))
     looped, stacked, *totals = map(median, zip(*rounds, strict=True))
     ours, *peers, measuring = (total - min(looped, stacked) for total in totals)
     ratios = [f"{ours / peer:.2f}" for peer in peers]
-    return [goals, *map(round, (looped, stacked, ours, *peers)), *ratios, round(measuring)]
+    return [label, *map(round, (looped, stacked, ours, *peers)), *ratios, round(measuring)]
 
 
 def main() -> None:
@@ -139,7 +158,9 @@ def main() -> None:
     header = ["Goals", "Looped sum", "Stacked sum", "setpoint adds", "Cooper adds"]
     header += ["Bare nuPI adds", "setpoint / Cooper", "setpoint / bare nuPI"]
     header += ["setpoint with gradients adds"]
-    text = markdown(header, map(_row, GOAL_COUNTS)) + METHOD
+    rows = [_row(str(n), {f"term_{i}": () for i in range(n)}) for n in GOAL_COUNTS]
+    rows += [_row(f"{n:,} elements", {VECTOR: (n,)}) for n in ELEMENT_COUNTS]
+    text = markdown(header, rows) + METHOD
     (RESULTS / "overhead.md").write_text(text)
     print(text)
 

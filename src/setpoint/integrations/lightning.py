@@ -31,7 +31,8 @@ class ObjectiveCallback(Callback):
     Args:
         objective: An objective that is not a submodule of the `LightningModule`. It is saved with
             the callback. By default, every objective that is a submodule; with several, their
-            metrics are prefixed by their attribute names.
+            metrics are prefixed by their attribute names. Either way, the module's
+            `strict_loading = False` lets a run resume with other terms.
         prefix: Put before each key of `objective.metrics()` in the logs.
     """
 
@@ -41,6 +42,7 @@ class ObjectiveCallback(Callback):
         self.prefix = prefix
         self._by_prefix: dict[str, Objective] = {}
         self._step_before = 0
+        self._is_strict = True
         self._steps = OptimizerSteps()
 
     @property
@@ -56,7 +58,7 @@ class ObjectiveCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
         if self.objective is not None:
-            self.objective.load_state_dict(state_dict)
+            self.objective.load_state_dict(state_dict, strict=self._is_strict)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -67,10 +69,18 @@ class ObjectiveCallback(Callback):
         if inside and isinstance(trainer.strategy, ModelParallelStrategy) and path.is_file():
             _load_objectives(pl_module, path)
         is_saved = self.state_key in checkpoint["callbacks"] or self.objective in (None, *inside)
-        if not is_saved and trainer.state.fn == TrainerFn.FITTING:
+        self._is_strict = pl_module.strict_loading
+        if (
+            not is_saved
+            and not self._is_strict
+            and (state := self._nearest_state(trainer, checkpoint))
+        ):
+            self.load_state_dict(state)
+        elif not is_saved and trainer.state.fn == TrainerFn.FITTING:
             warnings.warn(
                 f"{path} has no state for {self.state_key}, so the objective is not restored. To "
-                "resume it too, give the callback the terms and prefix that it was saved with.",
+                "resume it too, give the callback the terms and prefix that it was saved with, "
+                "or set the module's strict_loading = False to keep the terms that match.",
                 SetpointWarning,
                 stacklevel=2,
             )
@@ -120,6 +130,21 @@ class ObjectiveCallback(Callback):
     ) -> None:
         """Stop watching the optimizers."""
         self._steps.stop()
+
+    def _nearest_state(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """The unclaimed state with this prefix that has most of this objective's terms, if any."""
+        stem = self._generate_state_key(prefix=self.prefix).removesuffix("}") + ","
+        claimed = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
+        names = set(self.objective.weights if self.objective else ())
+
+        def shared(state: dict[str, Any]) -> int:
+            return len(names & {key.rpartition("/")[0] for key in state})
+
+        saved = checkpoint["callbacks"].items()
+        states = [
+            x for key, x in saved if key.startswith(stem) and key not in claimed and shared(x)
+        ]
+        return max(states, key=shared, default={})
 
 
 def _load_objectives(module: LightningModule, path: Path) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from setpoint._messages import SetpointWarning, require_extra
+from setpoint._validate import flag
 
 require_extra("transformers", "setpoint.integrations.transformers", "transformers", "accelerate")
 
@@ -41,6 +42,8 @@ class ObjectiveTrainer(Trainer):
         objective: The objective. By default, the one that is a submodule of the model.
         compute_terms: A function from the model's outputs and inputs to the terms. Leave it out
             if the model's `forward`, `compute_loss_func` or a subclass calls the objective itself.
+        strict_loading: If false, a run resumes from a checkpoint with other terms: those that
+            match are kept, and the others start afresh.
         **kwargs: As for `Trainer`.
     """
 
@@ -53,10 +56,12 @@ class ObjectiveTrainer(Trainer):
         *args: Any,
         objective: Objective | None = None,
         compute_terms: Callable[[Any, dict[str, Any]], Terms] | None = None,
+        strict_loading: bool = True,
         **kwargs: Any,
     ) -> None:
         check_objective(objective)
         self.compute_terms = compute_terms
+        self.strict_loading = flag(strict_loading, "strict_loading")
         self._objective = objective
         self._initial_state = None if objective is None else objective.state_dict()
         self._window = counts.Window()
@@ -227,7 +232,8 @@ class ObjectiveTrainer(Trainer):
 
     def _load_objective(self, checkpoint: str) -> None:
         if (path := Path(checkpoint, STATE_FILE)).exists():
-            self.loss_objective.load_state_dict(torch.load(path, weights_only=True))
+            saved = torch.load(path, weights_only=True)
+            self.loss_objective.load_state_dict(saved, strict=self.strict_loading)
         elif self._objective is not None or not self.loss_objective.report().steps:
             warnings.warn(
                 f"{checkpoint} has no {STATE_FILE}, so the objective is not restored. To resume "

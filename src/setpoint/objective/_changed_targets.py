@@ -23,7 +23,7 @@ def to_array(steering: Steering) -> Array:
     array = np.full((4, roster.columns), np.nan)
     for slot, target in steering.questions.changed.items():
         span = roster.spans[slot]
-        array[BUILT, span] = _value(roster.followed[slot], slot < roster.scalars)
+        array[BUILT, np.r_[span]] = _value(roster.followed[slot])
         if type(target) is LinearTrajectoryTarget:
             array[FINAL, span], array[INITIAL, span] = target.final, target.initial
             array[LENGTH, span] = target.num_steps
@@ -40,7 +40,7 @@ def from_array(steering: Steering, array: Array) -> tuple[dict[int, Target], lis
     changed, messages = {} if steering.steps else dict(own), []
     for slot, name in enumerate(roster.names):
         built, final, initial, length = array[:, roster.spans[slot]].reshape(4, -1)
-        as_built = np.broadcast_to(_value(roster.followed[slot], False), built.shape)
+        as_built = np.broadcast_to(_value(roster.followed[slot]), built.shape)
         if np.isnan(length[0]) or not np.array_equal(built, as_built, equal_nan=True):
             continue
         if length[0] > 0:
@@ -59,7 +59,6 @@ def from_array(steering: Steering, array: Array) -> tuple[dict[int, Target], lis
     return changed, messages
 
 
-def _value(target: Target | None, is_scalar: bool) -> Array | float:
-    if target is None or not is_constant(target):
-        return math.nan
-    return target.get_target() if is_scalar else np.ravel(target.get_target())
+def _value(target: Target | None) -> Array:
+    """A constant target's numbers, and NaN for any other."""
+    return np.ravel(target.get_target() if target and is_constant(target) else math.nan)

@@ -102,7 +102,8 @@ def load(
 
 
 def _flat(steering: Steering, meter: Meter) -> Arrays:
-    saved = {"format": np.array(FORMAT, np.int64), "steps": np.array(steering.steps, np.int64)}
+    saved: Arrays = {"format": np.array(FORMAT, np.int64)}
+    saved["steps"] = np.array(steering.steps, np.int64)
     for name, parts in _gather(steering, meter).items():
         saved |= {f"{name}/{part}": _encode(array) for part, array in parts.items()}
     return saved | {"checksum": _checksum(saved)}

@@ -1,10 +1,11 @@
 """The module that weights the terms and records them."""
 
 import copy
+import inspect
 import threading
+import traceback
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 PACKED = "_extra_state"
-IS_STRICT = "setpoint_is_strict"
 _REPLICA_LOCK = threading.Lock()  # `nn.DataParallel` runs each replica in a thread
 
 
@@ -46,6 +46,9 @@ class Objective(nn.Module):
 
     Calling it returns the sum and records the terms; `step()` moves the weights. In `eval()` or
     without grad it records nothing.
+
+    `load_state_dict(state, strict=False)`, on it or on a model that holds it, keeps the terms that
+    match. New terms, and terms under another rule, start afresh and are named in `missing_keys`.
 
     Args:
         rules: For each term's name, a fixed weight or a rule such as `Hold(5.0)`. A rule that
@@ -168,22 +171,6 @@ class Objective(nn.Module):
         batch = Batch(terms, steering.roster, steering.switched_on, self._meter.device)
         return compare_gradients(steering.roster, self.weights, batch, at)
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """Restore what `state_dict()` returned. A state that is refused changes nothing.
-
-        Args:
-            state_dict: The saved state.
-            strict: If false, the terms that match are kept. New terms, and terms under another
-                rule, start afresh, and are named in the result's `missing_keys`.
-            assign: As for any module.
-        """
-        # torch tells every module that loading is strict, but does hand each its metadata.
-        state: Any = OrderedDict(state_dict)
-        state._metadata = getattr(state_dict, "_metadata", {}) | {"": {IS_STRICT: strict}}
-        return super().load_state_dict(state, strict, assign)
-
     def _advance(self, plan: Plan, usage: UsageWatch | None, stacklevel: int) -> None:
         steering, meter = self._steering, self._meter
         steering.advance(plan, meter.send(self.process_group))
@@ -279,9 +266,9 @@ class Objective(nn.Module):
             missing_keys.extend(self.state_dict(prefix=prefix))
             return
         saved = _checkpoint.unpacked(own[PACKED]) if PACKED in own else _checkpoint.as_arrays(own)
-        # Inside a model, it is the model's `load_state_dict` that raises for these keys, if strict.
-        strict = local_metadata.get(IS_STRICT, False)
-        missing, unexpected = _checkpoint.load(self._steering, self._meter, saved, strict)
+        missing, unexpected = _checkpoint.load(
+            self._steering, self._meter, saved, _loads_strictly()
+        )
         missing_keys.extend(prefix + key for key in missing)
         unexpected_keys.extend(prefix + key for key in unexpected)
 
@@ -307,3 +294,13 @@ class Objective(nn.Module):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         twin.process_group = self.process_group
         return twin
+
+
+def _loads_strictly() -> bool:
+    """The `strict` of the `load_state_dict` under way. torch tells every submodule True.
+
+    Left to torch, a strict load would raise only after the terms that match had been loaded.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = (frame for frame in frames if frame.f_code is nn.Module.load_state_dict.__code__)
+    return next((frame.f_locals["strict"] for frame in calls), False)

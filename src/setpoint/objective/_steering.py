@@ -64,6 +64,7 @@ class Steering:
         self._unmeasured = np.full(size, np.nan)
         # Most steps measure every term and no gradient. Bytes are the quickest to compare.
         self._usual_gaps = np.repeat(np.arange(CHANNELS) >= GRADIENTS, size).tobytes()
+        self._goals = _as_index(roster.goal_columns)
         self._goal_starts = roster.by_column(roster.starts)[roster.goal_columns]
         slot_of_row = roster.by_column(range(len(roster.names)))[roster.goal_columns]
         self._first_rows = np.searchsorted(slot_of_row, roster.goal_slots)
@@ -164,10 +165,10 @@ class Steering:
             self._gather_weights(set_weights)
 
     def _observation(self, reading: Reading, targets: Array) -> Observation:
-        goals = self.roster.goal_columns
+        goals = self._goals
         value, target, loss = reading.value[goals], targets[goals], reading.loss[goals]
         if reading.step < self._last_start:
-            value[reading.step < self._goal_starts] = np.nan
+            value = np.where(reading.step < self._goal_starts, np.nan, value)
         main: Any = reading.main
         if self.roster.vector_slots:  # without gradients, the main loss is their common yardstick
             main = main / self._elements
@@ -188,12 +189,18 @@ class Steering:
         """Join the weights that are set with those that are steered."""
         self.set_weights = set_weights
         weights = set_weights.copy()
-        weights[self.roster.goal_columns] = self.law.weight
+        weights[self._goals] = self.law.weight
         for slots, state in self.states.items():
             weights[slots.start : slots.stop] = state["weight"]
         if len(self._waiting):
             weights[self._waiting] = 0.0
         self.weights = weights
+
+
+def _as_index(columns: np.ndarray) -> slice | np.ndarray:
+    """A slice where one will do, since it copies nothing."""
+    is_run = len(columns) and columns[-1] - columns[0] == len(columns) - 1
+    return slice(int(columns[0]), int(columns[-1]) + 1) if is_run else columns
 
 
 def new_law(roster: Roster, constants: Constants | None = None) -> Law:

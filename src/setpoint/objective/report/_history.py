@@ -12,7 +12,7 @@ BLOCKS = 256  # the whole run, as means over blocks that double in length when t
 RECENT = 128  # the last steps, one by one
 VALUE, WEIGHT, TARGET = 0, 1, 2
 # A full history takes 15 kB for each element, so a larger vector goal gets a short one of 2 kB.
-LARGEST_IN_FULL, FEW_BLOCKS, FEW_RECENT = 256, 32, 16
+LARGEST_IN_FULL, FEW_BLOCKS, FEW_RECENT = 256, 32, 32
 
 
 class Series(NamedTuple):
@@ -99,12 +99,14 @@ class History:
         turn, first = divmod(done, self._recent)
         known = np.isfinite(self._ring)
         known[:first] = known[self.steps - turn * self._recent :] = False
-        rows = np.stack([np.where(known, self._ring, 0.0), known])
+        rows = np.where(known, self._ring, 0.0)
         # Carrying the open block's sum in rounds alike, wherever the run was saved and resumed.
-        rows[:, first] += tally[:, done // stride]
-        sums = rows.reshape(2, -1, min(stride, self._recent), *known.shape[1:]).sum(2)
-        sums = sums[:, first // stride :]
-        tally[:, done // stride :][:, : sums.shape[1]] = sums
+        rows[first] += tally[0, done // stride]
+        in_blocks = -1, min(stride, self._recent), *known.shape[1:]
+        sums = rows.reshape(in_blocks).sum(1)[first // stride :]
+        counts = known.reshape(in_blocks).sum(1, np.uint8)[first // stride :]
+        tally[0, done // stride :][: len(sums)] = sums
+        tally[1, done // stride :][: len(counts)] += counts
 
 
 def new_history(elements: int) -> History:

@@ -1,0 +1,115 @@
+"""A coefficient outside a loss, on plants whose answer is known."""
+
+import copy
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import setpoint as sp
+from tests.objective.problems import assert_same_state
+
+
+def run(controller, plant, steps):
+    return [controller.update(plant(controller.weight)) for _ in range(steps)]
+
+
+def falling(weight):
+    return 3 / (1 + weight)
+
+
+@pytest.mark.parametrize(
+    ("goal", "plant", "answer"),
+    [
+        (sp.AtMost(1.0, initial_weight=1.0), falling, 2.0),
+        (sp.AtLeast(2.0, initial_weight=1.0), lambda weight: 3 - falling(weight), 2.0),
+        (sp.Hold(2.0, initial_weight=0.5), lambda weight: 1 - weight, -1.0),
+    ],
+    ids=["AtMost", "AtLeast", "Hold"],
+)
+def test_it_finds_the_coefficient(goal, plant, answer):
+    controller = sp.Controller(goal, name="kl")
+    assert controller.weight == goal.initial_weight
+    weights = run(controller, plant, 600)
+    assert type(weights[-1]) is float and weights[-1] == pytest.approx(answer, rel=0.05)
+    row, metrics = controller.report()["kl"], controller.metrics()
+    assert row.status == "met" and row.weight == metrics["kl/weight"] == weights[-1]
+    assert metrics.keys() == {"kl/value", "kl/weight", "kl/target", "kl/error"}
+
+
+def test_a_vector_goal_finds_each_coefficient():
+    controller = sp.Controller(sp.AtMost(torch.tensor([1.0, 1.5]), initial_weight=1.0))
+    weights = run(controller, falling, 600)
+    torch.testing.assert_close(weights[-1], torch.tensor([2.0, 1.0]), rtol=0.05, atol=0)
+
+
+def test_the_coefficient_answers_the_measurement_that_it_was_just_given():
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=2.0))
+    run(controller, lambda _: 1.1, 7)
+    assert copy.deepcopy(controller).update(1.15) > copy.deepcopy(controller).update(1.05)
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_value_may_come_in_any_form(context):
+    forms = float, np.float32, lambda x: torch.tensor([x], dtype=torch.bfloat16, requires_grad=True)
+    courses = []
+    for form in forms:
+        controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+        with context():
+            courses.append([controller.update(form(1.5)) for _ in range(12)])
+    assert courses[0] == courses[1] == courses[2] and courses[0][-1] > 1
+
+
+@pytest.mark.parametrize("nothing", [None, math.nan, torch.tensor(math.nan)])
+def test_no_measurement_leaves_the_coefficient_alone(nothing):
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    weight = run(controller, falling, 30)[-1]
+    value = controller.metrics()["controller/value"]
+    assert run(controller, lambda _: nothing, 60) == [weight] * 60
+    assert controller.metrics()["controller/value"] == value
+    assert controller.report()["controller"].status != "diverged"
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    first, second = (sp.Controller(sp.AtMost(1.0, initial_weight=1.0, over=50)) for _ in range(2))
+    run(first, falling, 23)
+    first.set_target(0.8)
+    torch.save(first.state_dict(), tmp_path / "controller.pt")
+    second.load_state_dict(torch.load(tmp_path / "controller.pt"))
+    third = pickle.loads(pickle.dumps(first))
+    assert run(first, falling, 60) == run(second, falling, 60) == run(third, falling, 60)
+    assert second.metrics()["controller/target"] == 0.8
+
+
+def test_a_ramp_begins_at_the_first_value():
+    controller, targets = sp.Controller(sp.AtMost(1.0, initial_weight=1.0, over=4)), []
+    for value in [None, 5.0, 4.5, 4.0, 3.5, 3.0, 2.5]:
+        controller.update(value)
+        targets.append(controller.metrics()["controller/target"])
+    assert targets == [1, 5, 4, 3, 2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("goal", "message"),
+    [
+        (sp.AtMost(1.0), r"initial_weight.*as in AtMost\(..., initial_weight=0.1\)"),
+        (sp.Hold([1.0, 2.0], initial_weight=torch.tensor([1.0, 0.0])), "other than 0"),
+        (0.05, "must be a Hold, AtMost or AtLeast, got 0.05"),
+        (sp.Hold(sp.RelativeTarget(1, of="a"), initial_weight=1.0), "another term"),
+    ],
+)
+def test_a_goal_that_it_cannot_follow_is_refused(goal, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sp.Controller(goal)
+
+
+@pytest.mark.parametrize("value", [torch.ones(3), [1.0, 2.0], "1.0", True])
+def test_a_bad_value_is_named_and_changes_nothing(value):
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    run(controller, falling, 3)
+    before = controller.state_dict()
+    with pytest.raises((TypeError, ValueError), match=r"value`? must be"):
+        controller.update(value)
+    assert_same_state(controller.state_dict(), before)
