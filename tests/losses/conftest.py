@@ -1,7 +1,7 @@
 import pytest
 
-from setpoint.losses import _windows
 from setpoint.losses._core import residuals
+from setpoint.losses._ssim import dissimilarity
 
 
 @pytest.fixture(autouse=True)
@@ -12,4 +12,4 @@ def path(request, monkeypatch):
     """
     if getattr(request, "param", "as-large") == "as-large":
         monkeypatch.setattr(residuals, "FUSE_FROM", 0)
-        monkeypatch.setattr(_windows, "_CHUNK", 400)
+        monkeypatch.setattr(dissimilarity, "_CHUNK", 400)

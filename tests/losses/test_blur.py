@@ -3,15 +3,21 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from setpoint.losses import _blur
+from setpoint.losses._ssim.window import Window, by_columns, by_rows, shifted_sums
+
+SHAPES = [(1, 7, 7), (1, 7, 40), (5, 33, 7), (3, 18, 65), (2, 7, 9, 12), (1, 13, 8, 7)]
 
 
-@pytest.mark.parametrize("shape", [(1, 7, 7), (1, 7, 40), (5, 33, 7), (3, 18, 65)], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("padding", [0, 6])
 def test_every_method_is_the_same_convolution(shape, padding):
-    planes, taps = torch.rand(shape), _blur.window_taps(7, 1.5)
-    row = torch.tensor(taps)
-    expected = functional.conv2d(planes[:, None], row.outer(row)[None, None], padding=padding)[:, 0]
-    assert_close(_blur.shifted_sums(planes, taps, padding), expected)
-    assert_close(_blur.by_columns(planes, row, padding), expected)
-    assert_close(_blur.by_planes(planes, row, padding), expected)
+    planes, window = torch.rand(shape), Window(7, 1.5, 1.0, tuple(range(1 - len(shape), 0)))
+    row = torch.tensor(window.taps())
+    kernel, convolve = row.outer(row), functional.conv2d
+    if len(shape) == 4:
+        kernel, convolve = kernel[..., None] * row, functional.conv3d
+    expected = convolve(planes[:, None], kernel[None, None], padding=padding)[:, 0]
+    for layout in (planes, planes.mT.contiguous().mT):
+        assert_close(shifted_sums(layout, window, padding), expected)
+        assert_close(by_columns(layout, row, padding), expected)
+        assert_close(by_rows(layout, row, padding), expected)

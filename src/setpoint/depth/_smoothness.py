@@ -26,7 +26,8 @@ def smoothness_loss(
 
     Args:
         pred: Depth or disparity, `(B, 1, H, W)` or `(B, H, W)`.
-        image: `(B, C, H, W)` or `(B, H, W)`, with values from 0 to 1. It is not rescaled.
+        image: `(B, C, H, W)`, or grey `(B, H, W)` if `pred` has that shape, with values from 0
+            to 1. It is not rescaled.
         mask: Broadcasts to `pred`. A pair of neighbours counts only where both are valid.
         weight: A pair's weight is the mean of its two pixels'.
         reduction: `"sum"` adds up all the pairs, and `"none"` gives each sample's value.
@@ -34,18 +35,23 @@ def smoothness_loss(
     pred, image = upcast(pred=pred, image=image)
     check_maps("pred", pred)
     check_images("image", image)
+    if image.ndim == 3 and image.shape[:-2] != pred.shape[:-2]:
+        raise ValueError(
+            f"image must have shape (B, C, H, W) for pred {tuple(pred.shape)}, got "
+            f"{tuple(image.shape)}. Use `[None]` on one colour image, and `[:, None]` on grey ones."
+        )
     if image.shape[0] != pred.shape[0] or image.shape[-2:] != pred.shape[-2:]:
         raise ValueError(
             f"pred and image must have the same batch size, height and width, got pred "
-            f"{tuple(pred.shape)} and image {tuple(image.shape)}. Resize one of them, and put "
-            "channels on axis 1."
+            f"{tuple(pred.shape)} and image {tuple(image.shape)}. Put channels on axis 1, and "
+            "resize one of them if they still differ."
         )
     pixels = select(pred, mask, weight, reduction)
     guide = _with_channels(image)
     if pixels.valid is not None:
         guide = keep(guide, _with_channels(pixels.valid))
     pred = pixels.keep(pred)
-    sizes = divisor_or_one(pixels.images().average(pred.abs()))
+    sizes = divisor_or_one(pixels.images().quotient(pred.abs())[0])
     return collect_parts(pixels, variation(pixels, pred, guide) / sizes)
 
 

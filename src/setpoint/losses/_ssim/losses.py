@@ -1,0 +1,252 @@
+"""The SSIM losses and their modules."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from setpoint._validate import one_of, positive_number, whole_number
+from setpoint.losses._core.arguments import (
+    Reduction,
+    Weight,
+    check_channels_first,
+    constant,
+    matched,
+)
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import Selection, nonzero, select
+from setpoint.losses._ssim.dissimilarity import dissimilarity, plane_totals
+from setpoint.losses._ssim.window import Window
+
+Padding = Literal["valid", "reflect", "zeros"]
+_PADDINGS = get_args(Padding)
+_SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
+_MOST_CHANNELS = 4
+
+
+def ssim_loss(
+    pred: Tensor,
+    target: Tensor,
+    *,
+    data_range: float,
+    window_size: int = 11,
+    sigma: float | None = 1.5,
+    padding: Padding = "valid",
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`1 - SSIM` (Wang et al., 2004), from 0 to 2.
+
+    The defaults match pytorch-msssim, and scikit-image with Gaussian weights and population
+    covariances. Shift signed images so that they start at 0.
+
+    Args:
+        pred: Images `(B, C, H, W)` or `(B, H, W)`, or volumes `(B, C, D, H, W)`.
+        target: The same shape.
+        data_range: The span of possible values: 1 for images in [0, 1], 255 for bytes.
+        window_size: The window's side, an odd number.
+        sigma: The Gaussian window's width, or None for a box.
+        padding: `"valid"` uses only the windows that fit. `"reflect"` (as in kornia) and `"zeros"`
+            (as in Gaussian splatting) give one to each pixel.
+        mask: A window counts where its centre is valid, and its moments are over its valid pixels.
+        weight: A window's weight is that of its centre.
+        reduction: As for `mse_loss`, over windows. `"none"` gives the map of windows.
+    """
+    one_of(padding, "padding", _PADDINGS)
+    pred, target = matched(pred=pred, target=target)
+    window = _window(data_range, window_size, sigma, _spatial_axes(pred))
+    pixels = select(pred, mask, weight, reduction)
+    pred, target, valid = pixels.keep(pred), pixels.keep(target), pixels.valid
+    if padding == "valid":
+        _check_size(pred, window, window.size, "Pass a smaller window_size, or padding='reflect'.")
+        windows = _windows(pixels, window)
+    else:
+        windows, pred, target = pixels, window.pad(pred, padding), window.pad(target, padding)
+        valid = None if valid is None else window.pad(valid, padding, 1.0)
+    if reduction == "none":
+        return windows.reduce(dissimilarity(pred, target, valid, window))
+    return windows.finish(windows.sum(plane_totals(windows, pred, target, valid, window)))
+
+
+def ms_ssim_loss(
+    pred: Tensor,
+    target: Tensor,
+    *,
+    data_range: float,
+    window_size: int = 11,
+    sigma: float | None = 1.5,
+    scale_weights: Sequence[float] = _SCALE_WEIGHTS,
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`1 - MS-SSIM` (Wang et al., 2003), as in pytorch-msssim.
+
+    It is taken for each channel of each sample, and those that have a valid window are averaged.
+    A scale with no valid window is left out of the product.
+
+    A negative similarity at any scale makes the product 0, and the published loss flat at 1. This
+    one rises above 1 by that similarity's size times its exponent, so that it keeps a gradient.
+
+    Args:
+        pred: As for `ssim_loss`. By default every side must exceed 160.
+        target: The same shape.
+        data_range: The span of possible values: 1 for images in [0, 1], 255 for bytes.
+        window_size: The window's side, an odd number.
+        sigma: The Gaussian window's width, or None for a box.
+        scale_weights: The exponent of each scale, finest first. Each scale halves the image.
+        mask: As for `ssim_loss`. A coarser pixel is the mean of its valid ones, if it has any.
+        weight: Weighs the windows at each scale, and multiplies the loss by its mean.
+        reduction: `"none"` gives each sample's value. There is no `"sum"`.
+    """
+    exponents = _exponents(scale_weights)
+    pred, target = matched(pred=pred, target=target)
+    window = _window(data_range, window_size, sigma, _spatial_axes(pred))
+    last = len(exponents) - 1
+    least = (window.size - 1) * 2**last + 1
+    _check_size(pred, window, least, "Pass fewer scale_weights or a smaller window_size.")
+    pixels = select(pred, mask, weight, reduction, pooled=True)
+    pred, target = pixels.keep(pred), pixels.keep(target)
+
+    counts = _plane_sums(_windows(pixels.images(), window), window)
+    totals, masses = [], []
+    for scale in range(last + 1):
+        if scale:
+            pred, target, pixels = _coarser(pred, target, pixels, window)
+        windows = _windows(pixels, window)
+        compared = Window(window.size, window.sigma, window.data_range, window.axes, scale == last)
+        totals.append(plane_totals(windows, pred, target, pixels.valid, compared))
+        masses.append(_plane_sums(windows, window))
+    similarities = 1 - torch.stack(totals, -1) / nonzero(torch.stack(masses, -1))
+    powers = constant(exponents, pred)
+    # A power of 0 or less has no finite gradient.
+    product = (functional.threshold(similarities, 0, 1).log() * powers).sum(-1).exp()
+    shortfall = (similarities.clamp_max(0) * powers).sum(-1)
+    losses = 1 - product * (similarities > 0).all(-1) - shortfall
+    planes = pixels.over(losses, counts.sign(), masses[0] / counts.clamp_min(1))
+    return planes.finish(planes.total(losses))
+
+
+def _windows(pixels: Selection, window: Window) -> Selection:
+    """The windows that fit, each with the validity and the weight of its centre."""
+    valid, weight = [x if x is None else window.centres(x) for x in (pixels.valid, pixels.weight)]
+    return pixels.over(window.centres(pixels.like), valid, weight)
+
+
+def _plane_sums(windows: Selection, window: Window) -> Tensor:
+    """The summed weights of each plane's valid windows."""
+    gate = windows.valid if windows.weight is None else windows.weight
+    if gate is not None:
+        return gate.sum(window.axes)
+    shape, first = windows.like.shape, window.axes[0]
+    return windows.like.new_full(shape[:first], shape[first:].numel())
+
+
+def _coarser(
+    pred: Tensor, target: Tensor, pixels: Selection, window: Window
+) -> tuple[Tensor, Tensor, Selection]:
+    """The means of blocks of side 2. An odd side gains a leading zero, as in pytorch-msssim."""
+    widths = [width for axis in window.axes[::-1] for width in (pred.shape[axis] % 2, 0)]
+
+    def block_sums(maps: Tensor, fill: float = 0.0) -> Tensor:
+        maps = functional.pad(maps, widths, value=fill) if any(widths) else maps
+        for axis in window.axes:
+            even, odd = maps.unflatten(axis, (-1, 2)).unbind(axis)
+            maps = even + odd
+        return maps
+
+    valid, weight = pixels.valid, pixels.weight
+    if weight is not None:
+        counts = block_sums(torch.ones_like(weight) if valid is None else valid)
+        weight = block_sums(weight) / counts.clamp_min(1)
+    sizes = 2 ** len(window.axes) if valid is None else block_sums(valid, 1.0).clamp_min(1)
+    pred, target = block_sums(pred) / sizes, block_sums(target) / sizes
+    valid = None if valid is None else block_sums(valid).sign()
+    return pred, target, pixels.over(pred, valid, weight)
+
+
+def _window(
+    data_range: float, size: int, sigma: float | None, axes: tuple[int, ...] = (-2, -1)
+) -> Window:
+    data_range = positive_number(data_range, "data_range")
+    size = whole_number(size, "window_size", least=1)
+    if size % 2 == 0:
+        raise ValueError(f"window_size must be odd, so that it has a centre, got {size}.")
+    return Window(
+        size, None if sigma is None else positive_number(sigma, "sigma"), data_range, axes
+    )
+
+
+def _exponents(scale_weights: Sequence[float]) -> list[float]:
+    whole_number(len(scale_weights), "The length of scale_weights", least=1)
+    return [positive_number(exponent, "Each of scale_weights") for exponent in scale_weights]
+
+
+def _spatial_axes(pred: Tensor) -> tuple[int, ...]:
+    if not 3 <= pred.ndim <= 5:
+        raise ValueError(
+            "pred must have shape (B, C, H, W), (B, H, W) or (B, C, D, H, W), got "
+            f"{tuple(pred.shape)}. For a single (H, W) image, use `[None, None]`."
+        )
+    check_channels_first("pred", pred)
+    return (-3, -2, -1) if pred.ndim == 5 else (-2, -1)
+
+
+def _check_size(pred: Tensor, window: Window, least: int, remedy: str) -> None:
+    if min([pred.shape[axis] for axis in window.axes]) < least:
+        if pred.shape[-1] <= _MOST_CHANNELS:
+            remedy = "If its last axis holds channels, move them to axis 1, after a batch axis."
+        elif pred.ndim == 5 and pred.shape[2] < least:
+            remedy += " Five axes are read as volumes: for videos, fold time into the batch."
+        raise ValueError(
+            f"pred must be at least {least} pixels long on each of its last {len(window.axes)} "
+            f"axes, got shape {tuple(pred.shape)}. {remedy}"
+        )
+
+
+class SSIMLoss(Loss):
+    """`ssim_loss` as a module."""
+
+    function = staticmethod(ssim_loss)
+
+    def __init__(
+        self,
+        *,
+        data_range: float,
+        window_size: int = 11,
+        sigma: float | None = 1.5,
+        padding: Padding = "valid",
+        weight: Weight = None,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(weight=weight, reduction=reduction)
+        _window(data_range, window_size, sigma)
+        one_of(padding, "padding", _PADDINGS)
+        self._hold(data_range=data_range, window_size=window_size, sigma=sigma, padding=padding)
+
+
+class MSSSIMLoss(Loss):
+    """`ms_ssim_loss` as a module."""
+
+    function = staticmethod(ms_ssim_loss)
+    pooled = True
+
+    def __init__(
+        self,
+        *,
+        data_range: float,
+        window_size: int = 11,
+        sigma: float | None = 1.5,
+        scale_weights: Sequence[float] = _SCALE_WEIGHTS,
+        weight: Weight = None,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(weight=weight, reduction=reduction)
+        _window(data_range, window_size, sigma)
+        _exponents(scale_weights)
+        self._hold(
+            data_range=data_range, window_size=window_size, sigma=sigma, scale_weights=scale_weights
+        )
