@@ -3,8 +3,10 @@
 from setpoint.depth._alignment import align
 from setpoint.depth._invariant import (
     GradientMatchingLoss,
+    PearsonLoss,
     ScaleShiftInvariantLoss,
     gradient_matching_loss,
+    pearson_loss,
     scale_shift_invariant_loss,
 )
 from setpoint.depth._metrics import metrics
@@ -36,6 +38,7 @@ __all__ = [
     "L1Loss",
     "L2Loss",
     "NormalLoss",
+    "PearsonLoss",
     "PhotometricLoss",
     "RelativeLoss",
     "SILogLoss",
@@ -50,6 +53,7 @@ __all__ = [
     "l2_loss",
     "metrics",
     "normal_loss",
+    "pearson_loss",
     "photometric_loss",
     "relative_loss",
     "scale_shift_invariant_loss",

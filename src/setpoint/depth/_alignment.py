@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from setpoint.depth._pixels import check_maps, select_pixels
-from setpoint.losses._core.arguments import check_choice
+from setpoint._validate import one_of
+from setpoint.depth._pixels import Validity, check_maps, select_pixels
 from setpoint.losses._core.selection import Selection, spread
 
 Alignment = Literal["least_squares", "median"]
@@ -19,39 +19,45 @@ _NEGLIGIBLE = 1e-20
 
 
 class Fit(NamedTuple):
-    """A least-squares fit. The aligned prediction is `scale * (pred - pred_mean) + target_mean`."""
+    """Each image's line of least squares, `theirs = scale * ours`, through the centred maps.
 
-    scale: Tensor
+    A constant prediction is given a `scale` and a `variance` of 1.
+    """
+
+    ours: Tensor
+    theirs: Tensor
     pred_mean: Tensor
     target_mean: Tensor
-    residuals: Tensor
+    variance: Tensor
+    covariance: Tensor
+    scale: Tensor
 
 
-def least_squares(images: Selection, pred: Tensor, target: Tensor, *, frozen: bool = False) -> Fit:
-    """Fit each image, from centred moments, since the raw normal equations cancel in float32.
-
-    If `frozen`, no gradient flows through the scale or the means.
-    """
-    ours, pred_mean = images.centred(pred.detach() if frozen else pred)
-    theirs, target_mean = images.centred(target.detach() if frozen else target)
+def least_squares(images: Selection, pred: Tensor, target: Tensor) -> Fit:
+    """Fit each image, from centred moments, since the raw normal equations cancel in float32."""
+    (ours, pred_mean), (theirs, target_mean) = images.centred(pred), images.centred(target)
     variance, covariance = images.average(ours * ours), images.average(ours * theirs)
     # Every scale fits a constant prediction equally well. With 1 it still gets a useful gradient.
-    rounding = 4 * torch.finfo(pred.dtype).eps * pred_mean.detach()
-    constant = variance <= rounding.square() + _NEGLIGIBLE
-    scale = covariance.masked_fill(constant, 1) / variance.masked_fill(constant, 1)
-    if frozen:
-        ours, theirs = pred - spread(pred_mean, pred), target - spread(target_mean, pred)
-    residuals = spread(scale, pred) * ours - theirs
-    return Fit(scale, pred_mean, target_mean, images.keep(residuals) if frozen else residuals)
+    constant = is_constant(variance, pred_mean)
+    variance = variance.masked_fill(constant, 1)
+    scale = covariance.masked_fill(constant, 1) / variance
+    return Fit(ours, theirs, pred_mean, target_mean, variance, covariance, scale)
 
 
-def median(images: Selection, values: Tensor) -> Tensor:
-    """Each image's lower median over its valid pixels, for values that are 0 elsewhere."""
-    if values.numel() == 0:
-        return images.sum(values)
+def is_constant(variance: Tensor, mean: Tensor) -> Tensor:
+    """Whether a variance is no more than the rounding of its mean."""
+    rounding = 4 * torch.finfo(mean.dtype).eps * mean.detach()
+    return variance <= rounding.square() + _NEGLIGIBLE
+
+
+def medians(images: Selection, *maps: Tensor) -> list[Tensor]:
+    """Each image's lower median over its valid pixels, or any of its values if it has none."""
+    if images.like.numel() == 0:
+        return [images.sum(values) for values in maps]
     # 0 / 0 marks each hole as NaN.
-    marked = values.detach() if images.valid is None else values.detach() / images.valid
-    return values.flatten(1).gather(1, _median_index(marked.flatten(1))).squeeze(1)
+    marks = 1 if images.valid is None else images.valid / images.valid
+    rows = [(values.flatten(1), (values.detach() * marks).flatten(1)) for values in maps]
+    return [values.gather(1, _median_index(marked)).squeeze(1) for values, marked in rows]
 
 
 def _median_index(rows: Tensor) -> Tensor:
@@ -64,11 +70,12 @@ def _median_index(rows: Tensor) -> Tensor:
     return order.gather(1, ((~holes).sum(1, keepdim=True) - 1).clamp_min(0) // 2)
 
 
-def standardised(images: Selection, values: Tensor) -> Tensor:
-    """Each image less its median, over its mean absolute deviation from that."""
-    values = images.keep(values)
-    centred = images.keep(values - spread(median(images, values), values))
-    return centred / spread(divisor_or_one(images.average(centred.abs())), centred)
+def standardised(images: Selection, values: Tensor, median: Tensor) -> Tensor:
+    """Each image less its median, over twice its mean absolute deviation from that."""
+    centred = images.keep(values - spread(median, values))
+    sizes = divisor_or_one(images.average(centred.abs()))
+    # Backward is cheaper for a product than for a quotient. A plain reciprocal's would overflow.
+    return centred * spread(sizes.detach() / sizes / (2 * sizes.detach()), centred)
 
 
 def divisor_or_one(sizes: Tensor) -> Tensor:
@@ -76,33 +83,39 @@ def divisor_or_one(sizes: Tensor) -> Tensor:
 
 
 def align(
-    pred: Tensor, target: Tensor, *, method: Alignment = "least_squares", mask: Tensor | None = None
+    pred: Tensor,
+    target: Tensor,
+    *,
+    method: Alignment = "least_squares",
+    valid: Validity = "positive",
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Fit each predicted map to its target on the valid pixels, and return the whole fitted map.
 
-    It is differentiable. An image with no valid pixel is returned as it is.
+    It is differentiable. An image with no valid pixel is returned as it is. A map is never turned
+    upside down: where the best scale is negative, its size is used.
 
     Args:
         pred: Shape `(B, 1, H, W)` or `(B, H, W)`.
-        target: The same shape. A pixel counts where it is finite and positive.
+        target: The same shape.
         method: `"least_squares"` fits a scale and a shift, as MiDaS and Marigold do. `"median"`
             multiplies by `median(target) / median(pred)`, as Monodepth2 does.
+        valid: Which targets count: `"positive"` ones that are finite, or all `"finite"` ones.
         mask: Boolean. It narrows the pixels that are fitted.
     """
-    check_choice("method", method, ALIGNMENTS)
-    pred, target, images = select_pixels(pred, target, mask, None, "none")
+    one_of(method, "method", ALIGNMENTS)
+    pred, target, images = select_pixels(pred, target, mask, None, "none", validity=valid)
     check_maps("pred", pred)
     # A NaN at a hole stays there, and must not reach the gradient of the scale.
     finite = pred.abs() < math.inf
     clean = pred.where(finite, 0)
     if method == "median":
-        ours, theirs = median(images, images.keep(pred)), median(images, images.keep(target))
+        ours, theirs = medians(images, images.keep(pred), images.keep(target))
         vanishing = ours.abs() <= _NEGLIGIBLE
-        aligned = clean * spread(
-            theirs.masked_fill(vanishing, 1) / ours.masked_fill(vanishing, 1), pred
-        )
+        scale = theirs.masked_fill(vanishing, 1) / ours.masked_fill(vanishing, 1)
+        aligned = clean * spread(scale.abs(), pred)
     else:
         fit = least_squares(images, pred, target)
         centred = clean - spread(fit.pred_mean, pred)
-        aligned = spread(fit.scale, pred) * centred + spread(fit.target_mean, pred)
+        aligned = spread(fit.scale.abs(), pred) * centred + spread(fit.target_mean, pred)
     return aligned.where(finite, pred)

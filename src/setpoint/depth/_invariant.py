@@ -1,20 +1,23 @@
-"""The losses of the MiDaS family, for depth that is known only up to scale and shift."""
+"""The losses for depth that is known only up to scale and shift."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from setpoint.depth._alignment import ALIGNMENTS, Alignment, least_squares, standardised
-from setpoint.depth._pixels import check_maps, select_pixels
-from setpoint.losses._core.arguments import (
-    Reduction,
-    Weight,
-    check_choice,
-    check_count,
-    check_fraction,
+from setpoint._validate import one_of, unit_interval, whole_number
+from setpoint.depth._alignment import (
+    ALIGNMENTS,
+    Alignment,
+    Fit,
+    is_constant,
+    least_squares,
+    medians,
+    standardised,
 )
-from setpoint.losses._core.execution import is_plain_compiled
+from setpoint.depth._pixels import VALIDITIES, Validity, check_maps, select_pixels
+from setpoint.losses import safe
+from setpoint.losses._core.arguments import Reduction, Weight
 from setpoint.losses._core.fusing import fast_path
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
@@ -27,31 +30,38 @@ def scale_shift_invariant_loss(
     *,
     alignment: Alignment = "least_squares",
     trim: float = 0.0,
+    valid: Validity = "positive",
     mask: Tensor | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
     """The error that is left after aligning each image (MiDaS; Ranftl et al., 2020).
 
+    MiDaS's least squares may pick a negative scale, which makes an inverted map perfect. Here an
+    image whose correlation `c` with its target is negative has the mean error
+    `variance(target) * (1/2 - c)`, which falls steadily as it turns the right way up.
+
     Args:
         pred: Shape `(B, 1, H, W)` or `(B, H, W)`.
-        target: The same shape, taken as given: pass inverse depth to train as MiDaS does. A pixel
-            counts where it is finite and positive.
-        alignment: `"least_squares"` fits a scale (of either sign) and a shift, and gives
+        target: The same shape, taken as given: pass inverse depth to train as MiDaS does.
+        alignment: `"least_squares"` fits a scale and a shift, and gives
             `residual^2 / 2`. `"median"` takes its median from each map, divides it by its mean
             absolute deviation, and gives `abs(residual) / 2`.
         trim: The share of each image's valid pixels, those with the largest error, whose loss is
             set to 0. They stay in the divisor. MiDaS uses 0.2 with `"median"`.
+        valid: Which targets count. `"positive"` ones that are finite, or all `"finite"` ones, for
+            sky at disparity 0 and for log depth.
         mask: Boolean. It narrows the valid pixels.
         weight: Weighs the errors, and not the alignment.
         reduction: As for `setpoint.losses.mse_loss`.
     """
-    _check_options(alignment, trim)
-    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
+    trim = _checked_trim(alignment, trim)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, validity=valid)
     check_maps("pred", pred)
     images = pixels.images()
     if alignment == "median":
-        losses = (standardised(images, pred) - standardised(images, target)).abs() / 2
+        ours, theirs = medians(images, pred, target)
+        losses = (standardised(images, pred, ours) - standardised(images, target, theirs)).abs()
     elif trim or reduction == "none" or pixels.weight is not None:
         losses = _half_squares(images, pred, target)
     else:
@@ -61,11 +71,51 @@ def scale_shift_invariant_loss(
     return pixels.reduce(_trimmed(images, losses, trim) if trim else losses)
 
 
+def pearson_loss(
+    pred: Tensor,
+    target: Tensor,
+    *,
+    valid: Validity = "positive",
+    mask: Tensor | None = None,
+    weight: Weight = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """1 minus each image's correlation with its target, from 0 to 2, averaged over images.
+
+    A constant prediction scores 1 and has a gradient. An image whose valid targets are all equal
+    has no correlation, and is left out.
+
+    Args:
+        pred: Shape `(B, 1, H, W)` or `(B, H, W)`.
+        target: The same shape, and the same kind: both depth, or both disparity.
+        valid: As for `scale_shift_invariant_loss`.
+        mask: Boolean. It narrows the valid pixels.
+        weight: Weighs the moments, and multiplies an image's loss by its mean.
+        reduction: `"none"` gives each image's value. There is no `"sum"`.
+    """
+    pred, target, pixels = select_pixels(
+        pred, target, mask, weight, reduction, validity=valid, pooled=True
+    )
+    check_maps("pred", pred)
+    images = Selection(pred, pixels.valid, pixels.weight)
+    fit = least_squares(images, pred, target)
+    variance = images.average(fit.theirs * fit.theirs)
+    flat = is_constant(variance, fit.target_mean)
+    # In this order, equal maps give exactly 1.
+    correlation = (
+        fit.covariance / fit.variance * (fit.variance / variance.masked_fill(flat, 1)).sqrt()
+    )
+    weights = None if pixels.weight is None else images.mass() / images.count().clamp_min(1)
+    counted = pixels.over(correlation, (~flat).to(pred.dtype), weights)
+    return counted.reduce(counted.discard((1 - correlation).relu()))
+
+
 def gradient_matching_loss(
     pred: Tensor,
     target: Tensor,
     *,
     scales: int = 4,
+    valid: Validity = "positive",
     mask: Tensor | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
@@ -78,33 +128,51 @@ def gradient_matching_loss(
     Args:
         pred: Shape `(B, 1, H, W)` or `(B, H, W)`, taken as given. To train as MiDaS does, pass
             `align(pred, target)`.
-        target: The same shape. A pixel counts where it is finite and positive.
+        target: The same shape.
         scales: The number of scales.
+        valid: As for `scale_shift_invariant_loss`.
         mask: Boolean. It narrows the valid pixels.
         weight: A pair's weight is the mean of its two pixels'.
         reduction: `"sum"` adds up all the pairs, and `"none"` gives each sample's value.
     """
-    check_count("scales", scales)
-    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, neighbours=True)
+    scales = whole_number(scales, "scales", least=1)
+    pred, target, pixels = select_pixels(
+        pred, target, mask, weight, reduction, validity=valid, neighbours=True
+    )
     check_maps("pred", pred)
     residuals = pixels.keep(pred - target)
     return collect_parts(pixels, variation(pixels, residuals, scales=scales, per_pixel=True))
 
 
-def _half_squares(images: Selection, pred: Tensor, target: Tensor, frozen: bool = False) -> Tensor:
-    return least_squares(images, pred, target, frozen=frozen).residuals.square() / 2
+def _half_squares(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
+    fit = least_squares(images, pred, target)
+    inversion = images.discard(spread(_inversion(images, fit)[0], pred))
+    residuals = _residuals(fit)
+    return torch.addcmul(inversion, residuals, residuals, value=0.5)
 
 
-# The fit minimises the very sum that these two take, so its first derivative needs no gradient
-# through the scale or the shift.
+def _residuals(fit: Fit) -> Tensor:
+    """The target less the fitted line."""
+    return torch.addcmul(fit.theirs, spread(-fit.scale, fit.ours), fit.ours)
+
+
+def _inversion(images: Selection, fit: Fit) -> tuple[Tensor, Tensor]:
+    """What a negative scale adds to each pixel's loss; and the scale that matches the spreads."""
+    ours, theirs = fit.variance.sqrt(), safe.sqrt(images.average(fit.theirs * fit.theirs))
+    explained = (-fit.scale).relu() * ours
+    return explained * theirs.add(explained, alpha=0.5), theirs / ours
+
+
 def _plain(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
-    return images.sum(_half_squares(images, pred, target, frozen=is_plain_compiled()))
+    return images.sum(_half_squares(images, pred, target))
 
 
 def _fused(images: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    scale, _, _, residuals = least_squares(images, pred, target)
-    totals = images.sum(residuals.square()) / 2
-    return totals, residuals.mul_(spread(scale, pred))
+    # The fit minimises the squares, so their derivative needs none of the scale or the shift.
+    fit = least_squares(images, pred, target)
+    residuals, (inversion, matching) = _residuals(fit), _inversion(images, fit)
+    totals = inversion.mul_(images.count()).add_(images.sum(residuals * residuals), alpha=0.5)
+    return totals, residuals.mul_(spread(matching.where(fit.scale < 0, fit.scale).neg_(), pred))
 
 
 def _trimmed(images: Selection, losses: Tensor, trim: float) -> Tensor:
@@ -118,11 +186,9 @@ def _trimmed(images: Selection, losses: Tensor, trim: float) -> Tensor:
     return losses * gate.reshape(losses.shape)
 
 
-def _check_options(alignment: str, trim: float) -> None:
-    check_choice("alignment", alignment, ALIGNMENTS)
-    check_fraction("trim", trim)
-    if trim == 1:
-        raise ValueError("trim must be below 1, got 1. It is the share to drop, such as 0.2.")
+def _checked_trim(alignment: str, trim: float) -> float:
+    one_of(alignment, "alignment", ALIGNMENTS)
+    return unit_interval(trim, "trim", one=False)
 
 
 class ScaleShiftInvariantLoss(Loss):
@@ -135,12 +201,26 @@ class ScaleShiftInvariantLoss(Loss):
         *,
         alignment: Alignment = "least_squares",
         trim: float = 0.0,
+        valid: Validity = "positive",
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        _check_options(alignment, trim)
-        self._hold(alignment=alignment, trim=trim)
+        trim = _checked_trim(alignment, trim)
+        self._hold(alignment=alignment, trim=trim, valid=one_of(valid, "valid", VALIDITIES))
+
+
+class PearsonLoss(Loss):
+    """`pearson_loss` as a module."""
+
+    function = staticmethod(pearson_loss)
+    pooled = True
+
+    def __init__(
+        self, *, valid: Validity = "positive", weight: Weight = None, reduction: Reduction = "mean"
+    ) -> None:
+        super().__init__(weight=weight, reduction=reduction)
+        self._hold(valid=one_of(valid, "valid", VALIDITIES))
 
 
 class GradientMatchingLoss(Loss):
@@ -149,8 +229,13 @@ class GradientMatchingLoss(Loss):
     function = staticmethod(gradient_matching_loss)
 
     def __init__(
-        self, *, scales: int = 4, weight: Weight = None, reduction: Reduction = "mean"
+        self,
+        *,
+        scales: int = 4,
+        valid: Validity = "positive",
+        weight: Weight = None,
+        reduction: Reduction = "mean",
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        check_count("scales", scales)
-        self._hold(scales=scales)
+        scales = whole_number(scales, "scales", least=1)
+        self._hold(scales=scales, valid=one_of(valid, "valid", VALIDITIES))

@@ -1,17 +1,20 @@
 """The usual depth metrics."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from setpoint._validate import as_float, one_of
 from setpoint.depth import _alignment
 from setpoint.depth._pixels import check_maps, select_pixels, valid
 from setpoint.depth._silog import log_errors
-from setpoint.losses._core.arguments import check_choice, matched
+from setpoint.losses._core.arguments import matched
 
 Crop = Literal["nyu", "kitti_garg", "kitti_eigen"]
+Space = Literal["depth", "disparity"]
+NAMES = ("abs_rel", "sq_rel", "rmse", "rmse_log", "log10", "silog", "delta1", "delta2", "delta3")
 
 _NYU_SIZE = (480, 640)
 _NYU_CROP = (45, 471, 41, 601)
@@ -20,9 +23,20 @@ _KITTI_CROPS = {
     "kitti_garg": (0.40810811, 0.99189189, 0.03594771, 0.96405229),
     "kitti_eigen": (0.3324324, 0.91351351, 0.03594771, 0.96405229),
 }
+# With no `max_depth`, a disparity is read as no more than this many times the farthest target.
+_HORIZON = 1000
 
 
-@torch.no_grad()
+class Protocol(NamedTuple):
+    """The options of `metrics`, checked."""
+
+    low: float
+    high: float
+    crop: Crop | None
+    align: _alignment.Alignment | None
+    space: Space
+
+
 def metrics(
     pred: Tensor,
     target: Tensor,
@@ -32,18 +46,22 @@ def metrics(
     max_depth: float | None = None,
     crop: Crop | None = None,
     align: _alignment.Alignment | None = None,
+    space: Space = "depth",
     reduction: Literal["sample_mean", "none"] = "sample_mean",
 ) -> dict[str, Tensor]:
     """The standard depth metrics, taken per image and then averaged, as in BTS.
 
     Args:
-        pred: Predicted depth, `(B, 1, H, W)` or `(B, H, W)`.
+        pred: Predicted depth or disparity, `(B, 1, H, W)` or `(B, H, W)`.
         target: True depth, of the same shape. A pixel counts where it is finite and positive.
         mask: Boolean. It narrows the valid pixels.
         min_depth: Count only targets above this, and clip `pred` to it. Usually 1e-3.
         max_depth: Count only targets below this, and clip `pred` to it: 10 for NYU, 80 for KITTI.
         crop: Count only Eigen's crop of a 480 x 640 NYU map, or Garg's or Eigen's of a KITTI map.
         align: Fit `pred` to the counted pixels before clipping it. See `align`.
+        space: `"disparity"` says that `pred` is inverse depth, as from MiDaS. It is aligned to
+            `1 / target`, and then inverted. A disparity of 0 or less is read as `max_depth`, or
+            without that as 1,000 times the image's farthest target.
         reduction: `"none"` gives each image's values, to average over a whole data set.
 
     Returns:
@@ -51,10 +69,42 @@ def metrics(
         standard deviation of the log error), `delta1`, `delta2` and `delta3`. An image with no
         valid pixel is left out of the mean. Its own values, and a mean over no images, are NaN.
     """
-    check_choice("crop", crop, (None, "nyu", *_KITTI_CROPS))
-    check_choice("align", align, (None, *_alignment.ALIGNMENTS))
-    check_choice("reduction", reduction, ("sample_mean", "none"))
-    low, high = _range(min_depth, max_depth)
+    options = protocol(min_depth, max_depth, crop, align, space)
+    one_of(reduction, "reduction", ("sample_mean", "none"))
+    scores, counted = image_scores(pred, target, mask, options)
+    means = scores / counted if reduction == "none" else scores.sum(1) / counted.sum()
+    return dict(zip(NAMES, means.unbind(), strict=True))
+
+
+def protocol(
+    min_depth: float | None,
+    max_depth: float | None,
+    crop: Crop | None,
+    align: _alignment.Alignment | None,
+    space: Space,
+) -> Protocol:
+    low = -math.inf if min_depth is None else as_float(min_depth, "min_depth")
+    high = math.inf if max_depth is None else as_float(max_depth, "max_depth")
+    if not (low < high and high > 0):
+        raise ValueError(
+            f"max_depth must be above 0 and above min_depth, got min_depth={min_depth} and "
+            f"max_depth={max_depth}. Pass None for no limit."
+        )
+    return Protocol(
+        low,
+        high,
+        one_of(crop, "crop", (None, "nyu", *_KITTI_CROPS)),
+        one_of(align, "align", (None, *_alignment.ALIGNMENTS)),
+        one_of(space, "space", ("depth", "disparity")),
+    )
+
+
+@torch.no_grad()
+def image_scores(
+    pred: Tensor, target: Tensor, mask: Tensor | None, options: Protocol
+) -> tuple[Tensor, Tensor]:
+    """A row for each of `NAMES`, with 0 for an image with no valid pixel; and 1 for each other."""
+    low, high, crop, align, space = options
     pred, target = matched(pred=pred, target=target)
     check_maps("pred", pred)
     mask = valid(target, mask=mask) & (target > low) & (target < high)
@@ -62,7 +112,14 @@ def metrics(
         window = _crop(crop, *target.shape[-2:])
         pred, target, mask = pred[window], target[window], mask[window]
     if align is not None:
-        pred = _alignment.align(pred, target, method=align, mask=mask)
+        truth = target if space == "depth" else target.reciprocal()
+        pred = _alignment.align(pred, truth, method=align, mask=mask)
+    if space == "disparity":
+        if high < math.inf:
+            pred = pred.clamp_min(1 / high).reciprocal()
+        else:
+            farthest = target.where(mask, 0).amax((-2, -1), keepdim=True)
+            pred = pred.maximum(1 / (_HORIZON * farthest)).reciprocal()
     pred, target, pixels = select_pixels(pred.clamp(low, high), target, mask, None, "none")
 
     pred, target = pixels.fill(pred, 1), pixels.fill(target, 1)
@@ -79,18 +136,7 @@ def metrics(
         close = (pred < 1.25**k * target) & (target < 1.25**k * pred)
         # A comparison would hide a NaN.
         per_image[f"delta{k}"] = pixels.average(pixels.keep(pred.where(pred.isnan(), close)))
-    counted = pixels.count().sign()
-    if reduction == "none":
-        return {name: values / counted for name, values in per_image.items()}
-    return {name: values.sum() / counted.sum() for name, values in per_image.items()}
-
-
-def _range(min_depth: float | None, max_depth: float | None) -> tuple[float, float]:
-    low = -math.inf if min_depth is None else min_depth
-    high = math.inf if max_depth is None else max_depth
-    if not low < high:
-        raise ValueError(f"min_depth must be below max_depth, got {min_depth} and {max_depth}.")
-    return low, high
+    return torch.stack([per_image[name] for name in NAMES]), pixels.count().sign()
 
 
 def _crop(crop: str, height: int, width: int) -> tuple[Any, slice, slice]:

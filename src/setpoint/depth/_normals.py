@@ -1,15 +1,18 @@
 """The angle between the normals of two depth maps."""
 
 from collections.abc import Sequence
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from setpoint.depth._pixels import check_maps, select_pixels
-from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight, constant
+from setpoint.losses._core.fusing import fast_path
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.selection import spread
+from setpoint.losses._core.selection import Selection, spread
+from setpoint.losses._vectors import _angles, _angles_fused
 
 Intrinsics = Tensor | Sequence[float]
 
@@ -46,34 +49,46 @@ def normal_loss(
     here, right, below = _corners(pixels.valid)
     weight = None if pixels.weight is None else _corners(pixels.weight)[0]
     triangles = pixels.over(here, here * right * below, weight)
-    angles = safe.angle(
-        _normals(pixels.keep(pred), camera), _normals(pixels.keep(target), camera), 0
-    )
-    return triangles.reduce(triangles.discard(angles))
+    normals = _normals(pixels.keep(pred), pixels.keep(target), camera)
+    angles = fast_path(_angles, _angles_fused, Selection(normals[0], None), *normals, dim=0)
+    return triangles.reduce(triangles.discard(angles.squeeze(0)))
 
 
 def _corners(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return maps[..., :-1, :-1], maps[..., :-1, 1:], maps[..., 1:, :-1]
+    top = maps[..., :-1, :]
+    return top[..., :-1], top[..., 1:], maps[..., 1:, :-1]
 
 
-def _normals(depth: Tensor, camera: Sequence[Tensor]) -> Tensor:
-    """Unnormalised normals, on a new first axis.
+def _normals(pred: Tensor, target: Tensor, camera: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """Unnormalised normals, on a new first axis, with z reversed, which changes no angle.
 
     This is the cross product of the triangle's sides, multiplied out. Subtracting the points
     first would lose most of float32's digits.
     """
-    fx, fy, cx, cy, skew = camera
-    here, right, below = _corners(depth)
-    across, down = (right - here) * below, (below - here) * right
-    x = torch.arange(here.shape[-1], device=depth.device) - cx
-    y = torch.arange(here.shape[-2], device=depth.device)[:, None] - cy
-    return torch.stack(
-        [fx * across, fy * down + skew * across, -(right * below + x * across + y * down)]
-    )
+    fx, fy, cx, cy, *skew = camera
+    height, width = [max(side - 1, 0) for side in pred.shape[-2:]]
+    steps = torch.arange(max(height, width), dtype=pred.dtype, device=pred.device)
+    x, y = steps[:width] - cx, steps[:height, None] - cy
+
+    def normals(depth: Tensor) -> Tensor:
+        here, right, below = _corners(depth)
+        across, down = (right - here) * below, (below - here) * right
+        vertical = fy * down + skew[0] * across if skew else fy * down
+        return torch.stack(
+            [fx * across, vertical, (right * below).addcmul(x, across).addcmul(y, down)]
+        )
+
+    return normals(pred), normals(target)
 
 
-def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Tensor]:
-    """`fx`, `fy`, `cx`, `cy` and the skew, each shaped to broadcast against `depth`."""
+def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Any]:
+    """`fx`, `fy`, `cx`, `cy` and any skew, as numbers or shaped to broadcast against `depth`."""
+    if (
+        isinstance(intrinsics, (tuple, list))
+        and len(intrinsics) == 4
+        and isinstance(intrinsics[0], (float, int, Real))
+    ):
+        return [float(entry) for entry in intrinsics]
     values = intrinsics.to(depth) if isinstance(intrinsics, Tensor) else constant(intrinsics, depth)
     is_matrix = values.shape[-2:] == (3, 3)
     batch = values.shape[:-2] if is_matrix else values.shape[:-1]
@@ -87,7 +102,12 @@ def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Tensor]:
             values[..., row, column] for row, column in ((0, 0), (1, 1), (0, 2), (1, 2), (0, 1))
         ]
     else:
-        entries = [*values.unbind(-1), values.new_zeros(())]
+        entries = list(values.unbind(-1))
+    if values.shape == (3, 4) or values.shape == (4, 4):
+        # With a batch of 3 or 4, this may be a padded matrix. That has 0 where rows of
+        # `(fx, fy, cx, cy)` have a focal length.
+        pairs = zip(_camera(values[:3, :3], depth), [*entries, 0], strict=True)
+        entries = [of_matrix.where(values[1, 0] == 0, of_rows) for of_matrix, of_rows in pairs]
     return [spread(entry, depth) for entry in entries]
 
 

@@ -1,13 +1,26 @@
 """Which pixels of a depth map count."""
 
 import math
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from setpoint.losses._core.arguments import Weight, broadcast, check_mask, matched, upcast
+from setpoint._validate import one_of
+from setpoint.losses._core.arguments import (
+    Weight,
+    broadcast,
+    check_channels_first,
+    check_mask,
+    matched,
+    upcast,
+)
+from setpoint.losses._core.execution import is_transformed
 from setpoint.losses._core.masks import stored
 from setpoint.losses._core.selection import Selection, select
+
+Validity = Literal["positive", "finite"]
+VALIDITIES = get_args(Validity)
 
 
 def valid(target: Tensor, *, mask: Tensor | None = None) -> Tensor:
@@ -32,6 +45,7 @@ def select_pixels(
     weight: Weight,
     reduction: str,
     *,
+    validity: str = "positive",
     pooled: bool = False,
     neighbours: bool = False,
 ) -> tuple[Tensor, Tensor, Selection]:
@@ -40,22 +54,30 @@ def select_pixels(
     `neighbours` says that the loss reads each pixel's validity several times.
     """
     pred, target = matched(pred=pred, target=target)
-    measured = _measured(target.detach())
+    measured = _measured(target.detach(), one_of(validity, "valid", VALIDITIES) == "positive")
     measured = stored(measured) if neighbours else measured
     return pred, target, select(pred, mask, weight, reduction, valid=measured, pooled=pooled)
 
 
-def _measured(target: Tensor) -> Tensor:
-    """`valid` as a gate. Comparisons are slow in eager mode, and `nan_to_num` is when compiled."""
+def _measured(target: Tensor, positive: bool) -> Tensor:
+    """The valid targets as a gate. Booleans are slow in eager mode, `nan_to_num` when compiled."""
     if torch.compiler.is_compiling():
         # Ones that depend on the target make the compiler save that instead of booleans.
-        return (target - target + 1).where(valid(target), 0)
-    return target.nan_to_num(0, 0, 0).relu_().sign_()
+        return (target - target + 1).where(valid(target) if positive else target.isfinite(), 0)
+    sizes = target.nan_to_num(0, 0, 0) if positive else (target - target + 1).nan_to_num_(0)
+    # `vmap` has no rule for a comparison in place.
+    return sizes.relu_().sign_() if is_transformed() else sizes.gt_(0)
 
 
 def check_maps(name: str, maps: Tensor) -> None:
+    if maps.ndim == 3 or maps.ndim == 4:
+        check_channels_first(name, maps)
     if maps.ndim != 3 and (maps.ndim != 4 or maps.shape[1] != 1):
-        raise ValueError(
-            f"{name} must have shape (B, 1, H, W) or (B, H, W), got {tuple(maps.shape)}. "
+        remedy = (
             "For a single (H, W) map, add a batch axis with `[None]`."
+            if maps.ndim < 3
+            else "Give each map its own place in the batch, with one channel on axis 1."
+        )
+        raise ValueError(
+            f"{name} must have shape (B, 1, H, W) or (B, H, W), got {tuple(maps.shape)}. {remedy}"
         )

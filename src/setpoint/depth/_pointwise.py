@@ -1,25 +1,25 @@
 """Depth losses that are a mean over pixels."""
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
+from setpoint._validate import positive_number
 from setpoint.depth._pixels import select_pixels
 from setpoint.losses import safe
-from setpoint.losses._core.arguments import Reduction, Weight, check_positive, matched
+from setpoint.losses._core.arguments import Reduction, Weight, matched
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.residuals import Formula, reduce_residuals
+from setpoint.losses._core.selection import Selection
 from setpoint.losses._regression import ABSOLUTE, SQUARED
 
 # berHu's threshold is a divisor, and is 0 for a perfect prediction.
 _LEAST_THRESHOLD = 1e-30
+_DEFAULT_FRACTION = 0.2
 
 
-def _relative(residuals: Tensor, target: Tensor) -> Tensor:
-    return residuals.abs() / target
-
-
-def _relative_fused(residuals: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    slope = residuals.sign().div_(target)
-    return residuals.mul_(slope), slope
+def _as_divisor(pixels: Selection, target: Tensor) -> Tensor:
+    return functional.threshold(pixels.keep(target), 0, 1)
 
 
 def _berhu_threshold(errors: Tensor, fraction: float, threshold: float | None) -> Tensor | float:
@@ -46,7 +46,6 @@ def _berhu_fused(
     return errors.addcmul_(excess, steepening, value=0.5), slope.addcmul_(slope, steepening)
 
 
-_RELATIVE = Formula(_relative, _relative_fused)
 _BERHU = Formula(_berhu, _berhu_fused)
 
 
@@ -97,7 +96,7 @@ def relative_loss(
 ) -> Tensor:
     """Relative error, `abs(pred - target) / target`. The arguments are those of `l1_loss`."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return reduce_residuals(_RELATIVE, pixels, pred, target, pixels.fill(target, 1))
+    return pixels.reduce(pixels.keep(pred - target).abs() / _as_divisor(pixels, target))
 
 
 def inverse_depth_loss(
@@ -113,14 +112,16 @@ def inverse_depth_loss(
     The other arguments are those of `l1_loss`.
     """
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return reduce_residuals(ABSOLUTE, pixels, pred, pixels.fill(target, 1).reciprocal())
+    # Holes are dropped from the residuals, so only a gradient for the target needs them filled.
+    target = _as_divisor(pixels, target) if target.requires_grad else target
+    return reduce_residuals(ABSOLUTE, pixels, pred, target.reciprocal())
 
 
 def berhu_loss(
     pred: Tensor,
     target: Tensor,
     *,
-    fraction: float = 0.2,
+    fraction: float | None = None,
     threshold: float | None = None,
     mask: Tensor | None = None,
     weight: Weight = None,
@@ -128,11 +129,12 @@ def berhu_loss(
 ) -> Tensor:
     """The reverse Huber loss (Laina et al., 2016): `e` up to `c`, then `(e^2 + c^2) / (2 c)`.
 
-    `e` is `abs(pred - target)`. Under every reduction, `c` is `fraction` of the largest valid
-    error in the batch, and has no gradient. A `threshold` fixes `c` instead, which makes the loss
-    independent of how the batch is split. The other arguments are those of `l1_loss`.
+    `e` is `abs(pred - target)`. Under every reduction, `c` is `fraction` (by default 0.2) of the
+    largest valid error in the batch, and has no gradient. A `threshold` fixes `c` instead, which
+    makes the loss independent of how the batch is split. The other arguments are those of
+    `l1_loss`.
     """
-    _check_berhu(fraction, threshold)
+    fraction, threshold = _berhu_options(fraction, threshold)
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     return reduce_residuals(_BERHU, pixels, pred, target, fraction=fraction, threshold=threshold)
 
@@ -147,25 +149,32 @@ def confidence_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`confidence * abs(pred - target) - alpha * log(confidence)`, as in DUSt3R.
+    """`confidence * abs(pred - target) - alpha * log(confidence)`, for each pixel of a depth map.
 
     `confidence` has the shape of `pred` and is positive, usually `1 + exp(x)` for a network output
     `x`. Its best value is `alpha / abs(pred - target)`, so **this loss can be negative**, and is
-    not 0 at a perfect prediction. The other arguments are those of `l1_loss`.
+    not 0 at a perfect prediction. The other arguments are those of `l1_loss`. For point maps, as
+    in DUSt3R, use `setpoint.losses.confidence_loss`.
     """
-    check_positive("alpha", alpha)
+    alpha = positive_number(alpha, "alpha")
     pred, target, confidence = matched(pred=pred, target=target, confidence=confidence)
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     confidence = pixels.fill(confidence, 1)
     errors = pixels.keep(pred - target).abs()
     # A negative confidence must not turn the error into a reward.
-    return pixels.reduce(confidence.relu() * errors - alpha * safe.log(confidence))
+    return pixels.reduce(torch.sub(confidence.relu() * errors, safe.log(confidence), alpha=alpha))
 
 
-def _check_berhu(fraction: float, threshold: float | None) -> None:
-    check_positive("fraction", fraction)
-    if threshold is not None:
-        check_positive("threshold", threshold)
+def _berhu_options(fraction: float | None, threshold: float | None) -> tuple[float, float | None]:
+    if fraction is not None and threshold is not None:
+        raise ValueError(
+            f"fraction and threshold both set berHu's `c`, got fraction={fraction} and "
+            f"threshold={threshold}. Pass only one of them."
+        )
+    return (
+        _DEFAULT_FRACTION if fraction is None else positive_number(fraction, "fraction"),
+        None if threshold is None else positive_number(threshold, "threshold"),
+    )
 
 
 class L1Loss(Loss):
@@ -200,13 +209,13 @@ class BerHuLoss(Loss):
     def __init__(
         self,
         *,
-        fraction: float = 0.2,
+        fraction: float | None = None,
         threshold: float | None = None,
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        _check_berhu(fraction, threshold)
+        _berhu_options(fraction, threshold)
         self._hold(fraction=fraction, threshold=threshold)
 
 
@@ -219,8 +228,7 @@ class ConfidenceLoss(Loss):
         self, *, alpha: float = 0.2, weight: Weight = None, reduction: Reduction = "mean"
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        check_positive("alpha", alpha)
-        self._hold(alpha=alpha)
+        self._hold(alpha=positive_number(alpha, "alpha"))
 
     def forward(  # type: ignore[override]
         self,

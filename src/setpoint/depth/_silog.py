@@ -3,15 +3,14 @@
 import math
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from setpoint._validate import one_of, unit_interval
 from setpoint.depth._pixels import select_pixels
 from setpoint.losses import safe
-from setpoint.losses._core.arguments import Reduction, Weight, check_choice, check_fraction
+from setpoint.losses._core.arguments import Reduction, Weight
 from setpoint.losses._core.fusing import fast_path
-from setpoint.losses._core.masks import keep_
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
 
@@ -38,7 +37,7 @@ def silog_loss(
     pred: Tensor,
     target: Tensor,
     *,
-    lam: float = _DEFAULT_LAM,
+    lam: float | None = None,
     convention: Convention | None = None,
     mask: Tensor | None = None,
     weight: Weight = None,
@@ -50,7 +49,8 @@ def silog_loss(
         pred: Predicted depth. Below 1e-8 of the target, the logarithm continues as a line, so a
             zero or negative pixel has a finite loss and is pushed up.
         target: True depth, of the same shape. A pixel counts where it is finite and positive.
-        lam: From 0 (the RMSE of the logarithms) to 1 (blind to the overall scale).
+        lam: From 0 (the RMSE of the logarithms) to 1 (blind to the overall scale). By
+            default it is 0.85, or the convention's.
         convention: Reproduces a published loss, `lam` included. `"bts"` is 10 times the default.
             `"adabins"` is that with the variance divided by `n - 1`. `"depth_anything"` has
             `lam=0.5`.
@@ -70,13 +70,13 @@ def log_errors(pixels: Selection, pred: Tensor, target: Tensor) -> Tensor:
     return safe.log(pixels.keep(pred) / pixels.fill(target, 1), eps=_LEAST_RATIO)
 
 
-def _form(lam: float, convention: str | None) -> _Form:
-    check_fraction("lam", lam)
+def _form(lam: float | None, convention: str | None) -> _Form:
+    lam = None if lam is None else unit_interval(lam, "lam")
     if convention is None:
-        return _Form(lam)
-    check_choice("convention", convention, _CONVENTIONS)
+        return _Form(_DEFAULT_LAM if lam is None else lam)
+    one_of(convention, "convention", _CONVENTIONS)
     form = _CONVENTIONS[convention]
-    if lam != form.lam and lam != _DEFAULT_LAM:
+    if lam is not None and lam != form.lam:
         raise ValueError(
             f"convention={convention!r} has lam={form.lam}, got lam={lam}. Pass only one of them."
         )
@@ -85,7 +85,7 @@ def _form(lam: float, convention: str | None) -> _Form:
 
 def _bessel(pixels: Selection) -> Tensor:
     count = pixels.count()
-    return count / (count - 1).clamp_min(1)
+    return count.clamp_min(1) / (count - 1).clamp_min(1)
 
 
 def _plain(pixels: Selection, pred: Tensor, target: Tensor, *, form: _Form) -> Tensor:
@@ -99,26 +99,27 @@ def _plain(pixels: Selection, pred: Tensor, target: Tensor, *, form: _Form) -> T
 
 def _fused(
     pixels: Selection, pred: Tensor, target: Tensor, *, form: _Form
-) -> tuple[Tensor, Tensor]:
-    ratios = keep_(pred / target, pixels.valid)
+) -> tuple[Tensor, Tensor, Tensor]:
+    assert pixels.valid is not None
+    ratios = pixels.keep(pred / target)
     divisors = functional.threshold(ratios, _LEAST_RATIO, 1).mul_(target)
-    floored = ratios.clamp_min(_LEAST_RATIO)
-    errors = keep_(ratios.sub_(floored).add_(floored.log_()), pixels.valid)
+    # The floor is where the line that continues the logarithm meets a ratio of 0.
+    logs = ratios.clamp_min(_LEAST_RATIO * math.exp(-_LEAST_RATIO)).log_()
+    errors = ratios.clamp_max_(0).addcmul_(logs, pixels.valid)
 
-    mass = pixels.mass()
+    # With `q = d - lam * mean(d)`, the square is `mean(q^2) + lam * (1 - lam) * mean(d)^2`, which
+    # cannot cancel. Bessel's factor amounts to another `lam` and a factor on the whole.
+    mass, bessel = pixels.mass(), _bessel(pixels) if form.unbiased else 1
+    lam = 1 - (1 - form.lam) / bessel
     mean = pixels.total(errors).div_(mass)
-    centred = keep_(errors.sub_(spread(mean, errors)), pixels.valid)
-    variance = pixels.total(torch.square(centred, out=floored)).div_(mass)
-    if form.unbiased:
-        bessel = _bessel(pixels)
-        variance.mul_(bessel)
-        centred.mul_(spread(bessel, centred))
-    value = variance.addcmul_(mean, mean, value=1 - form.lam).relu_().sqrt_()
-
-    slope = pixels.weighted(centred.add_(spread(mean, centred), alpha=1 - form.lam)).div_(divisors)
+    shift = lam * mean
+    errors.addcmul_(pixels.valid, spread(shift, errors), value=-1)
+    square = pixels.total(errors.square()).div_(mass).addcmul_(shift, mean.sub_(shift))
+    value = (square * bessel if form.unbiased else square).sqrt()
     # At a value of 0 the gradient is 0.
-    slope.div_(spread(functional.threshold(mass.mul_(value), 0, math.inf), slope))
-    return value, keep_(slope, pixels.valid)
+    divisor = functional.threshold(mass * value, 0, math.inf)
+    slope = pixels.keep(pixels.weighted(errors).div_(divisors))
+    return value, slope, divisor / bessel if form.unbiased else divisor
 
 
 class SILogLoss(Loss):
@@ -130,7 +131,7 @@ class SILogLoss(Loss):
     def __init__(
         self,
         *,
-        lam: float = _DEFAULT_LAM,
+        lam: float | None = None,
         convention: Convention | None = None,
         weight: Weight = None,
         reduction: Reduction = "mean",
