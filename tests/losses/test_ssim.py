@@ -9,6 +9,7 @@ import pytest
 import pytorch_msssim
 import torch
 from skimage import metrics
+from torch.autograd import gradgradcheck
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -100,6 +101,15 @@ def test_volumes_are_as_in_the_peers():
         use_sample_covariance=False,
     )
     assert actual[0].item() == pytest.approx(1 - expected, rel=1e-5)
+
+
+@each_padding
+def test_volumes_have_second_derivatives_and_compile(padding):
+    (pred, target), mask = [x.double() for x in pair(2, 1, 4, 5, 6)], torch.rand(2, 4, 5, 6) > 0.3
+    loss = partial(losses.ssim_loss, data_range=1, window_size=3, padding=padding, mask=mask)
+    compiled = torch.compile(loss, fullgraph=True, backend="eager")
+    assert_close(evaluate(compiled, [pred, target]), evaluate(loss, [pred, target]))
+    assert gradgradcheck(partial(loss, target=target), [pred.requires_grad_()], fast_mode=True)
 
 
 def test_ms_ssim_of_volumes_is_pytorch_msssims():

@@ -68,9 +68,9 @@ class Window(NamedTuple):
             return functional.pad(maps, widths, value=fill)
         if min([maps.shape[axis] for axis in self.axes]) <= margin:
             return functional.pad(maps, widths, mode="replicate")
-        if not torch.are_deterministic_algorithms_enabled():
+        if not (torch.are_deterministic_algorithms_enabled() or torch.compiler.is_compiling()):
             return functional.pad(maps, widths, mode="reflect")
-        # CUDA has no deterministic backward for reflection.
+        # CUDA has no deterministic backward for reflection, and compiled it is not vectorised.
         for axis in self.axes:
             before, after = maps.narrow(axis, 1, margin), maps.narrow(axis, -1 - margin, margin)
             maps = torch.cat([before.flip(axis), maps, after.flip(axis)], axis)
