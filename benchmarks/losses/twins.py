@@ -21,7 +21,7 @@ from setpoint.losses._core import fusing
 
 WORTH_KEEPING = 1.5
 SIZES = [(8, 240, 320), (12, 512, 512)]
-CLASSES = 8
+CLASSES = 19
 REQUIRED = {"data_range": 1.0, "intrinsics": (260.0, 260.0, 160.0, 120.0)}
 
 

@@ -141,6 +141,7 @@ CASES = [
     _labelled(losses.FocalLoss, gamma=0.5, class_weight=(1.0, 2.0, 0.5)),
     _labelled(losses.FocalLoss, "-binary", channels=1, alpha=0.25),
     _labelled(losses.DiceLoss),
+    _labelled(losses.DiceLoss, "-many", channels=7),
     _labelled(losses.DiceLoss, "-binary", channels=1, alpha=0.25, beta=1.0),
     _vector(losses.DistanceLoss, 2),
     _vector(losses.AngularLoss, 3),

@@ -102,17 +102,21 @@ def test_focal_is_kornias():
 
 @each_shape
 @pytest.mark.parametrize("ignore_index", [-100, 255])
-def test_dice_follows_its_formula(shape, ignore_index):
+@pytest.mark.parametrize("classes", [4, 9])
+def test_dice_follows_its_formula(shape, ignore_index, classes):
     def formula(logits, labels):
         counted = labels != ignore_index
-        p, y = logits.softmax(1).movedim(1, -1)[counted], functional.one_hot(labels[counted], 4)
+        p, y = (
+            logits.softmax(1).movedim(1, -1)[counted],
+            functional.one_hot(labels[counted], classes),
+        )
         return (1 - 2 * (p * y).sum(0) / (p + y).sum(0)).mean()
 
     ours = partial(losses.dice_loss, ignore_index=ignore_index)
-    assert_agree(ours, formula, *batch(shape, ignore_index))
+    assert_agree(ours, formula, *batch((shape[0], classes, *shape[2:]), ignore_index))
 
 
-@pytest.mark.parametrize("classes", [1, 4])
+@pytest.mark.parametrize("classes", [1, 4, 9])
 @pytest.mark.parametrize("reduction", ["mean", "sample_mean"])
 def test_dice_and_tversky_are_monais(classes, reduction):
     peers = pytest.importorskip("monai.losses")
@@ -153,7 +157,7 @@ def test_dice_with_an_absent_class():
 
 
 @each_loss
-@pytest.mark.parametrize("classes", [1, 4])
+@pytest.mark.parametrize("classes", [1, 4, 9])
 def test_an_ignored_label_is_a_mask(loss, classes):
     logits, labels = batch((3, classes, 5, 6), 255)
     counted = labels != 255
@@ -189,7 +193,7 @@ def test_a_confident_mistake_keeps_its_size_and_gradient():
 
 
 def test_dice_keeps_its_precision_over_a_million_pixels():
-    logits, labels = torch.randn(1, 2, 1024, 1024), torch.randint(2, (1, 1024, 1024))
+    logits, labels = torch.randn(1, 7, 1024, 1024), torch.randint(2, (1, 1024, 1024))
     exact = losses.dice_loss(logits.double(), labels).float()
     assert_close(losses.dice_loss(logits, labels), exact, rtol=1e-6, atol=0)
 

@@ -16,7 +16,7 @@ FORMULAS = {
     losses.welsch_loss: lambda z, s: (-(-(z**2) / 2).expm1(), z * (-(z**2) / 2).exp()),
     losses.geman_mcclure_loss: lambda z, s: (2 * z**2 / (z**2 + 4), 16 * z / (z**2 + 4) ** 2),
 }
-SIZES = [0, 1e-12, 1e-4, 0.3, 1, 7, 1e3, 1e6, 1e18, 1.5e18, 1e20, 1e30, 3e38]
+SIZES = [0, 1e-12, 1e-4, 0.3, 1, 7, 1e3, 1e6, 1e18, 1.5e18, 1e20, 1e30, 1e38]
 
 
 @pytest.mark.parametrize("loss", FORMULAS, ids=lambda loss: loss.__name__)

@@ -11,6 +11,9 @@ from setpoint.losses._core.masks import keep, keep_
 from setpoint.losses._core.selection import spread
 from setpoint.losses._labels import Labelled, LabelRange
 
+# Up to this many, products with one-hot labels cost less than looking each label up.
+_FEW_CLASSES = 6
+
 
 def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
     """`sum(p y)`, `sum(p)` and `sum(y)` for each class, and for each sample if that is asked."""
@@ -19,12 +22,13 @@ def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
     assert valid is not None
     weight = None if pixels.weight is None else pixels.weight.unsqueeze(1)
     with LabelRange(classes):
+        if classes <= _FEW_CLASSES and not labels.is_floating_point():
+            labels = valid.new_zeros(()).expand(logits.shape).scatter(1, labels, valid)
         if labels.is_floating_point():
             true = _over_pixels(labels if weight is None else labels * weight, per_sample)
         else:
             true = _by_label(valid if weight is None else weight, labels, classes, per_sample)
-    is_dense = labels.is_floating_point() and classes > 1
-    if weight is None and not is_dense and can_fuse(logits, valid, labels):
+    if weight is None and can_fuse(logits, valid, labels):
         overlap, predicted = _FusedSums.apply(logits, labels, valid, per_sample)
     else:
         overlap, predicted = _plain(logits, labels, valid, weight, per_sample)
@@ -74,7 +78,7 @@ def _softmax(logits: Tensor) -> Tensor:
 
 
 class _FusedSums(torch.autograd.Function):
-    """`_plain` with two tensors of the logits' size, in place of nine."""
+    """`_plain` in fewer passes over the logits, most of them in place."""
 
     setpoint_repeatable = True  # an objective may run this backward to measure a gradient
 
@@ -99,8 +103,9 @@ class _FusedSums(torch.autograd.Function):
         of_overlap, of_predicted = [spread(x if ctx.per_sample else x[None], p) for x in grads]
         # `p` times the gradient of `p`, and then the rest of the activation's derivative.
         gradient = p * of_predicted
-        if logits.shape[1] == 1:
+        if labels.is_floating_point():
             gradient.addcmul_(hits, of_overlap)
-            return gradient.addcmul_(gradient, p, value=-1), None, None, None
-        gradient.scatter_add_(1, labels, of_overlap.expand_as(p).gather(1, labels).mul_(hits))
-        return gradient.addcmul_(p, gradient.sum(1, keepdim=True), value=-1), None, None, None
+        else:
+            gradient.scatter_add_(1, labels, of_overlap.expand_as(p).gather(1, labels).mul_(hits))
+        shared = gradient if logits.shape[1] == 1 else gradient.sum(1, keepdim=True)
+        return gradient.addcmul_(p, shared, value=-1), None, None, None

@@ -1,5 +1,7 @@
 """Cross-entropy and the focal loss."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -64,9 +66,7 @@ def cross_entropy(
 
 def _usual(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     batch = labelled(logits, labels, ignore_index, None, None, "mean")
-    return batch.pixels.reduce(
-        _surprise(batch.scores, logits, batch.labels, smoothing=0).squeeze(1)
-    )
+    return batch.pixels.reduce(_softmax_focal(batch.scores, logits, batch.labels).squeeze(1))
 
 
 def focal_loss(
@@ -125,12 +125,14 @@ def _binary(
 ) -> tuple[Tensor, Tensor | None]:
     """Each pixel's loss, and its label's class weight."""
     logits, labels, _, scores = batch
-    smoothed = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
     shares = None if weights is None else weights[0] + labels * (weights[1] - weights[0])
-    if weights is None:
+    if weights is None and gamma:
         losses = fast_path(
-            _sigmoid_focal, _sigmoid_focal_fused, scores, logits, smoothed, gamma=gamma
+            _sigmoid_focal, _sigmoid_focal_fused, scores, logits, labels, gamma=gamma
         )
+    elif weights is None:
+        smoothed = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
+        losses = _sigmoid_focal(scores, logits, smoothed, gamma=0)
     else:
         # As two classes, of which the first has a logit of 0.
         both = batch._replace(logits=torch.cat([torch.zeros_like(logits), logits], 1))
@@ -153,15 +155,13 @@ def _sigmoid_focal_fused(
 ) -> tuple[Tensor, Tensor]:
     losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
     p = logits.sigmoid()
-    slope = p - labels
-    if gamma:
-        signed = torch.addcmul(p, p, labels, value=-2)
-        doubt = (signed + labels).clamp_min_(_LEAST_DOUBT)
-        # The slope is doubt^(gamma - 1) * (doubt * slope + gamma * loss * the slope of doubt).
-        signed.addcmul_(signed, p, value=-1)
-        power = doubt if gamma == 2 else doubt.pow(gamma - 1)
-        slope.mul_(doubt).addcmul_(signed, losses, value=gamma).mul_(power)
-        losses.mul_(doubt).mul_(power)
+    signed = torch.addcmul(p, p, labels, value=-2)
+    doubt = (signed + labels).clamp_min_(_LEAST_DOUBT)
+    power = doubt if gamma == 2 else doubt.pow(gamma - 1)
+    # The slope is doubt^(gamma - 1) * (doubt * (p - label) + gamma * loss * the slope of doubt).
+    signed.addcmul_(signed, p, value=-1)
+    slope = p.sub_(labels).mul_(doubt).addcmul_(signed, losses, value=gamma).mul_(power)
+    losses.mul_(doubt).mul_(power)
     return keep_(losses, scores.valid), keep_(slope, scores.valid)
 
 
@@ -189,10 +189,14 @@ def _of_indices(
         one_hot = torch.zeros_like(logits).scatter(1, labels, 1.0)
         return _of_probabilities(batch, one_hot, weights, smoothing, gamma), shares
     losses = fast_path(
-        _surprise, _surprise_fused, batch.scores, logits, labels, smoothing=smoothing
+        _softmax_focal,
+        _softmax_focal_fused,
+        batch.scores,
+        logits,
+        labels,
+        smoothing=smoothing,
+        gamma=gamma,
     )
-    if gamma:
-        losses = losses * _discount(-(-losses).expm1(), gamma)
     return losses if shares is None else losses * shares, shares
 
 
@@ -204,24 +208,37 @@ def _discount(doubt: Tensor, gamma: float) -> Tensor:
 
 
 def _from_logs(logs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """The label's log probability, mixed with the mean of them all."""
     picked = logs.gather(1, labels)
-    return -(picked.lerp(logs.mean(1, keepdim=True), smoothing) if smoothing else picked)
+    return picked.lerp(logs.mean(1, keepdim=True), smoothing) if smoothing else picked
 
 
-def _surprise(scores: Selection, logits: Tensor, labels: Tensor, *, smoothing: float) -> Tensor:
-    """`-log p` at each pixel."""
-    return scores.discard(_from_logs(scores.keep(logits).log_softmax(1), labels, smoothing))
+def _softmax_focal(
+    scores: Selection, logits: Tensor, labels: Tensor, *, smoothing: float = 0.0, gamma: float = 0.0
+) -> Tensor:
+    logs = _from_logs(scores.keep(logits).log_softmax(1), labels, smoothing)
+    return scores.discard(-logs * _discount(-logs.expm1(), gamma) if gamma else -logs)
 
 
-def _surprise_fused(
-    scores: Selection, logits: Tensor, labels: Tensor, *, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    logs = logits.log_softmax(1)
-    losses = keep_(_from_logs(logs, labels, smoothing), scores.valid)
-    slope = exp_(logs).scatter_add_(1, labels, logs.new_full((), smoothing - 1).expand_as(labels))
-    return losses, keep_(
-        slope.sub_(smoothing / logs.shape[1]) if smoothing else slope, scores.valid
-    )
+def _softmax_focal_fused(
+    scores: Selection, logits: Tensor, labels: Tensor, *, smoothing: float, gamma: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    # The powers serve both the value and the slope, which stays multiplied by their sum.
+    shifted = logits - logits.amax(1, keepdim=True)
+    picked = _from_logs(shifted, labels, smoothing)
+    slope = exp_(shifted)
+    sums = slope.sum(1, keepdim=True)
+    losses = keep_(sums.log().sub_(picked), scores.valid)
+    slope.scatter_add_(1, labels, sums * (smoothing - 1))
+    if smoothing:
+        slope.sub_(sums, alpha=smoothing / slope.shape[1])
+    if gamma:
+        p = exp_(-losses)
+        doubt = (1 - p).clamp_min_(_LEAST_DOUBT)
+        discount = doubt.pow(gamma)
+        sums.div_(p.mul_(losses).mul_(gamma).div_(doubt).add_(1).mul_(discount))
+        losses.mul_(discount)
+    return losses, keep_(slope, scores.valid), sums.nan_to_num_(1, math.inf)
 
 
 class CrossEntropyLoss(LabelLoss):

@@ -1,6 +1,6 @@
 """Checks on arguments. They read shapes, dtypes and Python values, never a tensor's contents."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from math import inf
 from numbers import Real
 from typing import Any, Literal, get_args
@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from setpoint._validate import one_of, positive_number, unit_interval, whole_number
+from setpoint._validate import one_of
 
 Reduction = Literal["mean", "weighted_mean", "sample_mean", "sum", "none"]
 Weight = float | Tensor | None
@@ -146,23 +146,6 @@ def check_reduction(reduction: str, pooled: bool = False) -> None:
             "of elements. Use 'none' and sum the samples' values."
         )
     one_of(reduction, "reduction", POOLED_REDUCTIONS if pooled else REDUCTIONS)
-
-
-# These four go once `depth` and SSIM call `setpoint._validate` themselves.
-def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
-    one_of(value, name, choices)
-
-
-def check_positive(name: str, value: float) -> None:
-    positive_number(value, name)
-
-
-def check_fraction(name: str, value: float) -> None:
-    unit_interval(value, name)
-
-
-def check_count(name: str, value: int) -> None:
-    whole_number(value, name, least=1)
 
 
 def check_images(name: str, images: Tensor) -> None:
