@@ -3,6 +3,9 @@
 The count is an attribute of an ordinary tensor, so any arithmetic on the loss leaves it behind.
 """
 
+from collections.abc import Iterable
+from itertools import repeat
+
 import torch
 from torch import Tensor
 
@@ -27,6 +30,11 @@ def count_of(loss: Tensor) -> Tensor | int | None:
         return None
     count, writes = mark
     return count if torch.compiler.is_compiling() or writes == _writes(loss) else None
+
+
+def any_counted(losses: Iterable[object]) -> bool:
+    """Whether `count_of` may find a count on any of `losses`. It runs no Python loop."""
+    return any(map(hasattr, losses, repeat(_ATTRIBUTE)))
 
 
 def _writes(loss: Tensor) -> int | None:

@@ -7,6 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from setpoint._counts import any_counted
 from setpoint.objective._elements import Shape
 from setpoint.objective._roster import Roster
 from setpoint.objective._term import Default, Term, Terms, brought_count
@@ -39,7 +40,9 @@ class Batch:
         self._names, self._shapes, self._scalars = roster.names, roster.shapes, roster.scalars
         if torch.compiler.is_compiling() or not self._stack_plain(terms, switched_on):
             self._stack_any(terms, switched_on, home)
-        self._take_brought_counts(terms)
+            self._take_brought_counts(terms)
+        elif any_counted(self.losses):
+            self._take_brought_counts(terms)
 
     def _take_brought_counts(self, terms: Terms) -> None:
         brought = [brought_count(terms[name]) for name in self._names[: self._scalars]]
