@@ -10,7 +10,7 @@ import torch
 from benchmarks.checks.corpus import FAULTY, SOUND
 from benchmarks.checks.pages import table, write
 from setpoint.checks._report import CODES
-from setpoint.checks._tree import map_tensors, named_tensors
+from setpoint.checks.running._tensors import map_tensors, named_tensors
 
 
 def gradcheck_fails(example):

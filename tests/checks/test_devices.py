@@ -6,7 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.checks.corpus import FAULTY, SOUND
-from setpoint.checks import _check, _device_asserts, _differences, check
+from setpoint.checks import _check, check
+from setpoint.checks.probes import _differences
+from setpoint.checks.running import _device_asserts
 
 
 def masked_bce(probabilities, target, mask):

@@ -1,17 +1,19 @@
 """What the probes share: the loss, its inputs at full and at small size, and their roles."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
-from setpoint.checks._dtypes import HALF
-from setpoint.checks._masks import Mask, find_masks
-from setpoint.checks._outcome import Inputs, Outcome, distance
-from setpoint.checks._place import Place
 from setpoint.checks._report import GIVEN
-from setpoint.checks._resize import crop
-from setpoint.checks._roles import Role, bounds, find_roles
-from setpoint.checks._subject import Subject
-from setpoint.checks._trace import TooManyCalls, Trace
+from setpoint.checks.inputs._masks import Mask, possible_masks
+from setpoint.checks.inputs._resize import crop
+from setpoint.checks.inputs._roles import Roles, find_roles
+from setpoint.checks.inputs._targets import Prediction
+from setpoint.checks.inputs._values import class_axes, is_whole
+from setpoint.checks.running._blame import Place
+from setpoint.checks.running._outcome import Outcome
+from setpoint.checks.running._precision import HALF
+from setpoint.checks.running._subject import Sample, Subject
+from setpoint.checks.running._tensors import Inputs, distance
+from setpoint.checks.running._trace import TooManyCalls, Trace
 
 _FEW_ELEMENTS, _FEW_CALLS = 16_384, 1_500
 
@@ -20,85 +22,63 @@ class CannotProbe(Exception):
     """A family of probes does not apply. The message says why."""
 
 
-@dataclass
-class Sample:
-    """Inputs, and a recorded run on them."""
-
-    inputs: Inputs
-    outcome: Outcome
-    trace: Trace
-
-
 class Case:
     """One check in progress.
 
     Attributes:
+        lead: The largest prediction. Inputs are cropped and tiled along its axes.
         given: The run on the user's inputs, cropped only if the loss loops too long on them.
-        working: `given`, unless that is not finite and `repair` makes it so.
-        repair: `"float32"` or `"mask"`.
+        working: `given` in float32 or, if it is not finite, with other values under a mask.
+        repair: What made `working` finite where `given` is not: `"float32"` or that mask.
+        small: A crop of `working` on which the loss behaves alike. Most probes run on it.
     """
 
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.run, self.lead = subject, subject.run, subject.predictions[0]
-        self.masks: list[Mask] = []
-        self.roles: list[Role] = find_roles(subject.inputs, subject.predictions, set())
-        self.repair: str | None = None
+        self.subject, self.run, self.sample = subject, subject.run, subject.sample
+        names = [name for name in subject.predictions if name not in subject.parameters]
+        self.lead = max(names or subject.predictions, key=lambda n: subject.inputs[n].numel())
+        self.repair: Mask | str | None = None
         try:
             self.given, self.too_long = self.sample(subject.inputs), False
         except TooManyCalls:
             shorter = self._shrink(subject.inputs, [(4, 8), (2, 4), (2, 16), (2, 32)], None)
             self.given = shorter or self.sample(subject.inputs, limit=10**9)
             self.too_long = shorter is not None
-        if self.given.outcome.error is not None and not self.too_long:
-            self._retry_unwatched()
-        self.working = self.given
-        if self.given.outcome.error is None:
-            self.masks = find_masks(
-                subject, self.given.inputs, self.given.outcome, self.given.trace
-            )
-            masks = {mask.name for mask in self.masks}
-            self.roles = find_roles(self.given.inputs, subject.predictions, masks)
+        if self.given.outcome.error is not None:
+            # A loss that fails only while it is watched is not at fault.
+            outcome = self.run(self.given.inputs)
+            if outcome.error is None:
+                subject.watchable, self.given = False, Sample(self.given.inputs, outcome, Trace())
+        self.working = self.small = self.given
+        self.roles = Roles()
+        if self.given.outcome.error is None and self.given.outcome.terms:
             self._find_working()
-
-    def sample(self, inputs: Inputs, *, backward: bool = True, limit: int = 10_000) -> Sample:
-        trace = Trace(limit=limit)
-        return Sample(inputs, self.run(inputs, trace=trace, backward=backward), trace)
-
-    def _retry_unwatched(self) -> None:
-        """A loss that fails only while it is watched is not at fault."""
-        outcome = self.run(self.given.inputs)
-        if outcome.error is None:
-            self.subject.watchable = False
-            self.given = Sample(self.given.inputs, outcome, Trace())
+            self.small = self._find_small()
+            self.roles = find_roles(subject, self.working, self.small)
+        masks = [(mask.name, mask.keeps) for mask in self.roles.masks]
+        if isinstance(self.repair, Mask) and (self.repair.name, self.repair.keeps) not in masks:
+            self.working, self.small, self.repair = self.given, self.given, None
 
     def _find_working(self) -> None:
         inputs, broken = self.given.inputs, not self.given.outcome.healthy
-        if any(tensor.dtype in HALF for tensor in inputs.values()):
-            wide = self.sample({n: t.float() if t.dtype in HALF else t for n, t in inputs.items()})
-            if wide.outcome.healthy:
-                self.working, self.repair = wide, "float32" if broken else None
-                return
-        if broken and self.masks:
-            clean = self.sample(self.without_masked_values(inputs))
-            if clean.outcome.healthy:
-                self.working, self.repair = clean, "mask"
+        tensors = self.subject.originals
+        halves = {n: inputs[n].float() for n in tensors if inputs[n].dtype in HALF}
+        if halves and (wide := self.sample(inputs | halves)).outcome.healthy:
+            self.working, self.repair = wide, "float32" if broken else None
+        elif broken:
+            masks = possible_masks(self.subject, self.given)
+            everything = inputs
+            for mask in (mask for mask in masks if mask.ignored is None or mask.certain):
+                if mask.keeps:
+                    everything = mask.filled(everything, self.subject.predictions)
+                for filled in (mask.filled(inputs, self.subject.predictions), everything):
+                    if (clean := self.sample(filled)).outcome.healthy:
+                        self.working, self.repair = clean, mask
+                        return
 
-    def without_masked_values(self, inputs: Inputs) -> Inputs:
-        clean = dict(inputs)
-        for mask in self.masks:
-            for name, tensor in clean.items():
-                valid = mask.over(inputs, name)
-                if name != mask.name and tensor.is_floating_point() and valid is not None:
-                    low, high = bounds(tensor[valid])
-                    share = 0.4 if name in self.subject.predictions else 0.6
-                    clean[name] = tensor.where(valid, low + share * (high - low))
-        return clean
-
-    @cached_property
-    def small(self) -> Sample:
-        """A crop of `working` on which the loss behaves alike. Most probes run on it."""
-        inputs, calls = self.working.inputs, len(self.working.trace.calls)
-        sizes = [(4, 8), (2, 4)] if calls > _FEW_CALLS else []
+    def _find_small(self) -> Sample:
+        inputs = self.working.inputs
+        sizes = [(4, 8), (2, 4)] if len(self.working.trace.calls) > _FEW_CALLS else []
         if inputs[self.lead].numel() > _FEW_ELEMENTS:
             batch = 4 if inputs[self.lead].ndim > 2 else 256
             sizes += [(batch, 32), (2, 64), (2, 176), (2, 10**9)]
@@ -107,7 +87,7 @@ class Case:
     def _shrink(
         self, inputs: Inputs, sizes: list[tuple[int, int]], like: Outcome | None
     ) -> Sample | None:
-        for batch, side in sizes if self.subject.model is None else ():
+        for batch, side in () if self.subject.parameters else sizes:
             try:
                 sample = self.sample(self.crop(inputs, batch, side))
             except TooManyCalls:
@@ -117,9 +97,15 @@ class Case:
                 return sample
         return None
 
+    @cached_property
+    def fixed_axes(self) -> set[int | None]:
+        """The axes of `lead` that hold classes or channels."""
+        pred, inputs = self.subject.inputs[self.lead], self.subject.inputs.values()
+        axes = {axis for t in inputs for axis in class_axes(pred, t) if is_whole(t)}
+        return {*axes, Prediction.of("", pred).simplex, 1 if pred.ndim > 3 else None}
+
     def crop(self, inputs: Inputs, batch: int, side: int) -> Inputs:
-        role, channels = self.roles[0], 1 if inputs[self.lead].ndim > 3 else None
-        return crop(inputs, self.lead, batch, side, keep=(role.class_axis, role.simplex, channels))
+        return crop(inputs, self.lead, batch, side, keep=self.fixed_axes)
 
     def describe(self, inputs: Inputs, what: str = GIVEN) -> str:
         shape = tuple(inputs[self.lead].shape)
@@ -129,13 +115,19 @@ class Case:
     @property
     def last_line(self) -> Place | None:
         """Where the result is computed, which is where a loss reduces."""
-        calls = (value.call for value in self.small.trace.results.values() if value.call)
+        calls = (value.call for value in self.small.trace.terms if value.call)
         return next((call.place for call in calls if call.place), self.subject.place)
+
+    @property
+    def has_batch(self) -> bool:
+        """Whether the first axis of `lead` can be taken for a batch."""
+        return not self.subject.parameters and self.given.inputs[self.lead].ndim > 0
 
     @cached_property
     def repeatable(self) -> bool:
         """Whether the same inputs, state and seed give the same result."""
-        return distance(self.small.outcome.terms, self.run(self.small.inputs).terms) < 1e-5
+        again = self.run(self.small.inputs, backward=False)
+        return distance(self.small.outcome.terms, again.terms) < 1e-5
 
     def finite(self) -> Sample:
         """`small`, for probes that need a finite result to start from."""
@@ -151,13 +143,6 @@ class Case:
 
     def traced(self) -> Trace:
         """The trace of `given`, for probes that read nothing else."""
-        trace = self.given.trace
-        unseen = any(v.call is None and not v.name and v.sources for v in trace.results.values())
-        if unseen or not self.subject.watchable:
+        if self.given.trace.hides_result or not self.subject.watchable:
             raise CannotProbe("the loss's operations cannot be watched, as in TorchScript")
-        return trace
-
-    def batched(self) -> None:
-        """Require a prediction whose first axis can be taken for a batch."""
-        if self.subject.model is not None or not self.given.inputs[self.lead].ndim:
-            raise CannotProbe("the first input has no batch axis")
+        return self.given.trace

@@ -6,25 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from setpoint.checks._place import Place
+from setpoint.checks.running._blame import Place
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CODES = (
-    "exception",  # raises on the given inputs, or on ones that training meets, such as strided
-    "no-gradient",  # a prediction is cut off, or the loss is flat
-    "wrong-gradient",  # a term is cut off, or a first or second derivative is wrong
-    "wrong-optimum",  # worse at a perfect prediction than away from it
-    "activation",  # a softmax or sigmoid applied twice, or no log where one is expected
-    "nonfinite",  # NaN or inf
-    "mask-leak",  # masked-out elements or ignored labels count
-    "broadcast",  # shapes are silently expanded
-    "half-precision",  # fails in float16, bfloat16 or autocast
-    "device",  # a tensor stays on the CPU
-    "host-sync",  # waits for the GPU
-    "python-loop",  # the number of operations grows with the input
-    "mutation",  # changes its inputs, or differs between equal calls
-    "batch-dependence",  # a batch is not the mean over its parts
+    *("exception", "no-gradient", "wrong-gradient", "wrong-optimum", "activation", "nonfinite"),
+    *("mask-leak", "broadcast", "half-precision", "device", "host-sync", "python-loop"),
+    *("mutation", "batch-dependence"),
 )
 GIVEN = "the given inputs"
 NO_FIX = "Nothing, if that is what you meant."
@@ -71,11 +60,13 @@ class Skipped:
         code: The code that the probe looks for.
         probe: Which probe it was.
         reason: Why it could not run.
+        crashed: Whether the checker itself failed, which makes the report not `ok`.
     """
 
     code: str
     probe: str
     reason: str
+    crashed: bool = False
 
 
 class CheckReport(str):
@@ -116,8 +107,8 @@ class CheckReport(str):
 
     @property
     def ok(self) -> bool:
-        """Whether there is no error. Warnings and notes do not count."""
-        return not self.errors
+        """Whether there is no error, and no probe crashed. Warnings and notes do not count."""
+        return not self.errors and not any(item.crashed for item in self.skipped)
 
     @property
     def errors(self) -> list[Finding]:
@@ -186,7 +177,8 @@ def _render(
     footer += [_wrap("skipped: ", f"{', '.join(p)}: {why}") for why, p in by_reason.items()]
     if ignored:
         footer.append(_wrap("ignored: ", ", ".join(ignored)))
-    heading = f"{name}: {'FAILED' if counts['error'] else 'ok'} ({tally})"
+    verdict = "INCOMPLETE" if any(item.crashed for item in skipped) else "ok"
+    heading = f"{name}: {'FAILED' if counts['error'] else verdict} ({tally})"
     return "\n\n".join([heading, *map(str, findings), "\n".join(footer)]).rstrip()
 
 

@@ -1,0 +1,1 @@
+"""Which input is what, and the variations that are made from them."""

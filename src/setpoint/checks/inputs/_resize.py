@@ -1,0 +1,47 @@
+"""Cropping and tiling all inputs together, along an axis of the prediction."""
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from setpoint.checks.running._tensors import Inputs
+
+
+def _matching_axis(tensor: Tensor, pred: Tensor, axis: int) -> int | None:
+    """The axis of `tensor` that runs along `axis` of `pred`."""
+    from_right = axis - pred.ndim + tensor.ndim
+    if axis == 0:
+        options = [0]
+    elif tensor.shape == pred.shape[: tensor.ndim]:
+        options = [axis]
+    else:
+        # The leading axis of a tensor with the batch's length is the batch.
+        options = [from_right] if from_right > 0 or tensor.shape[:1] != pred.shape[:1] else []
+    fits = (d for d in options if 0 <= d < tensor.ndim and tensor.shape[d] == pred.shape[axis])
+    return next(fits, None)
+
+
+def _along(inputs: Inputs, lead: str, axis: int, change: Callable[[Tensor, int], Tensor]) -> Inputs:
+    resized = {}
+    for name, tensor in inputs.items():
+        match = _matching_axis(tensor, inputs[lead], axis)
+        resized[name] = tensor if match is None else change(tensor, match).contiguous()
+    return resized
+
+
+def narrow(inputs: Inputs, lead: str, axis: int, start: int, length: int) -> Inputs:
+    return _along(inputs, lead, axis, lambda tensor, d: tensor.narrow(d, start, length))
+
+
+def tile(inputs: Inputs, lead: str, axis: int, times: int) -> Inputs:
+    return _along(inputs, lead, axis, lambda tensor, d: torch.cat([tensor] * times, d))
+
+
+def crop(inputs: Inputs, lead: str, batch: int, side: int, keep: Collection[int | None]) -> Inputs:
+    """The middle of the inputs: at most `batch` samples, and `side` along axes not in `keep`."""
+    for axis, size in enumerate(inputs[lead].shape):
+        length = side if axis else batch
+        if size > length and axis not in keep:
+            inputs = narrow(inputs, lead, axis, (size - length) // 2, length)
+    return inputs

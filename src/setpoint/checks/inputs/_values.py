@@ -1,0 +1,71 @@
+"""What kind of values a tensor holds, and others of that kind."""
+
+import torch
+from torch import Tensor
+
+from setpoint.checks.running._tensors import is_finite
+
+
+def noise(like: Tensor, seed: int = 0) -> Tensor:
+    """Uniform numbers in [0, 1) that leave the global generator alone."""
+    generator = torch.Generator().manual_seed(seed + 7919)
+    values = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return values.to(like) if like.is_floating_point() else values.to(like.device)
+
+
+def bounds(tensor: Tensor) -> tuple[float, float]:
+    """The least and greatest finite value."""
+    if not is_finite(tensor):
+        tensor = tensor[tensor.isfinite()]
+    return (float(tensor.min()), float(tensor.max())) if tensor.numel() else (0.0, 0.0)
+
+
+def magnitude(tensor: Tensor) -> float:
+    """The typical size of an element, or 1 if they are all 0."""
+    return float(tensor.nan_to_num(0, 0, 0).abs_().float().mean().nan_to_num(0)) or 1.0
+
+
+def is_binary(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bool or bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or torch.equal(tensor, tensor.round())
+
+
+def in_unit_range(tensor: Tensor) -> bool:
+    low, high = bounds(tensor)
+    return low >= 0 and high <= 1
+
+
+def simplex_axis(tensor: Tensor) -> int | None:
+    """The axis along which `tensor` is a probability distribution."""
+    for axis in (1, tensor.ndim - 1) if in_unit_range(tensor) else ():
+        is_axis = 0 <= axis < tensor.ndim and tensor.shape[axis] > 1
+        if is_axis and ((tensor.sum(axis).float() - 1).abs() < 1e-3).all():
+            return axis
+    return None
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def class_axes(pred: Tensor, labels: Tensor) -> list[int]:
+    """The axes of `pred` that `labels` could index, judged by shape."""
+    axes = [axis for axis in (1, pred.ndim - 1) if pred.ndim > 1 and pred.shape[axis] > 1]
+    rests = {axis: squeezed((*pred.shape[:axis], *pred.shape[axis + 1 :])) for axis in axes}
+    return [axis for axis, rest in rests.items() if rest == squeezed(labels.shape)]
+
+
+def other_values(tensor: Tensor) -> Tensor:
+    """Different values of the same kind."""
+    low, high = bounds(tensor)
+    if is_binary(tensor):
+        return (tensor == 0).to(tensor.dtype)
+    if is_whole(tensor):
+        second = tensor.where(tensor != high, tensor.min()).max()
+        return torch.where(tensor == high, second, tensor.max())
+    if in_unit_range(tensor):
+        return 0.999 - 0.3 * noise(tensor)
+    return high + (high - low) * noise(tensor) if high > 0 else low * (1 + noise(tensor))

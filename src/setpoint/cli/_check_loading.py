@@ -1,0 +1,71 @@
+"""Finding the loss that `setpoint check` is asked to check."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from setpoint.checks._report import describe
+
+
+class UsageError(Exception):
+    """The command cannot get as far as checking."""
+
+
+def load_loss(reference: str, options: dict[str, Any]) -> Any:
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise UsageError(f"{reference!r} is not of the form file.py:name or package.module:name")
+    try:
+        loss = _import(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"cannot import {source}: {describe(error)}") from error
+    for part in name.split("."):
+        if not hasattr(loss, part):
+            raise UsageError(f"{source} has no {name!r}")
+        loss = getattr(loss, part)
+    if isinstance(loss, type):
+        try:
+            loss = loss(**options)
+        except (Exception, SystemExit) as error:
+            raise UsageError(
+                f"cannot build {name}: {describe(error)}. Give its arguments with --init NAME=VALUE"
+            ) from error
+    elif options:
+        raise UsageError(f"--init is for a class, and {name} is not one. Use --keyword")
+    if not callable(loss):
+        raise UsageError(f"{name} is a {type(loss).__name__}, not a function or a module")
+    return loss
+
+
+def _import(source: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    path = Path(source).resolve(strict=True)
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    sys.path[:0] = [str(root)]
+    # A script in a package may still import its neighbours by their bare names.
+    sys.path.append(str(path.parent))
+    if root != path.parent:
+        return _import_from(root, path)
+    # A name of its own, so that a file called `types.py` replaces nothing.
+    spec = importlib.util.spec_from_file_location(f"_checked_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if Path.cwd() in path.parent.parents:
+        # Relative imports also work in a folder that has no `__init__.py`.
+        module.__package__ = ".".join(path.parent.relative_to(Path.cwd()).parts)
+        module.__spec__ = None
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_from(root: Path, path: Path) -> ModuleType:
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    module = importlib.import_module(name)
+    if Path(module.__file__ or "").resolve() != path:
+        raise ImportError(f"the name {name} is taken by {module.__file__}")
+    return module
