@@ -11,12 +11,16 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = {
+    "class_caps": 4,
     "curriculum": 50,
     "dcgan": 20,
     "depth": 6,
     "finetune_kl": 3,
     "gradient_ascent": 50,
+    "grpo_kl": 4,
     "multi_task": 20,
+    "ppo_cost": 3,
+    "sparse_autoencoder": 6,
 }
 
 
@@ -28,6 +32,7 @@ def assert_is_a_picture(path):
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_it_trains_reports_and_draws(script, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CI", "1")  # no telemetry from TRL
     steps, picture = STEPS[script.stem], tmp_path / "new folder" / "picture.png"
     main = runpy.run_path(str(script))["main"]
     objective = main(["--steps", str(steps), "--output", str(picture)])
