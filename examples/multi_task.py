@@ -1,4 +1,4 @@
-"""Hold a classification loss and a regression loss at a ratio, in Lightning.
+"""Keep a regression loss within a multiple of a classification loss, in Lightning.
 
 One small network reads a tilted digit and says which it is, and by how many degrees it is tilted.
 The two losses have different units. `RelativeTarget` states their ratio instead of their weights.
@@ -45,7 +45,7 @@ class DigitAndTilt(L.LightningModule):
             nn.Linear(32, 11),
         )
         ratio = sp.RelativeTarget(DEGREES_PER_NAT, of="digit")
-        self.objective = sp.Objective({"digit": 1.0, "tilt": sp.Hold(ratio)})
+        self.objective = sp.Objective({"digit": 1.0, "tilt": sp.AtMost(ratio)})
 
     def forward(self, images):
         output = self.net(images)
