@@ -1,75 +1,72 @@
-"""Interleaved timing of forward plus backward, and peak memory."""
+"""Interleaved timing of forward plus backward, peak memory, and counts. Each gives plain rows."""
 
 import random
-from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median
 
 import torch
 
-from benchmarks.losses.workloads import Workload
+from benchmarks.losses.counts import count
 
-# A peer that takes this many times as long as the best one is neither timed further nor compiled.
+# A peer that takes this many times as long as the best one is not timed further.
 HOPELESS = 2.5
 LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 300, 0.4
 
 
-@dataclass
-class Row:
-    """Median seconds and peak bytes, for one workload, share of holes and mode."""
-
-    workload: Workload
-    holes: float
-    mode: str
-    function: float
-    module: float
-    peer: float
-    peer_module: float | None
-    peer_name: str
-    memory: int
-    peer_memory: int
-
-    @property
-    def speedup(self):
-        """The lesser of the function's and the module's."""
-        return min(self.peer / self.function, (self.peer_module or self.peer) / self.module)
-
-
-def measure(workload, modes, device, clock):
-    """The rows of one workload."""
+def timed(workload, mode, device, clock):
+    """Median seconds and peak bytes, for each share of holes."""
     torch.compiler.reset()
-    peers = dict(workload.peers)
-    for mode in modes:
-        callables = {
-            "function": workload.function,
-            "module": workload.module(**workload.options).to(device),
-            **peers,
+    rivals = _contenders(workload, device, clock, HOPELESS if mode == "eager" else 1)
+    callables = {
+        "function": workload.module.function,
+        "module": workload.module(**workload.options).to(device),
+        **rivals,
+    }
+    if workload.peer_module:
+        callables["peer module"] = workload.peer_module()
+    if mode == "compiled":
+        callables = {name: torch.compile(loss) for name, loss in callables.items()}
+    for holes in workload.holes:
+        steps = _steps(workload, callables, holes, device)
+        for step in steps.values():
+            step()
+        times = _race(steps, clock)
+        best = min(rivals, key=times.get)
+        yield _row(workload, mode, holes, best) | {
+            "seconds": [times["function"], times["module"]],
+            "peer_seconds": [times[best], times.get("peer module", times[best])],
+            "memory": [_peak_memory(steps[name], device) for name in ("function", best)],
         }
-        if workload.peer_module:
-            callables["peer module"] = workload.peer_module()
-        if mode == "compiled":
-            callables = {name: torch.compile(loss) for name, loss in callables.items()}
-        for holes in workload.holes:
-            torch.manual_seed(0)
-            arguments, leaves = workload.inputs(workload.shape, holes, device)
-            steps = {
-                name: _step(workload, name, loss, arguments, leaves)
-                for name, loss in callables.items()
-            }
-            for step in steps.values():
-                step()
-            if len(peers) > 1:
-                first = {name: _time(steps[name], clock) for name in peers}
-                for name in first:
-                    if first[name] > HOPELESS * min(first.values()):
-                        del peers[name], callables[name], steps[name]
-            times = _race(steps, clock)
-            best = min(peers, key=times.get)
-            memory = [_peak_memory(steps[name], device) for name in ("function", best)]
-            ours = times["function"], times["module"]
-            yield Row(
-                workload, holes, mode, *ours, times[best], times.get("peer module"), best, *memory
-            )
+
+
+def counted(workload):
+    """Operations, bytes and waits for the device: setpoint's, then the usual form's."""
+    (usual, peer), holes = next(iter(workload.peers.items())), workload.holes[0]
+    steps = _steps(workload, {"function": workload.module.function, usual: peer}, holes, "meta")
+    ours, theirs = [count(step, 1 - holes) for step in steps.values()]
+    pairs = {name: [a, b] for name, a, b in zip(ours._fields, ours, theirs, strict=True)}
+    return _row(workload, "counts", holes, usual) | pairs
+
+
+def _row(workload, mode, holes, peer):
+    described = {name: getattr(workload, name) for name in ("name", "size", "shape", "goal")}
+    return {"mode": mode, **described, "holes": holes, "peer": peer}
+
+
+def _contenders(workload, device, clock, margin):
+    """The peers whose time in eager mode is within `margin` of the best."""
+    if len(workload.peers) == 1:
+        return workload.peers
+    steps = _steps(workload, workload.peers, workload.holes[0], device)
+    times = {name: min(_time(step, clock) for _ in range(2)) for name, step in steps.items()}
+    limit = margin * min(times.values())
+    return {name: peer for name, peer in workload.peers.items() if times[name] <= limit}
+
+
+def _steps(workload, callables, holes, device):
+    torch.manual_seed(0)
+    arguments, leaves = workload.inputs(workload.shape, holes, device)
+    return {name: _step(workload, name, f, arguments, leaves) for name, f in callables.items()}
 
 
 def _step(workload, name, loss, arguments, leaves):

@@ -29,6 +29,32 @@ def quantile(pred, target, quantile=0.5):
     return torch.maximum(quantile * errors, (quantile - 1) * errors).mean()
 
 
+def focal(logits, labels):
+    losses = functional.cross_entropy(logits, labels, reduction="none")
+    return ((1 - torch.exp(-losses)) ** 2 * losses).mean()
+
+
+def end_point_error(pred, target, mask):
+    """RAFT."""
+    return ((pred - target) ** 2).sum(1).sqrt()[mask].mean()
+
+
+def distance(pred, target, mask):
+    return torch.linalg.vector_norm(pred - target, dim=1)[mask].mean()
+
+
+def angle(pred, target, mask):
+    limit = 1 - 8 * torch.finfo(pred.dtype).eps
+    return functional.cosine_similarity(pred, target)[mask].clamp(-limit, limit).acos().mean()
+
+
+def point_confidence(pred, target, confidence, mask, alpha=0.2):
+    """DUSt3R, whose coordinates come last."""
+    distances = torch.linalg.vector_norm(pred[mask] - target[mask], dim=-1)
+    confidence = confidence[mask]
+    return (confidence * distances - alpha * confidence.log()).mean()
+
+
 def depth_l1(pred, target):
     mask = target > 0
     return functional.l1_loss(pred[mask], target[mask])
@@ -93,6 +119,15 @@ def median_invariant(pred, target, trim=0.0):
             errors = errors.sort().values[: int((1 - trim) * len(errors))]
         total = total + errors.sum()
     return total / (2 * count)
+
+
+def pearson(pred, target):
+    total = 0
+    for ours, theirs in zip(pred, target, strict=True):
+        mask = theirs > 0
+        ours, theirs = [x - x.mean() for x in (ours[mask], theirs[mask])]
+        total = total + (ours * theirs).sum() / (ours.norm() * theirs.norm())
+    return 1 - total / len(pred)
 
 
 def gradient_matching(pred, target, scales=4):
