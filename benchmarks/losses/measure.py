@@ -10,7 +10,7 @@ from benchmarks.losses.counts import count
 
 # A peer that takes this many times as long as the best one is not timed further.
 HOPELESS = 2.5
-LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 300, 0.4
+LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 9, 300, 0.5
 
 
 def timed(workload, mode, device, clock):

@@ -60,7 +60,9 @@ def dice():
     pooled = monai.losses.DiceLoss(to_onehot_y=True, softmax=True, batch=True)
     return {
         "MONAI": _with_label_channel(pooled),
-        "kornia": partial(kornia.losses.dice_loss, average="macro"),
+        "kornia": lambda logits, labels: kornia.losses.dice_loss(
+            logits.flatten(3), labels.flatten(2), average="macro"
+        ),
         **({"smp": smp.DiceLoss("multiclass")} if smp else {}),
     }
 
