@@ -45,6 +45,7 @@ nav:
       - Safe operations: api/safe.md
       - Depth: api/depth.md
       - Checker: api/checker.md
+      - Findings: api/findings.md
       - Integrations: api/integrations.md
   - Contributing: contributing.md
 

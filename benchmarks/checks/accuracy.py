@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.checks.corpus import FAULTY, SOUND
 from benchmarks.checks.pages import table, write
-from setpoint.checks._report import CODES
+from setpoint.checks._report import CODES, SEVERITIES
 from setpoint.checks.running._tensors import map_tensors, named_tensors
 
 
@@ -56,10 +56,19 @@ def main():
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         failures = {example: gradcheck_fails(example) for example in reports}
-    found = {e: e.code in {f.code for f in r.errors + r.warnings} for e, r in reports.items()}
+
+    def share_with(severity, group):
+        gravest = (next((f for f in reports[e].findings if f.code == e.code), None) for e in group)
+        return _share([f is not None and f.severity == severity for f in gravest])
+
     groups = {f"`{code}`": [e for e in FAULTY if e.code == code] for code in CODES}
     rows = [
-        [name, len(group), _share([found[e] for e in group]), _share([failures[e] for e in group])]
+        [
+            name,
+            len(group),
+            *(share_with(severity, group) for severity in SEVERITIES),
+            _share([failures[example] for example in group]),
+        ]
         for name, group in {**groups, "**All faulty**": FAULTY}.items()
     ]
     warnings_each = statistics.mean(len(reports[example].warnings) for example in SOUND)
@@ -68,7 +77,7 @@ def main():
     unfit = [sum(failures[example] is None for example in group) for group in (FAULTY, SOUND)]
     write(
         "accuracy",
-        table(["Fault", "Losses", "`sp.check` gives the code", "`gradcheck` fails"], rows),
+        table(["Fault", "Losses", "Error", "Warning", "Note", "`gradcheck` fails"], rows),
         f"Of {len(SOUND)} sound losses, {errors} get an error from `sp.check`, and they average "
         f"{warnings_each:.2f} warnings each. `gradcheck` fails {rejected} of them. It could not "
         f"be run on {unfit[0]} faulty and {unfit[1]} sound losses, which count as passing it. "

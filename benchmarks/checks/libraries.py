@@ -179,7 +179,7 @@ def sure_fails_with_defaults():
 REPRODUCTIONS = {
     ("kornia", "PSNRLoss", "nonfinite"): psnr_is_infinite,
     ("monai", "GeneralizedWassersteinDiceLoss", "broadcast"): wasserstein_mixes_samples,
-    ("monai", "SURELoss", "no-gradient"): sure_fails_with_defaults,
+    ("monai", "SURELoss", "exception"): sure_fails_with_defaults,
 }
 LIBRARIES = {"kornia": _examples(kornia, KORNIA)}
 if MONAI_IMPORTS:

@@ -1,8 +1,8 @@
-"""Writing results as Markdown for the documentation to include."""
+"""Writing results into the page of evidence."""
 
 from pathlib import Path
 
-RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parents[2] / "docs" / "checker-evidence.md"
 
 
 def table(header, rows):
@@ -11,7 +11,8 @@ def table(header, rows):
 
 
 def write(name, *paragraphs):
-    text = "\n\n".join(paragraphs) + "\n"
-    RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{name}.md").write_text(text, "utf-8")
+    """Replace what stands between the page's two markers for `name`."""
+    text, start, end = "\n\n".join(paragraphs), f"<!-- {name}: start -->", f"<!-- {name}: end -->"
+    before, rest = PAGE.read_text("utf-8").split(start)
+    PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}", "utf-8")
     print(text)

@@ -14,7 +14,9 @@ def main():
         reports = {example.name: example.check() for example in examples}
         warned = Counter(code for r in reports.values() for code in {f.code for f in r.warnings})
         summary = ", ".join(f"`{code}` {count}" for code, count in sorted(warned.items()))
-        totals.append([release, len(reports), sum(not r.ok for r in reports.values()), summary])
+        each = f"{sum(len(r.warnings) for r in reports.values()) / len(reports):.2f}"
+        failed = sum(not r.ok for r in reports.values())
+        totals.append([release, len(reports), failed, each, summary])
         for name, report in reports.items():
             for error in report.errors:
                 reproduce = REPRODUCTIONS[library, name, error.code]
@@ -23,7 +25,16 @@ def main():
                 errors.append([release, f"`{name}`", f"`{error.code}` at {shown_by}", outcome])
     write(
         "survey",
-        table(["Library", "Losses", "With an error", "With a warning, by code"], totals),
+        table(
+            [
+                "Library",
+                "Losses",
+                "With an error",
+                "Warnings per loss",
+                "Losses with a warning, by code",
+            ],
+            totals,
+        ),
         table(["Library", "Loss", "Error", "Without the checker"], errors),
     )
 

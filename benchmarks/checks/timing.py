@@ -18,7 +18,7 @@ from benchmarks.checks.pages import table, write
 from setpoint.checks import check
 
 BATCHES = (8, 80)
-THREADS = 2
+THREADS = 1
 
 
 def masked_l1(pred, target, mask):
@@ -70,7 +70,7 @@ def main():
         times = [f"{t1:.2f} s", f"{t10:.2f} s", f"{t10 / t1:.1f}×"]
         rows.append([name, *times, f"{m1:.0f} MB", f"{m10:.0f} MB", f"{m10 / m1:.1f}×"])
     header = ["Loss", "Time, batch 8", "Batch 80", "Ratio", "Memory, batch 8", "Batch 80", "Ratio"]
-    machine = f"{os.cpu_count()} {platform.machine()} cores, {THREADS} threads"
+    machine = f"{os.cpu_count()} {platform.machine()} cores, {THREADS} thread"
     write("timing", table(header, rows), f"Measured on {machine}, torch {torch.__version__}.")
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from setpoint.cli import main
 
@@ -45,6 +46,14 @@ def padded(pred, target, padding_mask):
     return torch.where(padding_mask, 0, pred - target).abs().mean()
 
 
+def exits(pred, target):
+    raise SystemExit(0)
+
+
+def of_a_batch(batch):
+    return sum(rmse(pred, batch["target"]) for pred in batch["preds"])
+
+
 def tokens(scores, labels):
     return torch.nn.functional.cross_entropy(scores.transpose(1, 2), labels)
 """
@@ -55,11 +64,24 @@ def _project(tmp_path, monkeypatch):
     (tmp_path / "my_losses.py").write_text(LOSSES)
     (tmp_path / "helper.py").write_text("SCALE = 2\n")
     (tmp_path / "broken.py").write_text("def (\n")
+    for folder, marker in (("my_package", "__init__.py"), ("my_folder", "notes.txt")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / marker).touch()
+        (tmp_path / folder / "parts.py").write_text("POWER = 2\n")
+        (tmp_path / folder / "loss.py").write_text(
+            "from .parts import POWER\n\nsquared = lambda p, t: ((p - t) ** POWER).mean()\n"
+        )
+    pred, target = torch.randn(4, 8, requires_grad=True), torch.randn(4, 8)
+    torch.save((pred, target), tmp_path / "tuple.pt")
+    torch.save({"target": target, "pred": pred}, tmp_path / "keywords.pt")
+    torch.save({"target": target, "preds": [pred]}, tmp_path / "batch.pt")
+    torch.save((1.0, 2.0), tmp_path / "numbers.pt")
+    torch.save((torch.nn.Identity(), target), tmp_path / "object.pt")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for name in ("helper", "my_losses"):
-        sys.modules.pop(name, None)
+    for name in [name for name in sys.modules if name == "helper" or name.startswith("my_")]:
+        del sys.modules[name]
 
 
 def status(arguments):
@@ -80,6 +102,13 @@ def status(arguments):
         ("my_losses.py:leaky --shape 4,8 --input mask=4,8:bool", 1, "[mask-leak]"),
         ("my_losses.py:Scaled --shape 8,1 --shape 8", 1, "[broadcast]"),
         ("my_losses.py:ranged --shape 4,8 --keyword data_range=255", 0, "ok"),
+        ("my_losses.py:Scaled --inputs tuple.pt", 0, "Scaled: ok"),
+        ("my_losses.py:rmse --inputs keywords.pt", 1, "[nonfinite]"),
+        ("my_losses.py:of_a_batch --inputs batch.pt", 1, "[nonfinite]"),
+        ("my_losses.py:ranged --inputs tuple.pt --keyword data_range=2", 0, "ranged: ok"),
+        ("my_package/loss.py:squared --shape 4,8", 0, "ok"),
+        ("my_folder/loss.py:squared --shape 4,8", 0, "ok"),
+        ("my_losses.py:exits --shape 4,8", 1, "raised SystemExit"),
         ("my_losses.py:padded --shape 4,8", 0, "padded: ok"),
         ("my_losses.py:tokens --input 2,12,5:normal --input 2,12:int64", 0, "tokens: ok"),
         ("torch.nn.functional:cosine_similarity --shape 8,5", 0, "ok"),
@@ -105,6 +134,14 @@ def test_verdict(arguments, expected, text, capsys):
         ("my_losses.py:rmse --shape 4:float33", "not a torch dtype"),
         ("my_losses.py:rmse --shape 4 --ignore typo", "invalid choice"),
         ("my_losses.py:rmse --input 4", "missing a required argument: 'target'"),
+        ("my_losses.py:rmse --inputs absent.pt", "cannot load absent.pt"),
+        ("my_losses.py:rmse --inputs object.pt", "Save only tensors"),
+        ("my_losses.py:rmse --inputs batch.pt", "does not fit"),
+        ("my_losses.py:rmse --inputs numbers.pt", "no example tensors"),
+        ("my_losses.py:rmse --inputs tuple.pt --shape 4", "leave out"),
+        (f"my_losses.py:rmse --shape {10**30}", "at most"),
+        (f"my_losses.py:rmse --shape 4:int64:{10**30}", "number of classes"),
+        (f"my_losses.py:rmse --shape 4 --seed {10**30}", "64 bits"),
         ("my_losses.py:ranged --shape 4", "--keyword"),
         ("my_losses.py:scaled --shape 4", "'scale'"),
         ("my_losses.py:rmse --shape 4:qint8", "cannot make"),
@@ -122,3 +159,10 @@ def test_json_from_a_real_process():
     assert done.returncode == 1
     finding = json.loads(done.stdout)["findings"][0]
     assert (finding["code"], finding["severity"], finding["line"]) == ("nonfinite", "error", 17)
+
+
+def test_closed_pipe_leaves_the_verdict_and_no_traceback():
+    command = [sys.executable, "-m", "setpoint", "check", "torch.nn:MSELoss", "--shape", "4,8"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

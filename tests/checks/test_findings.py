@@ -41,8 +41,8 @@ def severities(report, code):
         ("log_of_softmax", "warning", ".log()", "log_softmax"),
         ("unused_mask", "error", "F.l1_loss", "every term"),
         ("column_minus_vector", "error", "pred - target", "squeeze"),
-        ("hidden_by_batch_of_one", "warning", "pred - target", "squeeze"),
-        ("sum_then_divide", "warning", ".sum()", ".float()"),
+        ("hidden_by_batch_of_one", "note", "pred - target", "squeeze"),
+        ("sum_then_divide", "note", ".sum()", ".float()"),
         ("ssim_under_autocast", "warning", "conv2d", "enabled=False"),
         ("kernel_made_on_cpu", "warning", "torch.tensor(", "device=pred.device"),
         ("WeightsNotABuffer", "warning", "self.weights", "register_buffer"),
@@ -50,18 +50,24 @@ def severities(report, code):
         ("loop_over_rows", "warning", "pred[:, :, row]", "dim="),
         ("subtracts_in_place", "error", "pred -= target", "out-of-place"),
         ("focal_weight_of_another_shape", "error", "* picked", "squeeze"),
-        ("counts_in_half", "warning", "mask.to(", ".float()"),
+        ("counts_in_half", "note", "mask.to(", ".float()"),
         ("fills_with_a_billion", "warning", "-1e9", "torch.finfo"),
         ("mean_of_unequal_chunks", "warning", "/ 2", "count"),
-        ("penalises_padded_logits", "error", "logsumexp", "every term"),
+        ("penalises_padded_logits", "warning", "logsumexp", "every term"),
         ("pops_the_main_output", "warning", "def pops", "`pop`"),
-        ("berhu", "warning", ".detach()", "threshold"),
+        ("berhu", "note", ".detach()", "threshold"),
+        ("similarity", "warning", "cosine_similarity", "1 - x"),
+        ("softmax_twice", "error", "cross_entropy", "logits"),
+        ("divergence_without_a_log", "error", "kl_div", "log_softmax"),
+        ("views_a_map", "warning", ".view(", "reshape"),
+        ("constant_second_derivative", "warning", "def backward", "once_differentiable"),
     ],
 )
 def test_one_cause_gives_one_finding_at_its_line(name, severity, source, advice):
     report, code = report_on(name), EXAMPLES[name].code or "wrong-gradient"
-    assert verdicts(report) == [(severity, code)], report
+    assert verdicts(report) == ([] if severity == "note" else [(severity, code)]), report
     finding = next(finding for finding in report.findings if finding.code == code)
+    assert finding.severity == severity
     assert source in linecache.getline(finding.file, finding.line)
     assert advice in finding.fix
 
@@ -155,12 +161,12 @@ def test_samples_that_interact_are_a_note(loss):
     ("sparse", "reduction", "expected"),
     [
         ([], "mean", ["note"]),
-        ([0], "mean", ["warning"]),
-        ([0, 2], "mean", ["warning"]),
+        ([0], "mean", ["note"]),
+        ([0, 2], "mean", ["note"]),
         ([0], "sample_mean", []),
     ],
 )
-def test_mean_of_means_is_a_warning_if_the_masks_are_uneven(size, sparse, reduction, expected):
+def test_mean_of_means_over_masks_is_a_note(size, sparse, reduction, expected):
     pred, target = torch.randn(2, 4, 1, size, size)
     mask = torch.ones_like(pred, dtype=torch.bool)
     mask[sparse, :, : size // 2] = False
@@ -171,21 +177,21 @@ def test_mean_of_means_is_a_warning_if_the_masks_are_uneven(size, sparse, reduct
 def test_mean_of_means_gives_both_values():
     errors, mask = torch.tensor([[4.0, 0, 0], [0, 0, 0]]), torch.tensor([[1, 0, 0], [1, 1, 1]]) > 0
     report = check(losses.l1_loss, errors, torch.zeros(2, 3), mask=mask)
-    assert "gives 1 and its parts average 2," in report.warnings[0].message
+    assert "gives 1 and its parts average 2," in report.findings[-1].message
 
 
 def test_distributions_are_no_cut_and_only_their_validation_waits():
     # The first `torch.compile` of a process turns this off.
     torch.distributions.Distribution.set_default_validate_args(True)
     report = report_on("divergence_from_a_prior")
-    assert verdicts(report) == [("warning", "host-sync")], report
-    assert "validate_args" in report.warnings[0].fix
+    assert verdicts(report) == [] and severities(report, "host-sync") == ["note"], report
+    assert any("validate_args" in finding.fix for finding in report.findings)
 
 
 def test_replaced_buffer_follows_the_device_and_is_named():
     report = report_on("ReplacesItsQueue")
-    assert verdicts(report) == [("warning", "mutation")], report
-    assert "`self.queue`" in report.warnings[0].message
+    assert verdicts(report) == [] and severities(report, "mutation") == ["note"], report
+    assert any("`self.queue`" in finding.message for finding in report.findings)
 
 
 def test_perfect_example_is_not_mistaken_for_a_flat_loss():
@@ -224,7 +230,7 @@ def test_history_that_keeps_graphs_is_a_warning():
     ("loss", "code"),
     [
         (lambda p, t: (p - t[:, :2]).mean(), "broadcast"),
-        (lambda p, t: (p - t).nonexistent(), "no-gradient"),
+        (lambda p, t: (p - t).nonexistent(), "exception"),
         (lambda p, t: None, "no-gradient"),
     ],
 )

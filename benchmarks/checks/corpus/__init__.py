@@ -5,6 +5,7 @@ Importing a module registers its losses.
 
 from benchmarks.checks.corpus import (  # noqa: F401
     gradients,
+    meaning,
     numerics,
     pitfalls,
     plain,

@@ -12,13 +12,17 @@ MAP = (4, 1, 16, 16)
 
 @dataclass(frozen=True)
 class Example:
-    """A loss, a function that makes its inputs, and its fault's code (`None` if sound)."""
+    """A loss, a function that makes its inputs, and its fault's code (`None` if sound).
+
+    A fault that shows only on inputs of another shape `is_note`.
+    """
 
     loss: Callable
     inputs: Callable
     code: str | None
     name: str
     is_factory: bool = False
+    is_note: bool = False
 
     def build(self, seed=0):
         """A fresh loss, its positional inputs, and its keywords (a trailing dict of inputs)."""
@@ -36,9 +40,9 @@ class Example:
 EXAMPLES: list[Example] = []
 
 
-def faulty(code, inputs, name=None):
+def faulty(code, inputs, name=None, *, is_note=False):
     def register(loss):
-        EXAMPLES.append(Example(loss, inputs, code, name or loss.__name__))
+        EXAMPLES.append(Example(loss, inputs, code, name or loss.__name__, is_note=is_note))
         return loss
 
     return register

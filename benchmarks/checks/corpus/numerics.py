@@ -135,7 +135,7 @@ def mask_after_mean(scores, labels, mask):
     return (loss * mask).sum() / mask.sum().clamp(min=1)
 
 
-@faulty("half-precision", maps)
+@faulty("half-precision", maps, is_note=True)
 def sum_then_divide(pred, target):
     return (pred - target).square().sum() / pred.numel()
 

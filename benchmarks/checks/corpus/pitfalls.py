@@ -38,7 +38,7 @@ def several_outputs():
     return outputs, target
 
 
-@faulty("broadcast", lambda: (torch.randn(16, 1), torch.randn(16, 1)))
+@faulty("broadcast", lambda: (torch.randn(16, 1), torch.randn(16, 1)), is_note=True)
 def accepts_a_near_miss(pred, target):
     return (pred - target).square().mean()
 
@@ -50,13 +50,15 @@ def focal_weight_of_another_shape(scores, labels):
     return -((1 - chance) ** 2 * picked).mean()
 
 
-@faulty("half-precision", lambda: (*torch.rand(2, 2, 6), {"mask": torch.eye(2, 6).bool()}))
+@faulty(
+    "half-precision", lambda: (*torch.rand(2, 2, 6), {"mask": torch.eye(2, 6).bool()}), is_note=True
+)
 def counts_in_half(pred, target, mask):
     error = torch.where(mask, pred - target, 0).float().abs()
     return error.sum() / mask.to(pred.dtype).sum().clamp(min=1)
 
 
-@faulty("half-precision", binary_logits)
+@faulty("half-precision", binary_logits, is_note=True)
 def dice_of_the_whole_batch(scores, target):
     pred = scores.sigmoid()
     return 1 - (2 * (pred * target).sum() + 1) / (pred.sum() + target.sum() + 1)
@@ -68,12 +70,12 @@ def fills_with_a_billion(scores, labels):
     return (rivals.amax(1) - scores.gather(1, labels[:, None])[:, 0] + 1).relu().mean()
 
 
-@faulty("batch-dependence", uneven_masks)
+@faulty("batch-dependence", uneven_masks, is_note=True)
 def mean_over_uneven_masks(pred, target, mask):
     return sp.losses.l1_loss(pred, target, mask=mask)
 
 
-@faulty("batch-dependence", padded_labels)
+@faulty("batch-dependence", padded_labels, is_note=True)
 def mean_over_uneven_sequences(scores, labels):
     return F.cross_entropy(scores.flatten(0, 1), labels.flatten())
 
@@ -84,7 +86,7 @@ def mean_of_unequal_chunks(pred, target):
     return (error[:1].mean() + error[1:].mean()) / 2
 
 
-@faulty("batch-dependence", lambda: (torch.randn(1, 5), torch.tensor([2])))
+@faulty("batch-dependence", lambda: (torch.randn(1, 5), torch.tensor([2])), is_note=True)
 def summed_over_a_batch_of_one(scores, labels):
     return F.cross_entropy(scores, labels, reduction="sum")
 

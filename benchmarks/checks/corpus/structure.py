@@ -33,7 +33,7 @@ def channel_against_none(pred, target):
     return (pred - target).abs().mean()
 
 
-@faulty("broadcast", lambda: (torch.rand(1, 1, 16, 16), torch.rand(1, 16, 16)))
+@faulty("broadcast", lambda: (torch.rand(1, 1, 16, 16), torch.rand(1, 16, 16)), is_note=True)
 def hidden_by_batch_of_one(pred, target):
     return (pred - target).abs().mean()
 

@@ -1,4 +1,4 @@
-"""`check`: run every family of probes, and gather one report."""
+"""`check`: run every probe, and gather one report."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ import torch
 
 from setpoint import _torch
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import CODES, SEVERITIES, CheckReport, Finding, Skipped, describe
+from setpoint.checks._report import CODES, CheckReport, Finding, Skipped, describe, milder, rank
 from setpoint.checks.probes import PROBES
 from setpoint.checks.probes._exception import on_given_inputs
 from setpoint.checks.running._device_asserts import guard_against_asserts
@@ -21,15 +21,11 @@ from setpoint.checks.running._trace import TooManyCalls
 # An error of one of these codes shows again under the others, which would only bury it.
 _CONSEQUENCES = {
     "broadcast": ("wrong-optimum", "mask-leak", "half-precision", "batch-dependence"),
-    "nonfinite": ("half-precision",),
     "no-gradient": ("wrong-gradient", "half-precision", "device", "host-sync"),
+    "nonfinite": ("half-precision",),
 }
-# One line of code is often both: `.item()` cuts a term off, and waits for the GPU.
-_SAME_CAUSE = {
-    "no-gradient": ("wrong-gradient",),
-    "wrong-gradient": ("device", "host-sync"),
-    "python-loop": ("host-sync",),
-}
+# One line is often both: `.item()` cuts a term off, and waits for the GPU.
+_SAME_LINE = {"wrong-gradient": ("device", "host-sync"), "python-loop": ("host-sync",)}
 # A probe is skipped on a torch that lacks one of the private names behind it.
 _OTHER_PRECISION = (_torch.DISPATCH_MODE, _torch.OPERATOR_SCHEMA)
 _PRIVATE_NAMES = {
@@ -49,8 +45,7 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
         loss: A function or a module. It may return a scalar, an unreduced tensor, or a dict or
             tuple of terms.
         *args: Example inputs. Use a batch of at least two, with values like those in training.
-        **kwargs: Passed to the loss. `check` has no options of its own; to silence a code, call
-            `ignore` on the report.
+        **kwargs: Passed to the loss. To silence a code, call `ignore` on the report.
 
     Returns:
         The findings, and the probes that could not run.
@@ -58,23 +53,12 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
     Raises:
         TypeError: If `loss` is a class or is not callable, or if there is no input tensor.
         ValueError: If every prediction is empty, or an input is on the meta device.
-
-    Example:
-        ```python
-        report = sp.check(my_loss, pred, target, mask=mask)
-        assert report.ok, report
-        ```
     """
-    if isinstance(loss, type):
-        raise TypeError(
-            f"`loss` is the class {loss.__name__}. Pass an instance: {loss.__name__}()."
-        )
-    if not callable(loss):
-        raise TypeError(
-            f"`loss` must be a function or a module, got {type(loss).__name__}. Pass the loss "
-            "itself and then its inputs, as in `check(my_loss, pred, target)`."
-        )
     name = getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
+    if isinstance(loss, type):
+        raise TypeError(f"`loss` is the class {name}. Pass an instance: {name}().")
+    if not callable(loss):
+        raise TypeError(f"`loss` is a {name}. Pass the loss itself, and then its inputs.")
     with _isolated():
         subject = Subject(loss, args, kwargs)
         _validate(subject)
@@ -88,10 +72,7 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
 
 def _validate(subject: Subject) -> None:
     if not subject.inputs:
-        raise TypeError(
-            "`check` needs example tensors for the loss, and got none. Pass them after the loss: "
-            "`check(my_loss, pred, target)`."
-        )
+        raise TypeError("`check` got no example tensors. Pass some: `check(loss, pred, target)`.")
     if (names := subject.predictions) and not any(subject.inputs[n].numel() for n in names):
         raise ValueError(f"`{names[0]}` is empty. Pass a prediction that has elements.")
     if meta := [name for name, tensor in subject.inputs.items() if tensor.is_meta]:
@@ -101,9 +82,7 @@ def _validate(subject: Subject) -> None:
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
     """Gradients are on, compiled code runs eagerly, and the loss's many calls print nothing."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+    with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
@@ -114,60 +93,62 @@ def _isolated() -> Iterator[None]:
 
 
 def _with_doubt(report: CheckReport, subject: Subject) -> CheckReport:
-    """An error that lies in a result which may only be logged becomes a warning."""
-    if not (report.errors and report.ran and subject.unsure):
+    """A finding is one step milder if it lies in a result that may only be logged."""
+    if not (subject.unsure and report.ran and (report.errors or report.warnings)):
         return report
     subject.terms = [name for name in subject.terms if name not in subject.unsure]
-    sure = {error.code for error in _report(report.name, subject).errors}
-    findings = [
-        replace(item, severity="warning")
-        if item in report.errors and item.code not in sure
-        else item
-        for item in report.findings
-    ]
-    return CheckReport(report.name, _in_order(findings), report.skipped)
+    sure = {(item.code, item.severity) for item in _report(report.name, subject).findings}
+    findings = [f if (f.code, f.severity) in sure else milder(f) for f in report.findings]
+    return CheckReport(report.name, sorted(findings, key=rank), report.skipped)
 
 
 def _report(name: str, subject: Subject) -> CheckReport:
     if not subject.predictions:
-        first, tensor = next(iter(subject.inputs.items()))
-        message = f"No input requires grad, and the first, `{first}`, is {tensor.dtype}."
+        message = "No input requires grad, and the first is not of floating point."
         fix = "Pass the prediction as the model returns it, or call `.requires_grad_()` on it."
         return _did_not_run(name, Finding("no-gradient", "error", message, fix))
     try:
         case = Case(subject)
     except (Exception, TooManyCalls) as error:
-        return CheckReport(name, [], [_crashed(code, error) for code in CODES])
+        return CheckReport(name, [], [replace(_crashed(error), code=code) for code in CODES])
     if (fault := on_given_inputs(case)) is not None:
-        return _did_not_run(name, fault)
+        return _did_not_run(name, _placed(fault, subject))
     findings: list[Finding] = []
     skipped: list[Skipped] = []
     if case.too_long:
-        shape = tuple(case.given.inputs[case.lead].shape)
-        reason = f"the loss makes too many calls, so it was checked on a crop of shape {shape}"
+        reason = f"the loss makes too many calls, so it ran on {case.describe(case.given.inputs)}"
         skipped.append(Skipped("nonfinite", "the inputs at full size", reason))
-    for code in PROBES:
+    for code in CODES:
         errors = (item for item in findings if item.severity == "error")
         cause = next((item for item in errors if code in _CONSEQUENCES.get(item.code, ())), None)
-        for item in [_explained_by(cause, code)] if cause else _run_probe(code, case):
+        for item in [_explained_by(cause)] if cause else _run_probe(code, case):
+            item = replace(item, code=item.code or code)
             if isinstance(item, Skipped):
                 skipped.append(item)
-            elif earlier := next((other for other in findings if _repeats(item, other)), None):
-                skipped.append(_explained_by(earlier, code))
-            else:
+            elif (earlier := _cause_of(item := _placed(item, subject), findings)) is None:
                 findings.append(item)
-    return CheckReport(name, _in_order(findings), skipped)
+            elif earlier.code != code:
+                skipped.append(replace(_explained_by(earlier), code=code))
+    return CheckReport(name, sorted(findings, key=rank), skipped)
 
 
-def _explained_by(earlier: Finding, code: str) -> Skipped:
-    return Skipped(code, "", f"fix the {earlier.code} {earlier.severity} first")
+def _placed(item: Finding, subject: Subject) -> Finding:
+    file, line = subject.place or (None, None)
+    return item if item.file else replace(item, file=file, line=line)
 
 
-def _repeats(item: Finding, earlier: Finding) -> bool:
-    is_milder = SEVERITIES.index(item.severity) >= SEVERITIES.index(earlier.severity)
-    same_line = (item.file, item.line) == (earlier.file, earlier.line)
-    same_call = earlier.message.partition(",")[0].lower() in item.message  # "starting at `log`"
-    return is_milder and same_line and (item.code in _SAME_CAUSE.get(earlier.code, ()) or same_call and item.code != earlier.code)
+def _explained_by(earlier: Finding) -> Skipped:
+    return Skipped("", "", f"fix the {earlier.code} {earlier.severity} first")
+
+
+def _cause_of(item: Finding, findings: list[Finding]) -> Finding | None:
+    for other in findings:
+        # Two messages that start at the same operation, or are the same, have one cause.
+        same = other.message.partition(",")[0].lower() in item.message.lower()
+        related = same or item.code in _SAME_LINE.get(other.code, ())
+        if related and (item.file, item.line) == (other.file, other.line):
+            return other if rank(other)[0] <= rank(item)[0] else None
+    return None
 
 
 def _run_probe(code: str, case: Case) -> Iterator[Finding | Skipped]:
@@ -177,25 +158,16 @@ def _run_probe(code: str, case: Case) -> Iterator[Finding | Skipped]:
             if _torch.find(name) is None:
                 raise CannotProbe(_torch.describe_missing(name))
         yield from PROBES[code](case)
-    except CannotProbe as reason:
+    except (CannotProbe, TooManyCalls) as reason:
         yield Skipped(code, "", str(reason))
-    except TooManyCalls:
-        yield Skipped(code, "", "the loss makes too many calls")
     except Exception as error:
-        # The other families still have something to say.
-        yield _crashed(code, error)
+        yield _crashed(error)  # The other probes still have something to say.
     if case.subject.stops > stops:
         yield Skipped(code, "", "a run took far longer than the given inputs did, and was stopped")
 
 
-def _crashed(code: str, error: BaseException) -> Skipped:
-    return Skipped(code, "", f"the probe itself failed with {describe(error)}", crashed=True)
-
-
-def _in_order(findings: list[Finding]) -> list[Finding]:
-    unique = {(f.code, f.file, f.line, f.message): f for f in reversed(findings)}
-    kept = reversed(unique.values())
-    return sorted(kept, key=lambda f: (SEVERITIES.index(f.severity), CODES.index(f.code)))
+def _crashed(error: BaseException) -> Skipped:
+    return Skipped("", "", f"the probe itself failed with {describe(error)}", crashed=True)
 
 
 def _did_not_run(name: str, fault: Finding) -> CheckReport:

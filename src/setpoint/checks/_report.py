@@ -3,16 +3,17 @@
 import linecache
 import textwrap
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from setpoint.checks.running._blame import Place
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+# The probes run in this order, causes before their consequences.
 CODES = (
-    *("exception", "no-gradient", "wrong-gradient", "wrong-optimum", "activation", "nonfinite"),
-    *("mask-leak", "broadcast", "half-precision", "device", "host-sync", "python-loop"),
+    *("broadcast", "no-gradient", "wrong-gradient", "activation", "wrong-optimum", "nonfinite"),
+    *("exception", "mask-leak", "half-precision", "device", "python-loop", "host-sync"),
     *("mutation", "batch-dependence"),
 )
 GIVEN = "the given inputs"
@@ -45,11 +46,9 @@ class Finding:
         rows = [_wrap(f"{self.severity} [{self.code}] ", self.message, indent=2)]
         rows.append(_wrap("  input: ", self.input))
         if self.file and self.line:
-            rows.append(f"  at:    {self.file}:{self.line}")
-            if source := linecache.getline(self.file, self.line).strip():
-                rows.append(f"         {source}")
-        rows.append(_wrap("  fix:   ", self.fix))
-        return "\n".join(rows)
+            source = linecache.getline(self.file, self.line).strip()
+            rows.append(f"  at:    {self.file}:{self.line}\n         {source}".rstrip())
+        return "\n".join([*rows, _wrap("  fix:   ", self.fix)])
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,9 @@ class CheckReport(str):
     Attributes:
         name: The name of the loss.
         findings: Errors first, then warnings, then notes.
+        errors: The findings of severity `"error"`.
+        warnings: The findings of severity `"warning"`.
+        ok: Whether there is no error, and no probe crashed.
         skipped: The probes that could not run.
         passed: The codes whose probes all ran and found nothing.
         ignored: The codes silenced by `ignore`.
@@ -85,6 +87,9 @@ class CheckReport(str):
 
     name: str
     findings: list[Finding]
+    errors: list[Finding]
+    warnings: list[Finding]
+    ok: bool
     skipped: list[Skipped]
     passed: list[str]
     ignored: list[str]
@@ -100,37 +105,24 @@ class CheckReport(str):
     ) -> "CheckReport":
         seen = {item.code for item in findings} | {item.code for item in skipped} | {*ignored}
         passed = [code for code in CODES if code not in seen]
-        report = super().__new__(cls, _render(name, findings, skipped, passed, ignored))
+        groups = {kind: [f for f in findings if f.severity == kind] for kind in SEVERITIES}
+        crashed = any(item.crashed for item in skipped)
+        verdict = "FAILED" if groups["error"] else "INCOMPLETE" if crashed else "ok"
+        tally = ", ".join(f"{len(g)} {kind}{'s' * (len(g) != 1)}" for kind, g in groups.items())
+        parts = [f"{name}: {verdict} ({tally})", *findings, _footer(passed, skipped, ignored)]
+        report = super().__new__(cls, "\n\n".join(map(str, parts)).rstrip())
         report.name, report.findings, report.skipped = name, findings, skipped
-        report.passed, report.ignored, report.ran = passed, list(ignored), ran
+        report.errors, report.warnings = groups["error"], groups["warning"]
+        report.ok, report.passed, report.ignored, report.ran = (
+            verdict == "ok",
+            passed,
+            [*ignored],
+            ran,
+        )
         return report
 
-    @property
-    def ok(self) -> bool:
-        """Whether there is no error, and no probe crashed. Warnings and notes do not count."""
-        return not self.errors and not any(item.crashed for item in self.skipped)
-
-    @property
-    def errors(self) -> list[Finding]:
-        """The findings of severity `"error"`."""
-        return [finding for finding in self.findings if finding.severity == "error"]
-
-    @property
-    def warnings(self) -> list[Finding]:
-        """The findings of severity `"warning"`."""
-        return [finding for finding in self.findings if finding.severity == "warning"]
-
     def ignore(self, *codes: str) -> "CheckReport":
-        """Return a copy of the report without the findings of these codes.
-
-        The error of a loss that did not run at all stays, whatever its code.
-
-        Args:
-            *codes: The codes to silence, such as `"host-sync"`.
-
-        Raises:
-            ValueError: If a code is unknown.
-        """
+        """Return a copy without these codes. The error of a loss that did not run at all stays."""
         if unknown := [code for code in codes if code not in CODES]:
             raise ValueError(f"Unknown code {unknown[0]!r}. Choose from: {', '.join(CODES)}.")
         findings = [item for item in self.findings if item.code not in codes or not self.ran]
@@ -140,8 +132,8 @@ class CheckReport(str):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data, ready for `json.dumps`."""
-        findings, skipped = (list(map(asdict, items)) for items in (self.findings, self.skipped))
-        return {"ok": self.ok, **vars(self), "findings": findings, "skipped": skipped}
+        plain = {key: getattr(self, key) for key in ("ok", "name", "passed", "ignored", "ran")}
+        return plain | {key: [*map(asdict, getattr(self, key))] for key in ("findings", "skipped")}
 
     def __bool__(self) -> bool:
         # Otherwise `assert check(...)` would pass for every loss.
@@ -149,9 +141,8 @@ class CheckReport(str):
 
     def __contains__(self, text: object) -> bool:
         # Every code appears in the text, if only as passed, so a code asks for a finding.
-        if text in CODES:
-            return any(finding.code == text for finding in self.findings)
-        return str(text) in str(self)
+        found = any(item.code == text for item in self.findings)
+        return found if text in CODES else str(text) in str(self)
 
     def __repr__(self) -> str:
         return str(self)
@@ -160,32 +151,29 @@ class CheckReport(str):
         return CheckReport, (self.name, self.findings, self.skipped, self.ignored, self.ran)
 
 
-def _render(
-    name: str,
-    findings: list[Finding],
-    skipped: list[Skipped],
-    passed: list[str],
-    ignored: Sequence[str],
-) -> str:
-    counts = {kind: sum(item.severity == kind for item in findings) for kind in SEVERITIES}
-    tally = ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in counts.items())
-    footer = [_wrap("passed:  ", ", ".join(passed))] if passed else []
+def _footer(passed: list[str], skipped: list[Skipped], ignored: Sequence[str]) -> str:
     by_reason: dict[str, list[str]] = {}
     for item in skipped:
         probe = f"{item.code} ({item.probe})" if item.probe else item.code
         by_reason.setdefault(item.reason, []).append(probe)
-    footer += [_wrap("skipped: ", f"{', '.join(p)}: {why}") for why, p in by_reason.items()]
-    if ignored:
-        footer.append(_wrap("ignored: ", ", ".join(ignored)))
-    verdict = "INCOMPLETE" if any(item.crashed for item in skipped) else "ok"
-    heading = f"{name}: {'FAILED' if counts['error'] else verdict} ({tally})"
-    return "\n\n".join([heading, *map(str, findings), "\n".join(footer)]).rstrip()
+    skips = [("skipped: ", f"{', '.join(probes)}: {why}") for why, probes in by_reason.items()]
+    rows = [("passed:  ", ", ".join(passed)), *skips, ("ignored: ", ", ".join(ignored))]
+    return "\n".join(_wrap(label, text) for label, text in rows if text)
 
 
 def finding(
-    code: str, severity: Severity, message: str, fix: str, place: Place | None, input: str = GIVEN
+    severity: Severity, message: str, fix: str, at: Place | None = None, input: str = GIVEN
 ) -> Finding:
-    return Finding(code, severity, message, fix, input, *(place or (None, None)))
+    """A probe's finding. `check` adds the probe's code, and the loss's first line if need be."""
+    return Finding("", severity, message, fix, input, *(at or (None, None)))
+
+
+def milder(item: Finding) -> Finding:
+    return replace(item, severity="warning" if item.severity == "error" else "note")
+
+
+def rank(item: Finding) -> tuple[int, int]:
+    return SEVERITIES.index(item.severity), CODES.index(item.code) if item.code else 0
 
 
 def describe(error: BaseException) -> str:
@@ -195,11 +183,6 @@ def describe(error: BaseException) -> str:
 
 
 def _wrap(label: str, text: str, indent: int | None = None) -> str:
-    return textwrap.fill(
-        text,
-        width=96,
-        initial_indent=label,
-        subsequent_indent=" " * (indent or len(label)),
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
+    wrapper = textwrap.TextWrapper(96, label, " " * (indent or len(label)))
+    wrapper.break_on_hyphens = wrapper.break_long_words = False
+    return wrapper.fill(text)

@@ -8,41 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.checks.inputs._stated import stated_roles
-from setpoint.checks.inputs._values import (
-    bounds,
-    class_axes,
-    is_binary,
-    is_whole,
-    other_values,
-    simplex_axis,
-)
+from setpoint.checks.inputs import _values as values
+from setpoint.checks.inputs._stated import stated
 from setpoint.checks.running._subject import Sample, Subject
-from setpoint.checks.running._tensors import Inputs, distance
-from setpoint.checks.running._trace import Call, Trace, ancestors
+from setpoint.checks.running._tensors import Inputs, distance, is_finite
+from setpoint.checks.running._trace import RESHAPES, Call, Trace
 
-_USUAL_IGNORE_INDICES = (-100, 255)
-_USUAL_HOLES = (math.nan, math.inf, -1, 0)
+_IGNORE_INDICES, _HOLES = (-100, 255), (math.nan, math.inf, -1, 0)
 _SELECTIONS = {"mul", "getitem", "where", "masked_fill", "masked_select"}
-_COMPLEMENTS = {"invert", "logical_not", "bitwise_not"}
+_COMPLEMENTS = {"invert", "logical_not", "bitwise_not", "lt", "le", "rsub"}
 
 
 @dataclass(frozen=True)
 class Mask:
-    """An input that switches elements off.
-
-    Attributes:
-        keeps: In an input of zeros and ones, the value that marks a valid element.
-        ignored: In labels or a target, the value that marks an invalid one.
-        certain: Whether it is known to be meant as a mask, whatever the loss does with it.
-        governs: The predictions that it is seen to silence.
-    """
-
     name: str
-    keeps: bool = True
-    ignored: float | None = None
-    certain: bool = False
-    governs: frozenset[str] = frozenset()
+    keeps: bool = True  # In an input of zeros and ones, the value of a valid element.
+    ignored: float | None = None  # In labels or a target, the value of an invalid one.
+    certain: bool = False  # Whether it is meant as a mask, whatever the loss does with it.
+    governs: frozenset[str] = frozenset()  # The predictions that it is seen to silence.
 
     @property
     def off(self) -> str:
@@ -56,7 +39,7 @@ class Mask:
 
     def over(self, inputs: Inputs, name: str) -> Tensor | None:
         """Where the input `name` is valid, or `None` if the mask does not fit it."""
-        return spread(self.valid(inputs), inputs[name].shape)
+        return values.spread(self.valid(inputs), inputs[name].shape)
 
     def replaced(self, inputs: Inputs, valid: Tensor | bool) -> Inputs:
         tensor, now = inputs[self.name], self.valid(inputs)
@@ -74,95 +57,71 @@ class Mask:
 
     def is_padding(self, inputs: Inputs) -> bool:
         """Whether it keeps one run of each row, as the mask of padded sequences does."""
-        valid = self.valid(inputs)
-        if valid.ndim != 2 or valid.shape[1] < 5 or valid.all():
-            return False
-        return bool(((valid[:, 1:] & ~valid[:, :-1]).sum(1) + valid[:, 0] <= 1).all())
+        on = self.valid(inputs)
+        is_table = on.ndim == 2 and on.shape[1] > 4 and not on.all()
+        return is_table and bool(((on[:, 1:] & ~on[:, :-1]).sum(1) + on[:, 0] <= 1).all())
 
     def has_holes(self, inputs: Inputs, name: str) -> bool:
-        """Whether the input `name` holds one filler under the mask, and real values elsewhere."""
+        """Whether the input `name` holds one filler under the mask, and other values elsewhere."""
         valid, tensor = self.over(inputs, name), inputs[name]
         hidden = tensor[:0] if valid is None else tensor[~valid].nan_to_num(0, 0, 0)
-        return hidden.numel() > 1 and not is_whole(tensor) and bool((hidden == hidden[0]).all())
+        return (
+            len(hidden) > 1 and not values.is_binary(tensor) and bool((hidden == hidden[0]).all())
+        )
 
     def filled(self, inputs: Inputs, predictions: list[str]) -> Inputs:
         """`inputs` with harmless values under the mask."""
         clean = dict(inputs)
         for name, tensor in inputs.items():
-            valid = self.over(inputs, name) if tensor.is_floating_point() else None
-            if name != self.name and valid is not None and not is_binary(tensor):
-                low, high = bounds(tensor[valid])
-                share = 0.4 if name in predictions else 0.6
+            if (valid := self.over(inputs, name)) is not None and not values.is_whole(tensor):
+                (low, high), share = values.bounds(tensor[valid]), 0.6 - 0.2 * (name in predictions)
                 clean[name] = tensor.where(valid, low + share * (high - low))
         return clean
 
 
-def spread(mask: Tensor, shape: torch.Size) -> Tensor | None:
-    """Expand `mask` to `shape`, lining it up as a loss would."""
-    missing = len(shape) - mask.ndim
-    if missing < 0:
-        axis = next((d for d in (1, -1) if mask.ndim > 1 and mask.shape[d] == 1), None)
-        return None if axis is None else spread(mask.squeeze(axis), shape)
-    ones = (1,) * missing
-    trailing, channels = (*mask.shape, *ones), (*mask.shape[:1], *ones, *mask.shape[1:])
-    layouts = (channels, trailing) if mask.ndim > 2 else (trailing, channels)
-    for layout in (*layouts, (*ones, *mask.shape)):
-        if all(size in (1, full) for size, full in zip(layout, shape, strict=True)):
-            return mask.reshape(layout).expand(shape)
-    return None
-
-
 def possible_masks(subject: Subject, sample: Sample) -> Iterator[Mask]:
     """Each way to read an input as a mask. They have yet to be seen to act as one."""
-    stated = stated_roles(subject.originals)
-    for name in subject.originals:
-        tensor, role = sample.inputs[name], stated.get(name)
-        if role and (role.role == "mask" or role.ignore_index is not None):
-            yield Mask(name, role.keeps, role.ignore_index, certain=True)
-        elif name in subject.predictions or tensor.numel() < 2 or (role and role.role == "data"):
-            continue
-        elif not is_binary(tensor):
-            yield from _marked_values(subject, sample, name)
-        elif not role and not (tensor.ndim > 1 and tensor.is_floating_point() and _one_hot(tensor)):
-            yield from (Mask(name, keeps) for keeps in (True, False))
-
-
-def _one_hot(tensor: Tensor) -> bool:
-    return simplex_axis(tensor) is not None
+    for name, original in subject.originals.items():
+        tensor, (role, keeps, ignore_index) = sample.inputs[name], stated(original)
+        if role == "mask" or ignore_index is not None:
+            yield Mask(name, keeps, ignore_index, certain=True)
+        elif name not in subject.predictions and tensor.numel() > 1 and role != "data":
+            if not values.is_binary(tensor):
+                yield from _marked_values(subject, sample, name)
+            elif not role and not (tensor.is_floating_point() and values.simplex_axis(tensor)):
+                yield from (Mask(name, keeps) for keeps in (True, False))
 
 
 def _marked_values(subject: Subject, sample: Sample, name: str) -> Iterator[Mask]:
-    tensor = sample.inputs[name]
-    fits = [(sample.inputs[p], class_axes(sample.inputs[p], tensor)) for p in subject.predictions]
-    classes = max((pred.shape[axis] for pred, axes in fits for axis in axes), default=0)
-    calls = (c for c in sample.trace.calls if c.operands[1:2] and name in c.operands[1].sources)
-    told = [getattr(subject.loss, "ignore_index", None)]
-    told += [call.arguments.get("ignore_index") for call in calls]
+    tensor, preds = sample.inputs[name], [sample.inputs[p] for p in subject.predictions]
+    classes = max((p.shape[d] for p in preds for d in values.class_axes(p, tensor)), default=0)
+    calls = (c for c in sample.trace.calls if c.operands[1:] and name in c.operands[1].sources)
+    told = [call.arguments.get("ignore_index") for call in calls]
+    told.append(getattr(subject.loss, "ignore_index", None))
     # Every `cross_entropy` passes -100 on, so that counts only where the labels hold it.
-    told = [value for value in told if isinstance(value, int) and value != -100]
-    for value in dict.fromkeys((*_USUAL_IGNORE_INDICES, *told, *_USUAL_HOLES)):
-        mask = Mask(name, ignored=value)
-        valid = mask.valid(sample.inputs)
-        rest = tensor[valid]
-        if not rest.numel() or (valid.all() and value not in told):
-            continue
-        low, high = bounds(rest)
-        are_labels = low >= 0 and (is_binary(rest) or not tensor.is_floating_point())
-        is_class = 0 <= value < (classes or high + 100) or (high == 0 and not classes)
-        if are_labels and not is_class and value in (*_USUAL_IGNORE_INDICES, *told):
-            yield replace(mask, certain=True)
-        elif not valid.all():
-            yield mask
+    indices = [value for value in told if isinstance(value, int) and value != -100]
+    for value in dict.fromkeys((*_IGNORE_INDICES, *indices, *_HOLES)):
+        valid = (mask := Mask(name, ignored=value)).valid(sample.inputs)
+        if valid.any() and (value in indices or not valid.all()):
+            low, high = values.bounds(rest := tensor[valid])
+            are_labels = low >= 0 and (values.is_binary(rest) or not tensor.is_floating_point())
+            is_class = 0 <= value < (classes or high + 100) or (high == 0 and not classes)
+            certain = are_labels and not is_class and value in (*_IGNORE_INDICES, *indices)
+            if certain or not valid.all():
+                yield replace(mask, certain=certain)
 
 
 def by_gradient(mask: Mask, sample: Sample, predictions: list[str]) -> Mask:
     """`mask` with the predictions that have a gradient where it is on, and none where it is off."""
     governs = set()
-    for name in predictions:
-        valid = mask.over(sample.inputs, name)
-        if valid is not None and not valid.all():
+    is_read = not sample.trace.is_complete or any(
+        mask.name in c.sources for c in sample.trace.calls
+    )
+    for name in predictions if is_read else ():
+        if (valid := mask.over(sample.inputs, name)) is not None and not valid.all():
             moves = sample.outcome.gradients[name].nan_to_num(0, 0, 0) != 0
-            governs.update([name] * bool(moves.any() and not (moves & ~valid).any()))
+            if moves.any() and not (moves & ~valid).any():
+                governs.add(name)
     return replace(mask, governs=frozenset(governs))
 
 
@@ -170,36 +129,43 @@ def is_silenced(subject: Subject, mask: Mask, inputs: Inputs, name: str) -> bool
     """Whether the input `name` has no effect once the mask is all off."""
 
     def without_nan(_: Call, result: Any) -> Any:
-        """The mean over no elements becomes 0, so that it hides no other term."""
-        is_real = isinstance(result, Tensor) and result.is_floating_point()
-        return result.nan_to_num(0, 0, 0) if is_real and not result.isfinite().all() else result
+        # The mean over no elements becomes 0, so that it hides no other term.
+        is_broken = isinstance(result, Tensor) and not is_finite(result)
+        return result.nan_to_num(0, 0, 0) if is_broken else result
 
+    if name in mask.governs:
+        return True
     empty = mask.replaced(inputs, False)
-    before, after = (
-        subject.run(variant, trace=Trace(without_nan), backward=False)
-        for variant in (empty, {**empty, name: other_values(inputs[name])})
-    )
+    variants = empty, {**empty, name: values.other_values(inputs[name])}
+    before, after = (subject.run(v, trace=Trace(without_nan), backward=False) for v in variants)
     return before.healthy and distance(before.terms, after.terms) < 1e-6
 
 
+def scores_ignored(trace: Trace, mask: Mask) -> bool:
+    """Whether a term is meant for the unlabelled elements, as in semi-supervised learning."""
+    picks = (c for c in trace.calls if c.name in ("mul", "getitem") and c.live)
+    for history in (value.history() for call in picks for value in call.operands):
+        steps = [
+            (step.name, step.arguments.get(1)) for step in history if step.name not in RESHAPES
+        ]
+        if steps == [("eq", mask.ignored)]:
+            return True
+    return False
+
+
 def selections(trace: Trace, name: str) -> tuple[set[str], set[bool]]:
-    """The inputs that `name` selects from or multiplies, and whether as it is or inverted."""
+    """The inputs that `name` selects from, and the values of it at which a prediction is kept."""
     selected: set[str] = set()
     sides: set[bool] = set()
-    for call in trace.calls:
+    for call in (call for call in trace.calls if call.name in _SELECTIONS):
         own = next((v for v in call.operands if v.sources == {name} and v.shape), None)
-        if own is None or call.name not in _SELECTIONS or call.sources == {name}:
+        # A sum makes it a weight, as in `1 + 4 * edge`.
+        if own is None or "add" in (steps := [step.name for step in own.history()]):
             continue
-        makers = [value.call for value in ancestors(own) if value.call]
-        if call.name == "where" and len(call.live) > 1:
-            sides |= {True, False}
-        elif not any(maker.name == "add" for maker in makers):  # As in a weight of `1 + 4 * edge`.
-            selected |= call.sources - {name}
-            if call.name in ("mul", "getitem") and call.live:
-                sides.add(not any(map(_is_complement, makers)))
+        selected |= call.sources - {name}
+        zeros = sum(step.name == "eq" and step.arguments.get(1) == 0 for step in own.history())
+        flips = zeros + sum(step in _COMPLEMENTS for step in steps) + (call.name == "masked_fill")
+        for live in call.live:
+            is_else = call.name == "where" and live is call.operands[-1] and 2 not in call.arguments
+            sides.add((flips + is_else) % 2 == 0)
     return selected, sides
-
-
-def _is_complement(call: Call) -> bool:
-    compared = call.arguments.get(1)
-    return call.name in _COMPLEMENTS or (call.name, compared) in (("rsub", 1), ("eq", 0))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
+from setpoint.checks.inputs._values import class_axes, is_whole, simplex_axis
 from setpoint.checks.running._tensors import Inputs
 
 
@@ -23,11 +24,8 @@ def _matching_axis(tensor: Tensor, pred: Tensor, axis: int) -> int | None:
 
 
 def _along(inputs: Inputs, lead: str, axis: int, change: Callable[[Tensor, int], Tensor]) -> Inputs:
-    resized = {}
-    for name, tensor in inputs.items():
-        match = _matching_axis(tensor, inputs[lead], axis)
-        resized[name] = tensor if match is None else change(tensor, match).contiguous()
-    return resized
+    axes = {name: _matching_axis(tensor, inputs[lead], axis) for name, tensor in inputs.items()}
+    return inputs | {n: change(inputs[n], d).contiguous() for n, d in axes.items() if d is not None}
 
 
 def narrow(inputs: Inputs, lead: str, axis: int, start: int, length: int) -> Inputs:
@@ -36,6 +34,13 @@ def narrow(inputs: Inputs, lead: str, axis: int, start: int, length: int) -> Inp
 
 def tile(inputs: Inputs, lead: str, axis: int, times: int) -> Inputs:
     return _along(inputs, lead, axis, lambda tensor, d: torch.cat([tensor] * times, d))
+
+
+def fixed_axes(inputs: Inputs, lead: str) -> set[int | None]:
+    """The axes of `lead` that hold classes or channels."""
+    pred = inputs[lead]
+    axes = {axis for t in inputs.values() for axis in class_axes(pred, t) if is_whole(t)}
+    return {*axes, simplex_axis(pred), simplex_axis(pred.exp()), 1 if pred.ndim > 3 else None}
 
 
 def crop(inputs: Inputs, lead: str, batch: int, side: int, keep: Collection[int | None]) -> Inputs:

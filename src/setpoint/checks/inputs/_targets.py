@@ -7,76 +7,49 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from setpoint.checks.inputs import _values as values
 from setpoint.checks.inputs._masks import Mask
-from setpoint.checks.inputs._values import (
-    bounds,
-    class_axes,
-    in_unit_range,
-    is_binary,
-    is_whole,
-    magnitude,
-    noise,
-    simplex_axis,
-    squeezed,
-)
 from setpoint.checks.running._subject import Sample, Subject
 from setpoint.checks.running._tensors import Inputs
 
-# In float32, the sigmoid of this logit is exactly 1.
-_CONFIDENT = 20.0
+_CONFIDENT = 20.0  # In float32, the sigmoid of this logit is exactly 1.
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """A differentiated input and what it is compared with.
-
-    Attributes:
-        bounded: Whether it stays in [0, 1].
-        simplex: The axis along which it, or its `exp` if `logarithmic`, sums to 1.
-        target: An input of its shape, or its labels.
-        class_axis: The axis that `target` indexes, if it holds labels.
-        shifted: Whether it predicts the next label, as in a language model.
-        link: What turns the target into a prediction: `"same"`, `"logit"` or `"log"`.
-        pull: 1 if the loss draws it to the target, -1 if it drives it away, and else 0.
-    """
-
     name: str
-    bounded: bool
-    simplex: int | None
+    bounded: bool  # Whether it stays in [0, 1].
+    simplex: int | None  # The axis along which it, or its `exp` if `logarithmic`, sums to 1.
     logarithmic: bool
-    target: str | None = None
-    class_axis: int | None = None
-    shifted: bool = False
-    link: str = "same"
-    pull: int = 0
+    target: str = ""  # An input of its shape, or its labels.
+    class_axis: int | None = None  # The axis that the labels index.
+    shifted: bool = False  # Whether it predicts the next label, as in a language model.
+    link: str | None = None  # The function that turns the target into it: "logit" or "log".
+    pull: int = 0  # 1 if the loss draws it to the target, and -1 if it drives it away.
 
     @classmethod
     def of(cls, name: str, pred: Tensor) -> "Prediction":
-        logarithmic = bounds(pred)[1] <= 0 and simplex_axis(pred.exp()) is not None
-        simplex = simplex_axis(pred.exp() if logarithmic else pred)
-        return cls(name, in_unit_range(pred), simplex, logarithmic)
+        of_exp = values.simplex_axis(pred.exp())
+        return cls(
+            name, values.in_unit_range(pred), of_exp or values.simplex_axis(pred), bool(of_exp)
+        )
 
     def truth(self, inputs: Inputs, masks: list[Mask]) -> tuple[Tensor, Tensor]:
         """The target, laid out as the prediction, and where it is known."""
-        pred, target = inputs[self.name], inputs[self.target or self.name]
+        pred, target = inputs[self.name], inputs[self.target]
         if (axis := self.class_axis) is not None:
             index = target.reshape(*pred.shape[:axis], 1, *pred.shape[axis + 1 :]).long()
             index = index.roll(-1, 1) if self.shifted else index
             known = (index >= 0) & (index < pred.shape[axis])
             return torch.zeros_like(pred).scatter(axis, index * known, 1.0), known.expand_as(pred)
-        truth = target.reshape(pred.shape).to(pred.dtype)
-        known = truth.isfinite()
-        for mask in masks:
-            applies = self.name in mask.governs or mask.certain
-            if applies and (valid := mask.over(inputs, self.name)) is not None:
-                known = known & valid
+        known = (truth := target.reshape(pred.shape).to(pred.dtype)).isfinite()
+        for mask in (mask for mask in masks if self.name in mask.governs or mask.certain):
+            known = known if (valid := mask.over(inputs, self.name)) is None else known & valid
         return truth, known
 
     def perfect(self, inputs: Inputs, masks: list[Mask]) -> Tensor:
         truth, known = self.truth(inputs, masks)
-        if self.link != "same":
-            truth = truth.log() if self.link == "log" else truth.logit()
-            truth = truth.clamp(-_CONFIDENT, _CONFIDENT)
+        truth = getattr(truth, self.link)().clamp(-_CONFIDENT, _CONFIDENT) if self.link else truth
         return truth.where(known, inputs[self.name])
 
 
@@ -89,68 +62,81 @@ def pair(
         calls = enumerate(sample.trace.calls)
         return next((i for i, call in calls if {name, alone.name} <= call.sources), math.inf)
 
-    fitting = []
-    for name in sorted(others, key=meeting):
-        for reading in _readings(sample.inputs, masks, replace(alone, target=name)):
-            if len(fitting) < 6 and (pull := _pull(subject, sample, masks, reading)):
-                return replace(reading, pull=pull)
-            fitting.append(reading)
-    return fitting[0] if fitting else alone
+    met = [
+        n
+        for n in sorted(others, key=meeting)
+        if meeting(n) < math.inf or not sample.trace.is_complete
+    ]
+    readings = [r for name in met for r in _readings(sample, masks, replace(alone, target=name))]
+    tried: dict[Prediction, float] = {}
+    for role in readings[:6]:
+        pull, strength = _pull(subject, sample, masks, role)
+        tried[replace(role, pull=pull)] = strength
+        # A weak pull can be chance, so the search goes on.
+        if pull > 0 and strength > 0.2:
+            break
+    return max(tried, key=lambda role: (abs(role.pull), tried[role], role.pull), default=alone)
 
 
-def _readings(inputs: Inputs, masks: list[Mask], role: Prediction) -> Iterator[Prediction]:
-    """The ways in which the prediction could stand for the target."""
-    pred, target = inputs[role.name], inputs[role.target or ""]
-    if squeezed(target.shape) == squeezed(pred.shape):
-        truth, known = role.truth(inputs, masks)
-        chances = in_unit_range(truth[known]) and not role.bounded
-        classes = chances and is_binary(truth[known])
-        logs = role.logarithmic or (not classes and simplex_axis(truth) is not None)
-        linked = [replace(role, link="log" if logs else "logit")] * chances
+def _readings(sample: Sample, masks: list[Mask], role: Prediction) -> Iterator[Prediction]:
+    """The ways in which the prediction could stand for the target, the likeliest first."""
+    pred, target = sample.inputs[role.name], sample.inputs[role.target]
+    if values.squeezed(target.shape) == values.squeezed(pred.shape):
+        truth, known = role.truth(sample.inputs, masks)
+        classes, chances = values.is_binary(truth[known]), values.in_unit_range(truth[known])
+        logs = role.logarithmic or (not classes and values.simplex_axis(truth) is not None)
+        linked = [replace(role, link="log" if logs else "logit")] * (chances and not role.bounded)
         yield from [*linked, role] if classes or logs else [role, *linked]
-    elif target.numel() and is_whole(target):
+    elif target.numel() and values.is_whole(target):
         # Scores within 1 of 0 are probabilities or cosines.
-        link = "log" if role.logarithmic else "logit" if pred.abs().max() > 1 else "same"
-        for axis in class_axes(pred, target):
-            yield replace(role, class_axis=axis, link=link)
-            if axis == pred.ndim - 1 == 2:
-                yield replace(role, class_axis=axis, link=link, shifted=True)
+        link = "log" if role.logarithmic else "logit" if pred.abs().max() > 1 else None
+        for axis in values.class_axes(pred, target):
+            for shifted in (False, True)[: 1 + (axis == pred.ndim - 1 == 2)]:
+                yield replace(role, class_axis=axis, link=link, shifted=shifted)
 
 
-def _pull(subject: Subject, sample: Sample, masks: list[Mask], role: Prediction) -> int:
+def _pull(
+    subject: Subject, sample: Sample, masks: list[Mask], role: Prediction
+) -> tuple[int, float]:
+    """The direction of the pull, and the share of the loss that hangs on the target."""
     truth, known = role.truth(sample.inputs, masks)
-    if is_binary(truth[known]) and (role.class_axis or role.bounded or role.link != "same"):
-        one_hot = role.class_axis is not None or simplex_axis(truth) is not None
-        gradient = sample.outcome.gradients[role.name].where(known, 0)
-        return _by_signs(gradient[truth == 1], gradient[truth == 0], one_hot=one_hot)
+    if values.is_binary(truth[known]) and (role.class_axis or role.bounded or role.link):
+        one_hot = role.class_axis is not None or values.simplex_axis(truth) is not None
+        gradient = sample.outcome.gradients[role.name]
+        pull = _by_signs(gradient[known & (truth == 1)], gradient[known & (truth == 0)], one_hot)
+        return pull, abs(pull)
     best = role.perfect(sample.inputs, masks)
     away = sample.inputs[role.name] - best
-    away = away if away.any() else (noise(best) - 0.5) * magnitude(best)
+    away = away if away.any() else (values.noise(best) - 0.5) * values.magnitude(best)
+
+    def loss(point: Tensor) -> float:
+        point = point.log_softmax(role.simplex or 0) if role.logarithmic else point
+        return subject.run({**sample.inputs, role.name: point}, backward=False).total
 
     def rise(side: int) -> float:
-        points = [best + side * share * away for share in (0.1, 0.6)]
-        if role.logarithmic and role.simplex is not None:
-            points = [point.log_softmax(role.simplex) for point in points]
-        runs = (subject.run({**sample.inputs, role.name: p}, backward=False) for p in points)
-        near, far = (outcome.total for outcome in runs)
+        near, far = (loss(best + side * share * away) for share in (0.1, 0.6))
         return 0.0 if math.isclose(near, far, rel_tol=1e-6) else far - near
 
     # An extreme rises or falls on both sides. The far side may be outside the loss's domain.
-    here = rise(1)
-    if not abs(here) > 0 or rise(-1) * here <= 0:
-        return 0
-    return 1 if here > 0 else -1
+    if not abs(here := rise(1)) > 0 or rise(-1) * here <= 0:
+        return 0, 0
+    shuffled = best.flatten().roll(1 + best.numel() // 3).view(best.shape)
+    matched, unmatched = (loss(point + 0.1 * away) for point in (best, shuffled))
+    strength = (unmatched - matched) / (abs(matched) + abs(unmatched) + 1e-30)
+    # A maximum must come from matching the target, and not from having values like its own.
+    if here < 0:
+        return (-1, -strength) if strength < -0.1 else (0, 0)
+    return 1, max(0, strength)
 
 
-def _by_signs(at_ones: Tensor, at_zeros: Tensor, *, one_hot: bool) -> int:
+def _by_signs(right: Tensor, wrong: Tensor, one_hot: bool) -> int:
     """A loss of classes raises the scores of the right ones, and lowers the others."""
-
-    def share(gradient: Tensor) -> float:
-        return float(gradient.relu().sum() / gradient.abs().sum())
-
     for pull in (1, -1):
+        raises, lowers = (
+            g.relu().sum() >= 0.9 * g.abs().sum() for g in (-pull * right, pull * wrong)
+        )
         # A softmax can raise a wrong class at the cost of a worse one.
-        others = not (pull * at_zeros).sum() < 0 if one_hot else share(pull * at_zeros) >= 0.9
-        if share(-pull * at_ones) >= 0.9 and others:
+        stands_out = pull * wrong.sum() >= 0 and right.abs().mean() > 0.9 * wrong.abs().mean()
+        if right.any() and raises and (stands_out if one_hot else lowers and wrong.any()):
             return pull
     return 0

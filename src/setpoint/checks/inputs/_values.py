@@ -69,3 +69,17 @@ def other_values(tensor: Tensor) -> Tensor:
     if in_unit_range(tensor):
         return 0.999 - 0.3 * noise(tensor)
     return high + (high - low) * noise(tensor) if high > 0 else low * (1 + noise(tensor))
+
+
+def spread(mask: Tensor, shape: torch.Size) -> Tensor | None:
+    """Expand `mask` to `shape`, lining it up as a loss would."""
+    if (missing := len(shape) - mask.ndim) < 0:
+        axis = next((d for d in (1, -1) if mask.ndim > 1 and mask.shape[d] == 1), None)
+        return None if axis is None else spread(mask.squeeze(axis), shape)
+    ones = (1,) * missing
+    trailing, channels = (*mask.shape, *ones), (*mask.shape[:1], *ones, *mask.shape[1:])
+    layouts = (channels, trailing) if mask.ndim > 2 else (trailing, channels)
+    for layout in (*layouts, (*ones, *mask.shape)):
+        if all(size in (1, full) for size, full in zip(layout, shape, strict=True)):
+            return mask.reshape(layout).expand(shape)
+    return None

@@ -1,97 +1,43 @@
-"""Places where the prediction's gradient stops, and what the stopped value is used for.
+"""Places where a prediction's gradient stops, and what the stopped value is used for.
 
 Disturbing the value at such a place tells the uses apart. A threshold, a weight or a normaliser
 changes the gradient. A term that was cut off changes only the loss.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from setpoint.checks._case import Case
 from setpoint.checks.inputs._values import magnitude, noise
-from setpoint.checks.running._subject import Sample
 from setpoint.checks.running._tensors import distance, map_tensors
-from setpoint.checks.running._trace import HOST_READS, Call, Trace, Value, ancestors
+from setpoint.checks.running._trace import HOST_READS, SUMS, Call, Trace, Value
 
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "floordiv", "floor_divide", "heaviside"}
 _TESTS = {"isnan", "isinf", "isfinite", "to_bool"}
-_SPELLINGS = {
-    "to_float": "`float()`",
-    "to_int": "`int()`",
-    "array": "conversion to NumPy",
-    "data": "`.data`",
-    "grad": "`torch.autograd.grad` without `create_graph=True`",
-    "tensor": "`torch.tensor()`",
-    **dict.fromkeys(("gt", "ge", "lt", "le", "eq", "ne"), "a comparison"),
+KEEP_GRAPH = "Keep it a tensor throughout, and join terms with `torch.stack` or `sum`."
+_ATTACH = "Detach only the target or the teacher, and keep to torch operations."
+_SMOOTH = "Use `softmax` or `sigmoid`, or `sp.losses.safe.straight_through(hard, soft)`."
+_FREEZE = "To freeze a network that the prediction passes through, use `requires_grad_(False)`."
+_CUTS = {
+    **{name: (f"`.{name}()`", KEEP_GRAPH) for name in HOST_READS},
+    **{f"to_{name}": (f"`{name}()`", KEEP_GRAPH) for name in ("float", "int")},
+    **{"detach": ("`.detach()`", _ATTACH), "data": ("`.data`", _ATTACH)},
+    **{"array": ("conversion to NumPy", KEEP_GRAPH), "tensor": ("`torch.tensor()`", KEEP_GRAPH)},
+    "grad": ("`torch.autograd.grad`", "Pass `create_graph=True`."),
 }
-KEEP_GRAPH = (
-    "Keep the value a tensor from the prediction to the result: use torch operations, and "
-    "`torch.stack` or `sum` to join terms. `requires_grad=True` on a new tensor does not "
-    "reconnect it."
-)
-_SMOOTH = (
-    "Use the probabilities (`softmax`, `sigmoid`) in place of the hard decision, or "
-    "`sp.losses.safe.straight_through(hard, soft)` to keep the hard value."
-)
-_ATTACH = (
-    "Detach only the target or the teacher, and keep to torch operations from the prediction to "
-    "the result. `requires_grad=True` on a new tensor does not reconnect it."
-)
-_FREEZE = (
-    "Only the target's side belongs under `torch.no_grad()`. To freeze a network that the "
-    "prediction passes through, call `network.requires_grad_(False)`."
-)
-_SUMS = ("add", "sub", "rsub")
-_MOST_PLACES = 12
 
 
-@dataclass
-class Cut:
-    """A call that stops the gradient.
-
-    Attributes:
-        flat: Whether it is a step function, such as `argmax`, rather than a detached copy.
-        loss_change: The relative change of the loss when its result is disturbed.
-        is_lost_term: Whether its result is added to the loss, and leaves the gradient alone.
-    """
-
+class Cut(NamedTuple):
     call: Call
-    flat: bool
-    loss_change: float
-    is_lost_term: bool
-
-    @property
-    def moves_loss(self) -> bool:
-        return self.loss_change > 1e-6
-
-    @property
-    def is_deliberate(self) -> bool:
-        return self.call.name == "detach" or self._under_no_grad
-
-    @property
-    def spelling(self) -> str:
-        name = self.call.name
-        if self._under_no_grad:
-            return f"`{name}` under `torch.no_grad()`"
-        return _SPELLINGS.get(name, f"`.{name}()`")
-
-    @property
-    def fix(self) -> str:
-        if self.flat:
-            return _SMOOTH
-        if self._under_no_grad:
-            return _FREEZE
-        if self.call.name == "grad":
-            return "Pass `create_graph=True`."
-        return _ATTACH if self.call.name in ("detach", "data") else KEEP_GRAPH
-
-    @property
-    def _under_no_grad(self) -> bool:
-        return not self.flat and self.call.name not in {*HOST_READS, "detach", *_SPELLINGS}
+    spelling: str
+    fix: str
+    flat: bool  # Whether it is a step function, such as `argmax`, rather than a detached copy.
+    deliberate: bool  # Whether the user asked for no gradient, by `detach` or `no_grad`.
+    loss_change: float  # Relative, when its result is disturbed. 0 if that is only rounding.
+    is_lost_term: bool  # Whether its result is added to the loss, and leaves the gradient alone.
 
 
 def _is_flat(call: Call) -> bool:
@@ -99,120 +45,82 @@ def _is_flat(call: Call) -> bool:
     return discrete or call.name in _STEPS or call.name == "to_int"
 
 
-def _is_stopped(call: Call, output: Value) -> bool:
-    """Whether `output` has no gradient, although it is computed from something that has one."""
-    return not output.requires_grad and any(live.sources <= output.sources for live in call.live)
-
-
 def _stops_gradient(call: Call) -> bool:
     if not call.live or call.in_function or call.name in _TESTS:
         return False
-    if call.name == "grad":  # The attribute has one input.
+    if call.name == "grad":  # The attribute of that name has one input.
         return len(call.inputs) > 1 and not call.arguments.get("create_graph")
-    stopped = any(_is_stopped(call, value) for value in call.outputs)
+    stopped = (v for v in call.outputs if not v.requires_grad)
+    loses = any(live.sources <= value.sources for value in stopped for live in call.live)
     # `torch.tensor(x, requires_grad=True)` starts a new graph.
-    return stopped or call.name in {*HOST_READS, *_STEPS, "tensor"}
+    return loses or call.name in {*HOST_READS, *_STEPS, "tensor"}
 
 
 def _disturb(result: Any) -> Any:
-    def disturb_tensor(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point():
-            with torch.no_grad():
-                shift = tensor * (noise(tensor) * 0.4 - 0.5)
-                shift = shift if tensor.any() else noise(tensor) * magnitude(tensor)
-            return tensor + shift
-        if tensor.dtype == torch.bool:
-            # A single flag usually picks a branch, and the other branch is another loss.
-            return tensor ^ (noise(tensor) < 0.3) if tensor.numel() > 1 else tensor
-        return tensor.flatten().roll(1).view_as(tensor) if tensor.numel() else tensor
-
     if isinstance(result, list):
         return [_disturb(item) for item in result]
-    if isinstance(result, float):
-        return result * 0.7
     if isinstance(result, tuple):
-        return map_tensors(lambda _, t: t if t.requires_grad else disturb_tensor(t), result)
-    if isinstance(result, Tensor):
-        return disturb_tensor(result)
-    return result * 0.7 if hasattr(result, "dtype") else result
+        return map_tensors(lambda _, t: t if t.requires_grad else _disturb(t), result)
+    if not isinstance(result, Tensor):
+        return result * 0.7 if isinstance(result, float) or hasattr(result, "dtype") else result
+    if result.is_floating_point():
+        shift = result.detach() * (noise(result) * 0.4 - 0.5)
+        return result + (shift if result.any() else noise(result) * magnitude(result.detach()))
+    if result.dtype == torch.bool:
+        # A single flag usually picks a branch, and the other branch is another loss.
+        return result ^ (noise(result) < 0.3) if result.numel() > 1 else result
+    return result.flatten().roll(1).view_as(result) if result.numel() else result
 
 
-def find_cuts(case: Case, sample: Sample, *, flat: bool | None = None) -> Iterator[Cut]:
+def find_cuts(case: Case, *, flat: bool | None = None, of: str | None = None) -> Iterator[Cut]:
     """One `Cut` for each line and operation, in the order of the calls."""
-    sites: dict[Any, Call] = {}
-    for call in sample.trace.calls:
-        if _stops_gradient(call) and flat in (None, _is_flat(call)):
+    (inputs, _, trace), sites = case.small, dict[Any, Call]()
+    for call in trace.calls:
+        if _stops_gradient(call) and flat in (None, _is_flat(call)) and of in (None, *call.sources):
             sites.setdefault((call.place, call.name), call)
-    if not sites:
-        return
-    trained = _trained_elsewhere(case, sample.trace)
-    base = case.run(sample.inputs, also=trained)
-    for site, first in list(sites.items())[:_MOST_PLACES]:
+    # A term with a detached prediction may be meant to train what the loss holds, or an input
+    # that the loss itself detaches elsewhere, like a codebook.
+    also = {name for name, tensor in case.subject.state.tensors.values() if tensor.requires_grad}
+    also |= {name for c in trace.calls if c.name in ("detach", "data") for name in c.sources}
+    base = case.run(inputs, also=also) if sites else case.small.outcome
+    for site, first in list(sites.items())[:12]:
 
         def observe(call: Call, result: Any, site: Any = site) -> Any:
-            live = bool(call.live) and not call.in_function
-            return _disturb(result) if live and (call.place, call.name) == site else result
+            is_site = call.live and not call.in_function and (call.place, call.name) == site
+            return _disturb(result) if is_site else result
 
-        other = case.run(sample.inputs, trace=Trace(observe), also=trained)
-        if other.error is None:
-            change = distance(base.terms, other.terms)
-            is_lost = change > 1e-6 and _is_added(sample.trace, first)
-            is_lost = is_lost and distance(base.gradients, other.gradients) < min(
-                1e-6, change / 1e3
+        if not (other := case.run(inputs, trace=Trace(observe), also=also)).error:
+            change = size if (size := distance(base.terms, other.terms)) > 1e-6 else 0
+            is_lost = distance(base.gradients, other.gradients) < min(1e-6, change / 1000)
+            spelling, fix = _CUTS.get(first.name, (f"`{first.name}` under `no_grad`", _FREEZE))
+            spelling, fix = (f"`{first.name}`", _SMOOTH) if _is_flat(first) else (spelling, fix)
+            deliberate, is_lost = (
+                first.name == "detach" or fix is _FREEZE,
+                is_lost and _is_added(trace, first),
             )
-            yield Cut(first, _is_flat(first), change, is_lost)
-        del other
+            yield Cut(first, spelling, fix, _is_flat(first), deliberate, change, is_lost)
+        del other  # A model's gradients are large.
 
 
 def _is_added(trace: Trace, call: Call) -> bool:
     """Whether `call` feeds a summand without a gradient, or the host, where it is out of sight."""
-    if any(c.name in HOST_READS for c in (call, *trace.descendants(call))) or call.name == "tensor":
-        return True
-    constant = (v for v in trace.summands() if not v.requires_grad or _is_flat(call))
-    return any(part.call is call for value in constant for part in ancestors(value))
-
-
-def _trained_elsewhere(case: Case, trace: Trace) -> set[str]:
-    """What else the loss may train: a term with a detached prediction can be meant for those.
-
-    An input that the loss itself detaches, like a codebook, is taken to be trained too.
-    """
-    held = {name for name, tensor in case.subject.state.tensors.values() if tensor.requires_grad}
-    detached = (call for call in trace.calls if call.name in ("detach", "data"))
-    inputs = {name for call in detached for name in call.operands[0].sources}
-    return held | inputs
+    leaves = any(c.name in {*HOST_READS, "tensor"} for c in (call, *trace.descendants(call)))
+    constants = (value for value in trace.summands() if not value.requires_grad or _is_flat(call))
+    return leaves or any(call in value.history() for value in constants)
 
 
 def straight_through(trace: Trace) -> Call | None:
     """The `detach` of `soft + (hard - soft).detach()`, or of `hard - soft.detach() + soft`."""
-    for call in trace.calls:
-        if call.name in ("detach", "data") and call.live:
-            source = call.live[0]
-            softs = {source}
-            if source.call is not None and source.call.name in _SUMS:
-                softs.update(source.call.live)
-            join = next((later for later in trace.descendants(call) if later.live), None)
-            if join and join.name in _SUMS and _is_one_of(join.live[0], softs):
-                return call
+    for call in (call for call in trace.calls if call.name in ("detach", "data") and call.live):
+        join = next((later for later in trace.descendants(call) if later.live), None)
+        if join and join.name in SUMS and _addends(join.live[0]) & _addends(call.live[0]):
+            return call
     return None
 
 
-def _is_one_of(value: Value, softs: set[Value]) -> bool:
-    """Whether `value` is in `softs`, or is one of them plus something without a gradient."""
-    if any(_same_expression(value, soft) for soft in softs):
-        return True
-    call = value.call
-    if call is None or call.name not in _SUMS or len(call.live) != 1:
-        return False
-    return _is_one_of(call.live[0], softs)
-
-
-def _same_expression(a: Value, b: Value) -> bool:
-    if a is b or a.call is None or b.call is None:
-        return a is b
-    first, second = a.call, b.call
-    return (
-        (first.name, repr(first.arguments)) == (second.name, repr(second.arguments))
-        and len(first.inputs) == len(second.inputs)
-        and all(map(_same_expression, first.inputs, second.inputs))
-    )
+def _addends(value: Value) -> set[Any]:
+    """`value` and what it is a sum of, in a form that is equal where they are computed anew."""
+    if (call := value.call) is None:
+        return {value}
+    inner = [_addends(live) for live in call.live] if call.name in SUMS and value.shape else []
+    return {(call.name, repr(call.arguments), *call.inputs)}.union(*inner)

@@ -12,65 +12,44 @@ from setpoint.checks.running._precision import cast, float64, has_float64
 from setpoint.checks.running._subject import Subject
 from setpoint.checks.running._tensors import Inputs
 
-_DIRECTIONS = 3
-# The steps, the relative tolerance and the rounding error.
-_FINE, _COARSE = ((1e-6, 1e-4), 1e-4, 1e-14), ((1e-2, 1e-3), 5e-2, 1e-6)
-
 
 def disagreement(subject: Subject, inputs: Inputs, order: int = 1) -> str | None:
     """Test a derivative near `inputs`: in float64, or else loosely in float32."""
-    if all(map(has_float64, inputs.values())) and not subject.is_large_model:
+    if all(map(has_float64, inputs.values())) and not subject.has_large_model:
         with contextlib.suppress(CannotProbe), float64():
-            return _compare(subject, cast(inputs, torch.float64), order, *_FINE)
-    return _compare(subject, inputs, order, *_COARSE)
+            return _compare(subject, cast(inputs, torch.float64), order, fine=True)
+    return _compare(subject, inputs, order, fine=False)
 
 
-def _compare(
-    subject: Subject,
-    inputs: Inputs,
-    order: int,
-    steps: tuple[float, ...],
-    tolerance: float,
-    rounding: float,
-) -> str | None:
-    names = [name for name in subject.predictions if inputs[name].numel()]
-    point = {**inputs, **{name: _off_kinks(inputs[name]) for name in names}}
-    along = {name: _direction(point[name], 0) for name in names} if order == 2 else None
-    base = subject.run(point, along=along)
-    if not base.healthy:
+def _compare(subject: Subject, inputs: Inputs, order: int, *, fine: bool) -> str | None:
+    steps, tolerance, rounding = ((1e-6, 1e-4), 1e-4, 1e-14) if fine else ((1e-2, 1e-3), 0.05, 1e-6)
+    point = inputs | {name: _off_kinks(inputs[name]) for name in subject.predictions}
+    along = {n: _direction(point[n], 0) for n in subject.predictions} if order == 2 else None
+    if not (base := subject.run(point, along=along)).healthy:
         raise CannotProbe("the loss is not finite next to the given inputs")
     # A prediction that the graph does not reach at all has a finding of its own.
-    names = names if along else [name for name in names if name in base.connected]
+    names, undecided = [n for n in subject.predictions if along or n in base.connected], 0
+
+    def total(seed: int, offset: float) -> float:
+        moved = {n: _direction(point[n], seed).mul_(offset).add_(point[n]) for n in names}
+        return subject.run(point | moved, backward=False, along=along).total
 
     def slope(seed: int, step: float) -> float:
-        totals = []
-        for offset in (step, -step):
-            moved = {n: _direction(point[n], seed).mul_(offset).add_(point[n]) for n in names}
-            totals.append(subject.run(point | moved, backward=False, along=along).total)
-            del moved
-        return (totals[0] - totals[1]) / (2 * step)
+        return (total(seed, step) - total(seed, -step)) / (2 * step)
 
-    undecided = 0
-    for seed in range(1, _DIRECTIONS + 1):
+    for seed in (1, 2, 3):
         products = (_direction(point[name], seed).mul_(base.gradients[name]) for name in names)
         sums = [(float(product.sum()), float(product.norm())) for product in products]
-        autograd, typical = sum(total for total, _ in sums), math.hypot(*(n for _, n in sums))
-        measured = {}
+        autograd, typical = sum(part for part, _ in sums), math.hypot(*(norm for _, norm in sums))
+        allowed = {step: tolerance * typical + rounding * abs(base.total) / step for step in steps}
+        if any(abs(slope(seed, step) - autograd) <= allowed[step] for step in steps):
+            continue
         for step in steps:
-            measured[step] = slope(seed, step)
-            allowed = tolerance * typical + rounding * abs(base.total) / step
-            if abs(measured[step] - autograd) <= allowed:
-                break
-        else:
-            for step, estimate in measured.items():
-                # A kink or a jump within the step makes the estimate depend on the step.
-                if abs(estimate - slope(seed, step / 3)) < 0.05 * abs(estimate - autograd):
-                    return (
-                        f"along a random direction autograd gives a slope of {autograd:.5g} and "
-                        f"finite differences give {estimate:.5g}"
-                    )
-            undecided += 1
-    if undecided == _DIRECTIONS:
+            # A kink or a jump within the step makes the estimate depend on the step.
+            if abs((seen := slope(seed, step)) - slope(seed, step / 3)) < abs(seen - autograd) / 20:
+                return f"autograd gives a slope of {autograd:.5g}, finite differences {seen:.5g}"
+        undecided += 1
+    if undecided == 3:
         raise CannotProbe("the loss is too rough for finite differences")
     return None
 

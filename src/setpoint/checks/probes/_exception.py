@@ -1,88 +1,65 @@
 """`exception`: the loss raises, on the given inputs or on others that training meets."""
 
 from collections.abc import Iterator
-
-from torch import Tensor
+from dataclasses import replace
 
 from setpoint.checks._case import Case
 from setpoint.checks._report import Finding, Severity, describe, finding
 from setpoint.checks.inputs._resize import narrow
 from setpoint.checks.running._blame import is_deliberate, where_raised
+from setpoint.checks.running._tensors import Inputs
 
-CODE = "exception"
-# Phrases of torch's error messages, each with a more telling code and its fix.
-_KNOWN = {
-    ("inplace operation", "in-place operation"): (
-        "mutation",
-        "Use the out-of-place form: `x = x + y` for `x += y`, `torch.where` for `x[mask] = y`.",
-    ),
-    ("requires grad", "does not require grad", "derivative for"): (
-        "no-gradient",
-        "Compute the loss with differentiable torch operations from start to end. `.detach()` "
-        "would silence the error and lose the gradient.",
-    ),
-    ("cuda", "same device", "nvidia"): (
-        "device",
-        "Take the device from an input, as in `.to(pred.device)`, or register the tensor as a "
-        "buffer. A fixed device fails on every other machine.",
-    ),
-    ("must match the size", "broadcast", "shape mismatch", "same as input size", "of the mask"): (
-        "broadcast",
-        "Give the tensors the same shape, or add the missing axis with `unsqueeze`.",
-    ),
-    ("for 'half'", "for 'bfloat16'", "c10::half", "c10::bfloat16"): (
-        "half-precision",
-        "Convert the inputs with `.float()` at the start of the loss.",
-    ),
+# Phrases of torch's error messages that point to a more telling code.
+_PHRASES = {
+    "mutation": ("inplace operation", "in-place operation"),
+    "no-gradient": ("requires grad", "does not require grad", "derivative for"),
+    "device": ("cuda", "same device", "nvidia"),
+    "broadcast": ("must match the size", "broadcast", "shape mismatch", "same as input size"),
+    "half-precision": ("for 'half'", "for 'bfloat16'", "c10::half", "c10::bfloat16"),
+}
+_FIXES = {
+    "mutation": "Use the out-of-place form: `x = x + y`, or `torch.where` for `x[mask] = y`.",
+    "no-gradient": "Keep to torch operations. `.detach()` would hide this and lose the gradient.",
+    "device": "Take the device from an input, as in `.to(pred.device)`.",
+    "broadcast": "Give the tensors the same shape, or add the missing axis with `unsqueeze`.",
+    "half-precision": "Convert the inputs with `.float()` at the start of the loss.",
+    "wrong-gradient": "A `backward` returns one gradient per input of `forward`, of that shape.",
+    "exception": "Check that the inputs have the order, shapes and types that the loss expects.",
 }
 
 
 def on_given_inputs(case: Case) -> Finding | None:
-    outcome = case.given.outcome
-    if outcome.error is None:
+    if (error := case.given.outcome.error) is None:
         return None
-    stage, code = "loss", CODE
-    fix = "Check that the inputs have the order, shapes and types that the loss expects."
-    if outcome.failed_in_backward:
-        stage, code = "backward pass", "wrong-gradient"
-        fix = "A custom `backward` returns one gradient per input of `forward`, of that shape."
-    text = str(outcome.error).lower()
-    known = (both for phrases, both in _KNOWN.items() if any(phrase in text for phrase in phrases))
-    code, fix = next(known, (code, fix))
-    place = where_raised(outcome.error)
-    if place is None and code == "mutation":
-        writes = [call for call in case.given.trace.calls if call.in_place and call.live]
-        place = writes[-1].place if writes else None
-    message = f"The {stage} raised {describe(outcome.error)}."
-    return finding(code, "error", message, fix, place or case.subject.place)
+    in_backward, text = bool(case.given.outcome.terms), str(error).lower()
+    known = (code for code, phrases in _PHRASES.items() if any(p in text for p in phrases))
+    code = next(known, "wrong-gradient" if in_backward else "exception")
+    writes = [
+        c.place for c in case.given.trace.calls if c.in_place and c.live and code == "mutation"
+    ]
+    message = f"The {'backward pass' if in_backward else 'loss'} raised {describe(error)}."
+    place = where_raised(error) or next(reversed(writes), None)
+    return replace(finding("error", message, _FIXES[code], place), code=code)
 
 
-def probe_exception(case: Case) -> Iterator[Finding]:
-    """The variations of values are run under `nonfinite`. These change the layout and the batch."""
-    inputs = case.finite().inputs
-    strided = {name: _strided(inputs[name]) for name in case.subject.originals}
+def probe(case: Case) -> Iterator[Finding]:
+    """Other layouts and batches. Other values are tried under `nonfinite`."""
+    inputs, strided = case.small.inputs, {}
+    for name, original in case.subject.originals.items():
+        # The two parts of a complex number stay together.
+        axes = (*reversed(range(original.ndim)), *range(original.ndim, inputs[name].ndim))
+        strided[name] = inputs[name].permute(axes).contiguous().permute(axes)
     # Maps are often transposed, or have their channels last. The logits of tokens seldom are.
-    maps = {
-        role.name: strided[role.name]
-        for role in case.roles.predictions
-        if inputs[role.name].ndim > 2 + (role.class_axis == 2)
-    }
+    maps = [r.name for r in case.roles.predictions if inputs[r.name].ndim > 2 + (r.class_axis == 2)]
     fix = "Use `reshape` in place of `view`, or call `.contiguous()` first."
-    tries: list[tuple[str, dict[str, Tensor], Severity, str]] = [
-        ("a prediction that is not contiguous", maps, "warning", fix),
+    tries: list[tuple[str, Inputs, Severity, str]] = [
+        ("a prediction that is not contiguous", {n: strided[n] for n in maps}, "warning", fix),
         ("inputs that are not contiguous", strided, "note", fix),
     ]
     if case.has_batch:
         fix = "Give `squeeze` its axis, and guard what needs two samples."
         tries.append(("a batch of one", narrow(inputs, case.lead, 0, 0, 1), "note", fix))
     for name, changed, severity, fix in tries:
-        error = case.run(inputs | changed).error if changed else None
-        if error is not None and not is_deliberate(error):
+        if changed and (error := case.run(inputs | changed).error) and not is_deliberate(error):
             message = f"The loss raised {describe(error)}."
-            yield finding(CODE, severity, message, fix, where_raised(error), name)
-
-
-def _strided(tensor: Tensor) -> Tensor:
-    """The same values, with the axes in reverse order in memory."""
-    axes = tuple(reversed(range(tensor.ndim)))
-    return tensor.permute(axes).contiguous().permute(axes)
+            yield finding(severity, message, fix, where_raised(error), name)

@@ -8,141 +8,129 @@ import torch
 from torch import Tensor
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import SEVERITIES, Finding, Severity, finding
-from setpoint.checks.inputs._masks import Mask, is_silenced, selections, spread
+from setpoint.checks._report import Finding, Severity, finding, rank
+from setpoint.checks.inputs._masks import Mask, is_silenced, scores_ignored, selections
 from setpoint.checks.inputs._resize import tile
-from setpoint.checks.inputs._values import is_whole, other_values
+from setpoint.checks.inputs._values import is_whole, other_values, spread
 from setpoint.checks.running._origin import origin
 from setpoint.checks.running._outcome import Outcome
+from setpoint.checks.running._subject import Sample
 from setpoint.checks.running._tensors import Inputs, distance, named_tensors
 from setpoint.checks.running._trace import Call, Trace
 
-CODE = "mask-leak"
-_MASK_FIRST = (
-    "Replace the masked-out elements before any arithmetic, with `torch.where(mask, x, 1)` on "
-    "each input: 0 times NaN is NaN, forwards and backwards. `@sp.losses.pointwise` does that "
-    "for a formula."
-)
-_MASK_ALL = (
-    "Apply the mask to every term and every statistic (mean, median, maximum), and count a pair "
-    "or a window only where all of it is valid. The losses in `sp.losses` and `sp.depth` do."
-)
-_WINDOWS = ("conv", "pool", "unfold", "interpolate", "stft", "fft", "roll")
+_FIRST = "Mask each input before any arithmetic, with `torch.where(mask, x, 1)`: 0 * NaN is NaN."
+_ALL = "Mask every term and every statistic, and count a pair only where all of it is valid."
+_COUNT = "Divide by the count of valid elements, and take medians and quantiles over those alone."
+_INVERT = "Invert the mask. If True marks padding, pass `sp.checks.as_mask(x, keeps=False)`."
+_WINDOWS = ("conv", "pool", "unfold", "interpolate", "fft", "roll", "mm", "matmul", "einsum")
 
 
-def probe_mask_leak(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Iterator[Finding]:
+    given, outcome, _ = case.given
     if isinstance(case.repair, Mask):
-        call = origin(case.subject, case.given.inputs, case.given.outcome)
-        message = f"Masked-out elements reach the result: {case.given.outcome.defect}."
-        yield finding(CODE, "error", message, _MASK_FIRST, call.place if call else None)
+        call = origin(case.subject, given, outcome)
+        message = f"Masked-out elements reach the result: {outcome.defect}."
+        yield finding("error", message, _FIRST, call.place if call else None)
     elif case.roles.masks:
-        inputs = case.comparable().inputs
-        found = [fault for mask in case.roles.masks for fault in _faults(case, mask, inputs)]
-        yield from sorted(found, key=lambda fault: SEVERITIES.index(fault.severity))[:1]
+        yield from sorted((f for mask in case.roles.masks for f in _faults(case, mask)), key=rank)[
+            :1
+        ]
     elif case.roles.unused:
-        name, inputs = case.roles.unused[0], case.given.inputs
         # A batch can hold masks for other losses, and zeros and ones can be anything.
-        is_mask = inputs[name].dtype == torch.bool or Mask(name).is_padding(inputs)
+        name = case.roles.unused[0]
+        is_mask = given[name].dtype == torch.bool or Mask(name).is_padding(given)
         severity: Severity = "error" if is_mask and name in case.subject.arguments else "warning"
-        message = f"`{name}` looks like a mask, and has no effect on the loss."
-        yield finding(CODE, severity, message, _MASK_ALL, case.last_line)
+        yield finding(
+            severity, f"`{name}` looks like a mask and has no effect.", _ALL, case.last_line
+        )
     else:
         raise CannotProbe("no input is a mask")
 
 
-def _faults(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
-    share = mask.valid(case.given.inputs).float().mean()
+def _faults(case: Case, mask: Mask) -> Iterator[Finding]:
+    inputs, share = case.comparable().inputs, mask.valid(case.given.inputs).float().mean()
     if not mask.keeps and not mask.certain and share < 0.4 and inputs[mask.name].ndim > 1:
         message = f"The loss counts only the {share:.0%} of elements where `{mask.name}` is False."
-        fix = "Invert the mask. If True marks padding, pass `sp.checks.as_mask(x, keeps=False)`."
-        yield finding(CODE, "warning", message, fix, case.subject.place)
-    if mask.valid(inputs).all():
-        inputs = mask.thinned(inputs)
-    base, off = case.run(inputs), ~mask.valid(inputs)
-    if not base.healthy:
-        return
+        yield finding("warning", message, _INVERT)
+    base = case.sample(inputs := mask.thinned(inputs) if mask.valid(inputs).all() else inputs)
+    off, masks = ~mask.valid(inputs), case.roles.masks
     # What another mask keeps may be that mask's business.
-    for other in (other.valid(inputs) for other in case.roles.masks):
-        if other.shape == off.shape and (other & off).any() and (~other & ~off).any():
-            off = off & ~other
-    masks = {other.name for other in case.roles.masks if other.ignored is None} | {mask.name}
-    for name in case.subject.originals:
-        if (
-            name not in masks
-            and mask.over(inputs, name) is not None
-            and not _is_context(case, name)
-        ):
-            yield from _leaks(case, mask, inputs, base, name, off)
+    for other in (other.valid(inputs) for other in masks):
+        crosses = other.shape == off.shape and (other & off).any() and (~other & ~off).any()
+        off = off & ~other if crosses else off
+    barred = {mask.name, *(other.name for other in masks if other.ignored is None), *_context(case)}
+    for name in case.subject.originals if base.outcome.healthy else ():
+        if name not in barred and mask.over(inputs, name) is not None:
+            yield from _leaks(case, mask, base, name, off)
     yield from _counted(case, mask, inputs)
 
 
-def _is_context(case: Case, name: str) -> bool:
-    """Whether the input is sampled from, or fed to a model, so that all of it matters."""
-    return any(
-        name in call.operands[0].sources
-        if call.name == "grid_sampler" or call.name == "grid_sample"
-        else name in call.sources and any(v.name in case.subject.parameters for v in call.operands)
-        for call in case.small.trace.calls
-    )
+def _context(case: Case) -> Iterator[str]:
+    """The inputs that are sampled from, or fed to a model, so that all their elements matter."""
+    for call in case.small.trace.calls:
+        if call.name == "grid_sample":
+            yield from call.operands[0].sources
+        elif any(value.name in case.subject.parameters for value in call.operands):
+            yield from call.sources
 
 
-def _poisoned(inputs: Inputs, name: str, off: Tensor, values: Any = None) -> Inputs:
+def _poisoned(inputs: Inputs, name: str, off: Tensor, value: float | None = None) -> Inputs:
     tensor, where = inputs[name], spread(off, inputs[name].shape)
     assert where is not None
-    return {
-        **inputs,
-        name: tensor.where(~where, other_values(tensor) if values is None else values),
-    }
+    return {**inputs, name: tensor.where(~where, other_values(tensor) if value is None else value)}
 
 
 def _effect(base: Outcome, outcome: Outcome) -> str | None:
-    if outcome.error is not None or outcome.defect:
+    if outcome.error or outcome.defect:
         return None if outcome.error else outcome.defect
     if distance(base.terms, outcome.terms) > 1e-4:
         return f"the loss moves from {base.value:.6g} to {outcome.value:.6g}"
     return "the gradient changes" if distance(base.gradients, outcome.gradients) > 1e-3 else None
 
 
-def _leaks(
-    case: Case, mask: Mask, inputs: Inputs, base: Outcome, name: str, off: Tensor
-) -> Iterator[Finding]:
-    tries: list[tuple[str, float | None, Severity | None]] = [("other values", None, None)]
-    # Real targets have holes. NaN in a prediction, or among labels, is rare.
-    if name in case.roles.targets and not is_whole(inputs[name]):
-        tries += [("0", 0.0, "error"), ("NaN", math.nan, "warning"), ("inf", math.inf, "warning")]
-    elif inputs[name].is_floating_point() and mask.ignored is None:
-        tries += [("NaN", math.nan, "note")]
-    for what, value, severity in tries:
-        probe = _poisoned(inputs, name, off, value)
-        if effect := _effect(base, outcome := case.run(probe)):
-            changed = _changed_calls(case, inputs, probe)
-            if value is None or not outcome.defect:
-                severity = _severity(case, mask, inputs, name, changed)
-            call = origin(case.subject, probe, outcome) if outcome.defect else None
-            few = inputs[mask.name].numel() / 4
-            pooled = (c for c in changed[1] if all(math.prod(v.shape) < few for v in c.outputs))
-            call = call or next(pooled, None)
-            if severity is not None:
-                yield finding(
-                    CODE,
-                    severity,
-                    f"Masked-out elements of `{name}` reach the result: {effect}.",
-                    _MASK_FIRST if outcome.defect else _MASK_ALL,
-                    call.place if call else case.subject.place,
-                    f"{what} in `{name}` where {mask.off}",
-                )
+def _leaks(case: Case, mask: Mask, base: Sample, name: str, off: Tensor) -> Iterator[Finding]:
+    tensor, tries = base.inputs[name], dict[float | None, Severity | None]({None: None})
+    if name in case.roles.targets and not is_whole(tensor):
+        # Real targets have holes, element by element. The user's may show what fills them.
+        is_fine = mask.ignored is None and off.shape[-1] == tensor.shape[-1]
+        is_open = is_fine and not mask.has_holes(case.given.inputs, name)
+        tries |= {
+            0: "error",
+            **dict.fromkeys((math.nan, math.inf), "warning" if is_open else "note"),
+        }
+    elif tensor.is_floating_point() and mask.ignored is None:
+        tries[math.nan] = "note"
+    for value, severity in tries.items():
+        poisoned = _poisoned(base.inputs, name, off, value)
+        if effect := _effect(base.outcome, outcome := case.run(poisoned)):
+            is_sequence = off.ndim == 2 and off.shape[1] > 3 and not outcome.defect
+            tail = _leak_from_tail(case, mask, base.inputs, name) if is_sequence else None
+            trace, changed = _changed_calls(case, *(tail or (base.inputs, poisoned)))
+            if is_sequence and not tail:
+                severity = _severity_of_shift(case, mask, name)
+            elif value is None or not outcome.defect:
+                severity = _severity(case, mask, base.inputs, name, trace, changed)
+            pooled = (
+                c for c in changed if all(math.prod(v.shape) < off.numel() / 4 for v in c.outputs)
+            )
+            call = origin(case.subject, poisoned, outcome) if outcome.defect else next(pooled, None)
+            message = f"Masked-out elements of `{name}` reach the result: {effect}."
+            what = "other values" if value is None else str(value).replace("nan", "NaN")
+            fix, where = _FIRST if outcome.defect else _ALL, f"{what} in `{name}` where {mask.off}"
+            if severity:
+                yield finding(severity, message, fix, call.place if call else None, where)
             return
 
 
-def _changed_calls(case: Case, inputs: Inputs, probe: Inputs) -> tuple[Trace, list[Call]]:
-    """The trace on `inputs`, and those of its calls whose results differ on `probe`."""
+def _changed_calls(case: Case, inputs: Inputs, poisoned: Inputs) -> tuple[Trace, list[Call]]:
+    """The trace on `inputs`, and those of its calls whose results differ on `poisoned`."""
     results: list[list[Inputs]] = []
 
     def keep(_: Call, result: Any) -> Any:
         results[-1].append({n: t.detach().clone() for n, t in named_tensors(result).items()})
         return result
 
-    for variant in (probe, inputs):
+    for variant in (poisoned, inputs):
         results.append([])
         case.run(variant, trace=(trace := Trace(keep)), backward=False)
     steps = zip(trace.calls, *results, strict=False)
@@ -150,72 +138,65 @@ def _changed_calls(case: Case, inputs: Inputs, probe: Inputs) -> tuple[Trace, li
 
 
 def _severity(
-    case: Case, mask: Mask, inputs: Inputs, name: str, changed: tuple[Trace, list[Call]]
+    case: Case, mask: Mask, inputs: Inputs, name: str, trace: Trace, changed: list[Call]
 ) -> Severity | None:
     """How bad it is that finite values of the input `name` reach the result, if it is at all."""
-    (trace, calls), valid = changed, mask.valid(inputs)
-    predictions, padding = set(case.subject.predictions), mask.is_padding(case.given.inputs)
+    shape, predictions = inputs[mask.name].shape, set(case.subject.predictions)
+    padding, holes = mask.is_padding(case.given.inputs), mask.has_holes(case.given.inputs, name)
     is_target = name in case.roles.targets
-    if valid.ndim == 2 and valid.shape[1] > 3 and not _leaks_from_far(case, mask, inputs, name):
-        # The logits at a masked position predict the next token, which is valid.
-        return None if name in predictions else "warning"
+    paired = [role for role in case.roles.predictions if role.name == name]
+    if scores_ignored(trace, mask):
+        return None
     if mask.certain:
-        supervised = (v.call for v in trace.summands(scalars=True) if v.sources - predictions)
-        if name in predictions and not set(supervised).intersection(calls):
-            return "note"
-        if mask.ignored is None or any(
-            r.name == name and r.target == mask.name for r in case.roles.predictions
-        ):
-            return "error" if valid.ndim > 1 or is_target or _is_separate(case) else "warning"
-    holes = mask.has_holes(case.given.inputs, name)
-    silenced = name in mask.governs or is_silenced(case.subject, mask, inputs, name)
-    own = {
-        name,
-        *(role.target for role in case.roles.predictions if role.name == name and role.pull),
-    }
+        supervised = {v.call for v in trace.summands(scalars=True) if v.sources - predictions}
+        if name in predictions and not supervised.intersection(changed):
+            return "warning" if padding else "note"
+        if mask.ignored is None or any(role.target == mask.name for role in paired):
+            return (
+                "error"
+                if len(shape) > 1 or is_target or mask.name in case.roles.targets
+                else "warning"
+            )
+    silenced = is_silenced(case.subject, mask, inputs, name)
+    own = {name, *(role.target for role in paired if role.pull)}
     if not silenced and not own & selections(trace, mask.name)[0]:
         return None
-    if valid.ndim < 2:  # Samples may interact on purpose.
+    if len(shape) < 2:  # Samples may interact on purpose.
         return "warning" if silenced and is_target else "note"
-    if not silenced:  # One term is masked and another is not, as with a regulariser.
-        if name in predictions:
-            return "warning" if padding else "note"
-        return "error" if is_target and (holes or padding) else "warning"
-    # A window may look past the mask on purpose, unless there is nothing there to see.
-    windowed = any(word in call.name for call in calls for word in _WINDOWS)
-    return (
-        "error" if (is_target and holes) or ((is_target or padding) and not windowed) else "warning"
-    )
+    if not silenced and name in predictions:  # A regulariser needs no mask.
+        return "warning" if padding else "note"
+    # A window or a table of pairs may look past the mask on purpose, unless it finds holes.
+    windowed = any(word in call.name for call in changed for word in _WINDOWS)
+    is_plain = (is_target or padding) and not windowed if silenced else is_target and padding
+    return "error" if is_plain or (is_target and holes) else "warning"
 
 
-def _is_separate(case: Case) -> bool:
-    """Whether the labels are of classes, rather than of groups whose members are compared."""
-    return any(role.class_axis and role.pull for role in case.roles.predictions)
+def _severity_of_shift(case: Case, mask: Mask, name: str) -> Severity | None:
+    """The same for a leak that only a neighbour of a valid token shows."""
+    if name in case.subject.predictions:
+        return None  # The logits at a masked position predict the next token.
+    # A mask may mark positions rather than their labels, but no loss should learn a filler.
+    is_filler = name in case.roles.targets and mask.has_holes(case.given.inputs, name)
+    return "error" if is_filler else "warning"
 
 
-def _leaks_from_far(case: Case, mask: Mask, inputs: Inputs, name: str) -> bool:
-    """Whether the end of a masked-out tail matters, which no shift of a sequence explains."""
-    valid = mask.valid(inputs)
-    start = valid.shape[1] // 2
-    off = torch.zeros_like(valid)
-    row = int(valid[:, :start].sum(1).argmax())
+def _leak_from_tail(case: Case, mask: Mask, inputs: Inputs, name: str) -> list[Inputs]:
+    """Two inputs that show a leak from the end of a sequence, which no shift explains."""
+    valid, start = mask.valid(inputs), inputs[mask.name].shape[1] // 2
+    off, row = torch.zeros_like(valid), int(valid[:, :start].sum(1).argmax())
     valid[row, start:], off[row, start + 1 :] = False, True
-    shorter = mask.replaced(inputs, valid)
-    base = case.run(shorter)
-    return base.healthy and bool(_effect(base, case.run(_poisoned(shorter, name, off))))
+    base = case.run(shorter := mask.replaced(inputs, valid))
+    poisoned = _poisoned(shorter, name, off)
+    return [shorter, poisoned] if base.healthy and _effect(base, case.run(poisoned)) else []
 
 
 def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
     """Masked-out elements that are zeroed still count in a mean or a median."""
-    shape, valid = inputs[case.lead].shape, mask.valid(inputs)
-    tiled = (
-        tile(inputs, case.lead, axis, 3) for axis in reversed(range(len(shape))) if shape[axis] > 1
-    )
+    axes, valid = [d for d, n in enumerate(inputs[case.lead].shape) if n > 1], mask.valid(inputs)
+    tiled = (tile(inputs, case.lead, axis, 3) for axis in reversed(axes) if case.has_batch)
     padded = next((each for each in tiled if each[mask.name].shape != valid.shape), None)
-    connected = case.small.outcome.connected
-    if padded is None or not all(
-        n in mask.governs or is_silenced(case.subject, mask, inputs, n) for n in connected
-    ):
+    silenced = (is_silenced(case.subject, mask, inputs, n) for n in case.small.outcome.connected)
+    if padded is None or not all(silenced):
         return
     # With the border off, a loss that pads the image sees the same windows at both sizes.
     sizes = zip(valid.shape, padded[mask.name].shape, strict=True)
@@ -223,22 +204,16 @@ def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
     for variant in (inputs, padded):
         kept = torch.zeros_like(mask.valid(variant))
         kept[inner] = valid[inner]
-        outcome = case.run(mask.replaced(variant, kept), backward=False)
-        if not outcome.healthy:
-            return
-        sums.append(sum(float(term.sum()) for term in outcome.terms.values()))
+        terms = case.run(mask.replaced(variant, kept), backward=False).terms
+        sums.append(sum(float(term.sum()) for term in terms.values()) if terms else math.nan)
     before, after = sums
-    if not math.isclose(before, after, rel_tol=0.1, abs_tol=1e-6):
+    if math.isfinite(before + after) and not math.isclose(before, after, rel_tol=0.1, abs_tol=1e-6):
         # A mean over all pixels is a convention in flow and in rendering.
         usual = (
             valid.ndim > 2 and not mask.certain and math.isclose(before, 3 * after, rel_tol=0.15)
         )
-        yield finding(
-            CODE,
-            "note" if usual else "warning",
-            f"The number of masked-out elements moves the loss from {before:.6g} to {after:.6g}.",
-            "Divide by the count of valid elements, and take medians and quantiles over those "
-            "alone: an element set to 0 still counts.",
-            case.last_line,
-            f"the given inputs, with more elements where {mask.off}",
+        message = (
+            f"The number of masked-out elements moves the loss from {before:.6g} to {after:.6g}."
         )
+        where = f"more elements where {mask.off}"
+        yield finding("note" if usual else "warning", message, _COUNT, case.last_line, where)

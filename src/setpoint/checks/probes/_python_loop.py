@@ -1,55 +1,43 @@
 """`python-loop`: the number of operations grows with the input."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
 import torch
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import Finding, Skipped, finding
+from setpoint.checks._report import Finding, finding
 from setpoint.checks.inputs._resize import narrow, tile
-from setpoint.checks.running._trace import Call, TooManyCalls, Trace
+from setpoint.checks.running._tensors import Inputs
+from setpoint.checks.running._trace import Call, TooManyCalls
 
-CODE = "python-loop"
-_FIX = (
-    "Compute on the whole tensor and reduce with `dim=`, or use `torch.vmap`. For the mean of "
-    'each sample\'s mean, the losses of `sp.losses` take `reduction="sample_mean"`.'
-)
+_FIX = "Compute on the whole tensor and reduce with `dim=`, or use `torch.vmap`."
 
 
-def probe_python_loop(case: Case) -> Iterator[Finding | Skipped]:
+def probe(case: Case) -> Iterator[Finding]:
     case.traced()
     if not case.has_batch:
         raise CannotProbe("no prediction has a batch axis")
-    base = case.small
-    for axis, size in enumerate(base.inputs[case.lead].shape):
+    inputs, lead = case.small.inputs, case.lead
+    for axis, size in enumerate(inputs[lead].shape):
         if size == 1 and axis:
             continue
-        other = _resized(case, axis, size)
-        if other is None:
-            # Many losses fix the number of channels, but none should fix the batch.
-            if axis == 0:
-                yield Skipped(CODE, "the batch axis", "the loss accepts no other batch size")
-            continue
-        (short, few), (long, many) = sorted([(size, base.trace), other], key=lambda pair: pair[0])
-        before, after = (Counter(call.place for call in trace.calls) for trace in (few, many))
+        short, few, long = size, case.small.trace.calls, 2 * size
+        if not (many := _calls(case, tile(inputs, lead, axis, 2))):
+            short, long, many = size // 2, size, few
+            few = _calls(case, narrow(inputs, lead, axis, 0, short))
+        before, after = (Counter(call.place for call in calls) for calls in (few, many))
         growing = [place for place, count in after.items() if count >= 1.6 * before[place] > 0]
-        if growing and len(many.calls) - len(few.calls) >= (long - short) / 8:
-            message = (
-                f"The loss makes {len(few.calls):,} torch calls when axis {axis} of `{case.lead}` "
-                f"has length {short}, and {len(many.calls):,} when it has length {long}."
-            )
-            # Samples of different sizes and recurrences over constants leave little choice.
-            inside = [call for call in many.calls if call.place in growing]
+        grows = growing and len(many) - len(few) >= (long - short) / 8
+        # A branch on the size adds calls once, and a loop goes on adding them.
+        if grows and len(_calls(case, tile(inputs, lead, axis, 3))) != len(many):
+            message = f"The loss makes {len(few):,} torch calls when axis {axis} of `{lead}` has "
+            message += f"length {short}, and {len(many):,} when it has length {long}."
+            # Samples of different sizes, and recurrences over constants, leave little choice.
+            inside = [call for call in many if call.place in growing]
             needed = not any(call.live for call in inside) or any(map(_is_ragged, inside))
-            yield finding(
-                CODE,
-                "note" if needed else "warning",
-                message,
-                _FIX,
-                growing[0],
-                "inputs of two sizes",
-            )
+            yield finding("note" if needed else "warning", message, _FIX, growing[0], "two sizes")
             return
 
 
@@ -58,20 +46,10 @@ def _is_ragged(call: Call) -> bool:
     return selects or call.name in ("nonzero", "unique", "masked_select")
 
 
-def _resized(case: Case, axis: int, size: int) -> tuple[int, Trace] | None:
-    """The loss's trace with `axis` doubled or, if it refuses that, halved."""
-    inputs = case.small.inputs
-    for length in (2 * size, size // 2):
-        if length > size:
-            resized = tile(inputs, case.lead, axis, 2)
-        else:
-            resized = narrow(inputs, case.lead, axis, 0, length)
-        try:
-            sample = case.sample(
-                resized, backward=False, limit=8 * len(case.small.trace.calls) + 99
-            )
-        except TooManyCalls:
-            continue
-        if length and sample.outcome.error is None:
-            return length, sample.trace
-    return None
+def _calls(case: Case, inputs: Inputs) -> list[Call]:
+    """The loss's calls on `inputs`, or none if it refuses them."""
+    with contextlib.suppress(TooManyCalls):
+        sample = case.sample(inputs, backward=False, limit=10 * len(case.small.trace.calls) + 99)
+        if inputs[case.lead].numel() and sample.outcome.error is None:
+            return sample.trace.calls
+    return []

@@ -7,71 +7,56 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from setpoint._torch import node_class
 from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._report import NO_FIX, Finding, finding
 from setpoint.checks.probes._custom_backward import check_backward
 from setpoint.checks.probes._cuts import find_cuts, straight_through
 from setpoint.checks.probes._differences import disagreement
 from setpoint.checks.running._blame import where_defined
-from setpoint.checks.running._subject import Sample
+from setpoint.checks.running._custom_functions import subclasses_running
 
-CODE = "wrong-gradient"
 # Torch's own operations whose gradient is, by design, not the derivative of their value.
 _SURROGATES = ("ctc_loss", "gumbel_softmax", "fake_quantize")
+_TWICE = "Compute `backward` from the saved inputs, or mark it `@once_differentiable`."
+_CONSTANT = "For a threshold, a weight or a normaliser, `.detach()` says so. Else keep it attached."
 
 
-def probe_wrong_gradient(case: Case) -> Iterator[Finding]:
-    sample = case.comparable()
-    if not sample.outcome.connected:
+def probe(case: Case) -> Iterator[Finding]:
+    inputs, outcome, trace = case.comparable()
+    if not outcome.connected:
         raise CannotProbe("there is no gradient to test")
-    functions = sample.trace.functions
+    uses = ((f, args) for code, args in trace.forwards.items() for f in subclasses_running(code))
+    functions = {f: args for f, args in uses if node_class(f) in outcome.nodes}
     found = [fault for pair in functions.items() if (fault := check_backward(*pair))]
-    gap = disagreement(case.subject, sample.inputs)
-    if gap is None:
+    if (gap := disagreement(case.subject, inputs)) is None:
         # A function can be wrong on its own, yet right in the way that this loss uses it.
         found = [replace(f, severity="warning") for f in found if f.severity != "note"]
-    found += _cuts(case, sample, gap)
-    if not found and gap and not any(c.name.startswith(_SURROGATES) for c in sample.trace.calls):
+    found += _cuts(case, gap)
+    if gap and not found and not any(call.name.startswith(_SURROGATES) for call in trace.calls):
         fix = "Look for a gradient hook, a write to `.data`, or a tensor that is rewrapped."
-        message = f"The gradient is not that of the loss: {gap}."
-        found.append(finding(CODE, "warning", message, fix, case.subject.place))
+        found.append(finding("warning", f"The gradient is not that of the loss: {gap}.", fix))
     with contextlib.suppress(CannotProbe):
-        if functions and not found and (gap := disagreement(case.subject, sample.inputs, order=2)):
-            message = f"The second derivative is wrong, as a gradient penalty would show: {gap}."
-            fix = (
-                "Compute `backward` from the saved inputs with torch operations, or mark it "
-                "`@once_differentiable`."
+        if functions and not found and (gap := disagreement(case.subject, inputs, order=2)):
+            message, place = (
+                f"The second derivative is wrong: {gap}.",
+                where_defined(next(iter(functions)).backward),
             )
-            place = where_defined(next(iter(functions)).backward)
-            found.append(finding(CODE, "warning", message, fix, place))
-    for item in found:
-        yield replace(item, input=case.describe(sample.inputs, item.input))
+            found.append(finding("warning", message, _TWICE, place))
+    yield from (replace(item, input=case.describe(inputs, item.input)) for item in found)
 
 
-def _cuts(case: Case, sample: Sample, gap: str | None) -> Iterator[Finding]:
-    estimator = straight_through(sample.trace)
-    if estimator and gap:
+def _cuts(case: Case, gap: str | None) -> Iterator[Finding]:
+    if (estimator := straight_through(case.small.trace)) and gap:
         message = "A straight-through estimator gives the gradient of a smoother loss."
-        yield finding(CODE, "note", message, NO_FIX, estimator.place)
-    cuts = [
-        cut
-        for cut in find_cuts(case, sample, flat=False)
-        if cut.moves_loss and not (estimator and cut.call.place == estimator.place)
-    ]
+        yield finding("note", message, NO_FIX, estimator.place)
+    cuts = [cut for cut in find_cuts(case, flat=False) if cut.loss_change]
+    cuts = [cut for cut in cuts if not estimator or cut.call.place != estimator.place]
     # A term that passes through float32 or a step function hides from finite differences.
-    if lost := next((c for c in cuts if c.is_lost_term and (gap or c.loss_change > 1e-4)), None):
-        message = (
-            f"One term counts in the loss but not in its gradient: {lost.spelling} cuts it off."
-        )
+    if cut := next((c for c in cuts if c.is_lost_term and (gap or c.loss_change > 1e-4)), None):
+        message = f"One term is in the loss but not in its gradient: {cut.spelling} cuts it off."
         # Beside an estimator, it can be the exact value that the estimator stands in for.
-        yield finding(CODE, "warning" if estimator else "error", message, lost.fix, lost.call.place)
-    elif cuts and gap:
-        cut = min(cuts, key=lambda cut: cut.is_deliberate)
+        yield finding("warning" if estimator else "error", message, cut.fix, cut.call.place)
+    elif gap and (cut := min(cuts, key=lambda cut: cut.deliberate, default=None)):
         message = f"The gradient takes the result of {cut.spelling} for a constant: {gap}."
-        fix = (
-            "That is usual for a threshold, a weight or a normaliser, and `.detach()` says so. If "
-            "the gradient should flow through it, keep it an attached tensor."
-        )
-        yield finding(
-            CODE, "note" if cut.is_deliberate else "warning", message, fix, cut.call.place
-        )
+        yield finding("note" if cut.deliberate else "warning", message, _CONSTANT, cut.call.place)

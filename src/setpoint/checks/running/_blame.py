@@ -8,12 +8,12 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-_CHECKER = os.path.dirname(__file__) + os.sep
-_SETPOINT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CHECKER, _SETPOINT = (f"{folder}{os.sep}" for folder in Path(__file__).parents[1:3])
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 

@@ -4,40 +4,20 @@
 """
 
 import inspect
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
 from torch.autograd.function import Function, FunctionCtx
 
-from setpoint._torch import node_class
+
+def subclasses_running(code: CodeType, base: Any = Function) -> list[Any]:
+    """The functions whose `forward` is `code`. Subclasses can share it."""
+    own = [base] * (getattr(inspect.unwrap(base.forward), "__code__", None) == code)
+    return own + [f for kind in base.__subclasses__() for f in subclasses_running(code, kind)]
 
 
-def _subclasses(base: type[Function]) -> Iterator[type[Function]]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-def _running(code: CodeType) -> list[type[Function]]:
-    """The functions whose `forward` is `code`."""
-    return [
-        function
-        for function in _subclasses(Function)
-        if getattr(inspect.unwrap(function.forward), "__code__", None) == code
-    ]
-
-
-@lru_cache(maxsize=4096)
-def is_forward(code: CodeType) -> bool:
-    return bool(_running(code))
-
-
-def functions_of(code: CodeType, node_classes: set[type]) -> list[type[Function]]:
-    """The functions that ran `code`. Subclasses can share it, and then the graph tells which."""
-    functions = _running(code)
-    return [f for f in functions if len(functions) == 1 or node_class(f) in node_classes]
+functions_running = lru_cache(maxsize=4096)(subclasses_running)
 
 
 def applied_arguments(frame: FrameType) -> tuple[Any, ...]:

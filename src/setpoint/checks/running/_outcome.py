@@ -1,8 +1,8 @@
 """The value and the gradient that one call of the loss gave."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,30 +12,17 @@ from setpoint.checks.running._tensors import Inputs, exact, graph_nodes, is_fini
 
 @dataclass
 class Outcome:
-    """What one call of the loss gave.
-
-    Attributes:
-        terms: The tensors returned, without those that are only logged.
-        total: A weighted sum of `terms`, which is what `gradients` differentiate.
-        gradients: By input. Zeros where the graph does not reach.
-        connected: The inputs that the graph reaches.
-        leaves: The `id` of each leaf of the graph.
-        reuses_graph: Whether the graph reaches the prediction of the call before.
-        written: The inputs written to in place, and whether their values changed.
-        displaced: The inputs that were removed from their list or dict, or replaced in it.
-    """
-
-    terms: Inputs = field(default_factory=dict)
-    total: float = float("nan")
-    gradients: Inputs = field(default_factory=dict)
-    connected: set[str] = field(default_factory=set)
-    leaves: set[int] = field(default_factory=set)
-    reuses_graph: bool = False
-    written: dict[str, bool] = field(default_factory=dict)
-    displaced: list[str] = field(default_factory=list)
+    terms: Inputs = field(default_factory=dict)  # The results, less those that are only logged.
+    total: float = float("nan")  # A weighted sum of `terms`, which is what is differentiated.
+    gradients: Inputs = field(default_factory=dict)  # Zeros where the graph does not reach.
+    connected: set[str] = field(default_factory=set)  # The inputs that it does reach.
+    leaves: set[int] = field(default_factory=set)  # The `id` of each of its leaves.
+    nodes: set[type] = field(default_factory=set)  # The class of each of its nodes.
+    reuses_graph: bool = False  # Whether it reaches a prediction of the call before.
+    written: dict[str, bool] = field(default_factory=dict)  # In place; True if values changed.
+    displaced: list[str] = field(default_factory=list)  # Inputs taken out of their container.
     returned: type = object
     error: BaseException | None = None
-    failed_in_backward: bool = False
 
     @cached_property
     def defect(self) -> str | None:
@@ -60,36 +47,33 @@ class Outcome:
 
     def add_up(self, terms: Inputs) -> Tensor:
         total = torch.zeros((), dtype=torch.float64, device="cpu")
-        for name, tensor in terms.items():
-            # A copy, because the loss may return a tensor that it keeps and changes.
-            self.terms[name] = tensor.detach().clone()
+        for tensor in terms.values():
             # Weights other than 1 expose a backward that ignores its incoming gradient.
             weights = torch.linspace(1.25, 1.75, tensor.numel(), dtype=torch.float64, device="cpu")
             total = total + (exact(tensor.flatten()) * weights).sum()
+        # Copies, because the loss may return a tensor that it keeps and changes.
+        self.terms = {name: tensor.detach().clone() for name, tensor in terms.items()}
         return total
 
     def differentiate(self, total: Tensor, leaves: Inputs) -> None:
-        leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-        found: Collection[Tensor | None] = [None] * len(leaves)
-        if total.requires_grad:
-            try:
-                found = torch.autograd.grad(
-                    total, list(leaves.values()), retain_graph=True, allow_unused=True
-                )
-            except RuntimeError as error:
-                if "reentrant" not in str(error):
-                    raise
-                # Reentrant checkpointing supports nothing but a plain `backward`.
-                total.backward()
-                found = [leaf.grad for leaf in leaves.values()]
-        for (name, leaf), gradient in zip(leaves.items(), found, strict=True):
-            self.connected.update([name] * (gradient is not None))
-            self.gradients[name] = (
-                torch.zeros_like(leaf) if gradient is None else gradient.to_dense()
-            )
+        wanted = [leaf for leaf in leaves.values() if leaf.requires_grad]
+        found: Any = [None] * len(wanted)
+        try:
+            if total.requires_grad:
+                found = torch.autograd.grad(total, wanted, retain_graph=True, allow_unused=True)
+        except RuntimeError as error:
+            if "reentrant" not in str(error):
+                raise
+            total.backward()  # Reentrant checkpointing supports nothing else.
+            found = [leaf.grad for leaf in wanted]
+        names = [name for name, leaf in leaves.items() if leaf.requires_grad]
+        for name, leaf, slope in zip(names, wanted, found, strict=True):
+            if slope is not None:
+                self.connected.add(name)
+            self.gradients[name] = torch.zeros_like(leaf) if slope is None else slope.to_dense()
 
 
-def slope(total: Tensor, leaves: Inputs, direction: Inputs) -> Tensor:
+def slope_along(direction: Inputs, total: Tensor, leaves: Inputs) -> Tensor:
     """The derivative of `total` along `direction`, with a graph for the second derivative."""
     wanted, one = [leaves[name] for name in direction], torch.ones_like(total, requires_grad=True)
     found = torch.autograd.grad(total, wanted, one, create_graph=True, materialize_grads=True)

@@ -25,7 +25,7 @@ def has_float64(tensor: Tensor) -> bool:
     return tensor.is_cpu or tensor.is_cuda
 
 
-def is_overflow(error: Exception) -> bool:
+def is_overflow(error: BaseException) -> bool:
     """Whether torch refused a constant, such as a fill of -1e9, that its type cannot hold."""
     return "without overflow" in str(error)
 

@@ -1,11 +1,11 @@
 """Saving and restoring everything that a call of the loss can change."""
 
 import contextlib
-import functools
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -19,30 +19,22 @@ from setpoint.checks.running._tensors import named_tensors, same_values
 
 _LARGE = 100_000
 
-# Puts one piece of state back, and says whether it had changed.
-Undo = Callable[[], bool]
-
 
 class Snapshot:
     """The state that a loss can reach: attributes, closures, globals, and the tensors in them.
 
     A deep copy would miss closures and globals, and fails on a loss that holds a lock or a file.
-
-    Attributes:
-        tensors: Each reachable tensor with its name, by `id`.
-        modules: Each reachable module, by name.
-        holds_device: Whether the loss was told a device, which its user would set to the GPU.
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self.tensors: dict[int, tuple[str, Tensor]] = {}
+        self.tensors: dict[int, tuple[str, Tensor]] = {}  # With their names, by `id`.
         self.modules: dict[str, nn.Module] = {}
-        self.holds_device = False
-        self._undo: list[tuple[str, Undo]] = []
-        self._large: list[tuple[Tensor, int | None, Undo]] = []
+        self.rewinds: list[Callable[[], object]] = []  # Each puts back a random generator.
+        self.holds_device = False  # If so, its user would set that to the GPU.
+        self._undo: list[tuple[str, Callable[[], bool]]] = []  # Each says if there was a change.
         self._lists: list[tuple[str, list[Any], int]] = []
-        self._generators: list[Callable[[], object]] = []
         self._packages: set[str] = set()
+        self._thorough = False
         self._roots = {id(getattr(root, "__self__", root)) for root in roots.values()}
         seen: dict[int, Any] = {}
         queue = deque(roots.items())
@@ -54,29 +46,18 @@ class Snapshot:
                 with contextlib.suppress(Exception):
                     queue.extend(self._save(name, item))
 
-    def rewind_generators(self) -> None:
-        """Put back the random generators that the loss owns."""
-        for rewind in self._generators:
-            rewind()
-
-    def holding_graph(self) -> list[str]:
+    def holding_graph(self) -> Iterator[str]:
         """The lists that have gained a tensor with a graph on each of the last two calls."""
-        return [
-            name
-            for name, items, length in self._lists
-            if sum(t.grad_fn is not None for t in named_tensors(items[length:]).values()) > 1
-            and len(items) > length + 1
-        ]
+        for name, items, length in self._lists:
+            graphs = sum(t.grad_fn is not None for t in named_tensors(items[length:]).values())
+            if min(graphs, len(items) - length) > 1:
+                yield name
 
     def restore(self, *, thorough: bool = False) -> list[str]:
-        """Put everything back, and return the names of what had changed.
-
-        Large tensors are compared only if their version moved, unless `thorough`.
-        """
-        self.rewind_generators()
-        for tensor, version, undo in self._large:
-            if thorough or version is None or version_counter(tensor) != version:
-                undo()
+        """Put everything back, and name what had changed. `thorough` compares large tensors too."""
+        self._thorough = thorough
+        for rewind in self.rewinds:
+            rewind()
         return [name for name, undo in self._undo if undo()]
 
     def _save(self, name: str, item: Any) -> Iterator[tuple[str, Any]]:
@@ -86,44 +67,40 @@ class Snapshot:
             yield f"{name}.grad", item.grad if item.is_leaf else None
         elif isinstance(item, torch.device | str):
             self.holds_device |= str(item).partition(":")[0] in ("cpu", "cuda")
-        elif isinstance(item, torch.Generator):
-            self._generators.append(functools.partial(item.set_state, item.get_state()))
-        elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-            self._generators.append(functools.partial(item.setstate, item.getstate()))
-        elif _package_of(type(item)) == "numpy":
-            self._save_numpy(name, item)
+        elif isinstance(item, random.Random):
+            self.rewinds.append(partial(item.setstate, item.getstate()))
+        elif isinstance(item, torch.Generator) or _package_of(type(item)) == "numpy":
+            self._save_array_or_generator(name, item)
         elif isinstance(item, dict | list | set | deque | tuple):
             if not isinstance(item, tuple):
                 self._undo.append((name, _undo_container(item)))
             if isinstance(item, list):
                 self._lists.append((name, item, len(item)))
-            if len(item) < _LARGE:
-                pairs = item.items() if isinstance(item, dict) else enumerate(item)
-                yield from ((f"{name}[{key!r}]", value) for key, value in pairs)
+            pairs = item.items() if isinstance(item, dict) else enumerate(item)
+            yield from ((f"{name}[{key!r}]", v) for key, v in (pairs if len(item) < _LARGE else ()))
         elif isinstance(item, MethodType):
             yield from (("self", item.__self__), (name, item.__func__))
-        elif isinstance(item, functools.partial):
+        elif isinstance(item, partial):
             yield from ((name, item.func), (f"{name}.args", item.args), *item.keywords.items())
         elif isinstance(item, FunctionType):
             yield from self._save_function(item)
         elif isinstance(item, type):
-            if _author_of(item) == USER:
-                yield from ((name, base) for base in item.__bases__)
-                for key, value in vars(item).items():
-                    if key == "__call__" or not key.startswith("__"):
-                        self._undo.append((f"{item.__name__}.{key}", _undo_attribute(item, key)))
-                        yield f"{item.__name__}.{key}", getattr(value, "__func__", value)
+            for key, value in vars(item).items() if _author_of(item) == USER else ():
+                if key == "__call__" or not key.startswith("__"):
+                    # `vars` gives a class's descriptors themselves, which `getattr` would bind.
+                    path, read = f"{item.__name__}.{key}", partial(vars(item).get, key)
+                    self._save_slot(path, read, partial(setattr, item, key))
+                    yield path, getattr(value, "__func__", value)
         elif self._is_part_of_loss(item):
-            yield name, type(item)
-            namespaces = [vars(item)]
+            yield from ((name, kind) for kind in type(item).__mro__)
             if isinstance(item, nn.Module):
                 self.modules[name] = item
-                namespaces = [*module_registries(item), *namespaces]
-            for namespace in namespaces:
+            registries = module_registries(item) if isinstance(item, nn.Module) else []
+            for namespace in (*registries, vars(item)):
                 for key, value in namespace.items():
                     # Restoring the namespace would do, but could not name what changed.
                     if isinstance(value, Tensor | int | float):
-                        self._undo.append((f"{name}.{key}", _undo_key(namespace, key)))
+                        self._save_key(f"{name}.{key}", namespace, key)
                     yield f"{name}.{key}", value
             yield name, vars(item)
 
@@ -139,57 +116,64 @@ class Snapshot:
             return True
         return kind == USER or package in self._packages
 
-    def _save_numpy(self, name: str, item: Any) -> None:
-        if hasattr(item, "bit_generator"):
-            bits = item.bit_generator
-            self._generators.append(functools.partial(setattr, bits, "state", bits.state))
+    def _save_array_or_generator(self, name: str, item: Any) -> None:
+        if bits := getattr(item, "bit_generator", None):
+            self.rewinds.append(partial(setattr, bits, "state", bits.state))
         elif hasattr(item, "set_state"):
-            self._generators.append(functools.partial(item.set_state, item.get_state()))
-        elif getattr(item, "ndim", 0) and item.flags.writeable and item.dtype.kind in "fib":
+            self.rewinds.append(partial(item.set_state, item.get_state()))
+        elif item.ndim and item.flags.writeable and item.dtype.kind in "fib":
             self._save_tensor(name, torch.from_numpy(item))
 
     def _save_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        code = function.__code__
-        yield function.__name__, getattr(function, "__wrapped__", None)
-        if author(code.co_filename) == MACHINERY:
-            return
+        code, own = function.__code__, function.__name__
+        yield own, getattr(function, "__wrapped__", None)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if cell != CellType():
-                self._undo.append((name, _undo_attribute(cell, "cell_contents")))
+            if author(code.co_filename) != MACHINERY and cell != CellType():
+                self._save_slot(
+                    name, *(partial(f, cell, "cell_contents") for f in (getattr, setattr))
+                )
                 yield name, cell.cell_contents
         if author(code.co_filename) == USER:
-            yield f"{function.__name__}.__defaults__", function.__defaults__
-            yield f"{function.__name__}.__kwdefaults__", function.__kwdefaults__
-            yield function.__name__, vars(function)
+            yield f"{own}.defaults", (function.__defaults__, function.__kwdefaults__)
+            yield own, vars(function)
             for name in sorted(_names_in(code) & function.__globals__.keys()):
-                self._undo.append((name, _undo_key(function.__globals__, name)))
+                self._save_key(name, function.__globals__, name)
                 yield name, function.__globals__[name]
+
+    def _save_key(self, name: str, namespace: dict[str, Any], key: str) -> None:
+        self._save_slot(name, partial(namespace.get, key), partial(namespace.__setitem__, key))
+
+    def _save_slot(self, name: str, read: Callable[..., Any], write: Callable[..., Any]) -> None:
+        saved = read()
+
+        def undo() -> bool:
+            if changed := read() is not saved:
+                write(saved)
+            return changed
+
+        self._undo.append((name, undo))
 
     def _save_tensor(self, name: str, tensor: Tensor) -> None:
         self.tensors[id(tensor)] = name, tensor
-        if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_meta:
-            return
-        if tensor.is_inference():
+        is_dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+        if not is_dense or tensor.is_meta or tensor.is_inference():
             return
         data, values, was_leaf = tensor.data, tensor.detach().clone(), tensor.is_leaf
         requires_grad, grad = tensor.requires_grad, tensor.grad if was_leaf else None
+        version = version_counter(tensor) if tensor.numel() >= _LARGE else None
 
         def undo() -> bool:
             if was_leaf:
-                if not tensor.is_leaf:
-                    with contextlib.suppress(RuntimeError):  # A view cannot be detached in place.
-                        tensor.detach_()
-                if tensor.is_leaf:
-                    tensor.requires_grad_(requires_grad).grad = grad
-            if same_values(tensor.detach(), values):
+                with contextlib.suppress(RuntimeError):  # A view cannot be detached in place.
+                    leaf = tensor if tensor.is_leaf else tensor.detach_()
+                    leaf.requires_grad_(requires_grad).grad = grad
+            untouched = version is not None and version == version_counter(tensor)
+            if (untouched and not self._thorough) or same_values(tensor.detach(), values):
                 return False
             tensor.data = data.copy_(values)
             return True
 
-        if tensor.numel() < _LARGE:
-            self._undo.append((name, undo))
-        else:
-            self._large.append((tensor, version_counter(tensor), undo))
+        self._undo.append((name, undo))
 
 
 def _package_of(kind: type) -> str:
@@ -197,9 +181,8 @@ def _package_of(kind: type) -> str:
 
 
 def _author_of(kind: type) -> int:
-    if _package_of(kind) in sys.stdlib_module_names:
-        return MACHINERY
-    return author(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return MACHINERY if _package_of(kind) in sys.stdlib_module_names else author(file)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -207,40 +190,16 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-def _undo_container(container: Any) -> Undo:
-    is_dict = isinstance(container, dict)
-    saved = dict(container) if is_dict else list(container)
+def _undo_container(container: Any) -> Callable[[], bool]:
+    saved: Any = dict(container) if isinstance(container, dict) else list(container)
 
     def undo() -> bool:
-        now, then = (container.values(), saved.values()) if is_dict else (container, saved)  # type: ignore[union-attr]
-        if len(now) == len(then) and all(a is b for a, b in zip(now, then, strict=True)):
-            return False
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(saved)
-        return True
+        now, then = (
+            [*map(id, c.values() if isinstance(c, dict) else c)] for c in (container, saved)
+        )
+        if now != then:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(saved)
+        return now != then
 
     return undo
-
-
-def _undo_slot(read: Callable[[], Any], write: Callable[[Any], None]) -> Undo:
-    saved = read()
-
-    def undo() -> bool:
-        changed = read() is not saved
-        if changed:
-            write(saved)
-        return changed
-
-    return undo
-
-
-def _undo_attribute(owner: Any, key: str) -> Undo:
-    # `vars` gives a class's descriptors themselves, where `getattr` would bind them anew.
-    read = (
-        (lambda: vars(owner).get(key)) if isinstance(owner, type) else lambda: getattr(owner, key)
-    )
-    return _undo_slot(read, functools.partial(setattr, owner, key))
-
-
-def _undo_key(namespace: dict[str, Any], key: str) -> Undo:
-    return _undo_slot(lambda: namespace.get(key), functools.partial(namespace.__setitem__, key))

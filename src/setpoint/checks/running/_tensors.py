@@ -49,9 +49,9 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     """`torch.equal`, with NaN equal to NaN."""
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
-    return torch.equal(first, second) or bool(
-        ((first == second) | (first.isnan() & second.isnan())).all()
-    )
+    if torch.equal(first, second):
+        return True
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def is_finite(tree: Any) -> bool:

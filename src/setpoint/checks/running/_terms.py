@@ -22,7 +22,7 @@ def depth(name: str) -> int:
 
 
 def choose_terms(results: Inputs, predictions: Iterable[Tensor]) -> tuple[list[str], list[str]]:
-    """The results that are surely terms of the loss, and those that could also be metrics."""
+    """The results that make up the loss, and those of them that could also be metrics."""
     attached = [name for name, tensor in results.items() if tensor.requires_grad]
     if len(attached) < 2:
         return attached or list(results), []
@@ -39,4 +39,4 @@ def choose_terms(results: Inputs, predictions: Iterable[Tensor]) -> tuple[list[s
                 sure = [*sure, name]
             elif not named:
                 unsure.append(name)
-    return sure, unsure
+    return sure + unsure, unsure

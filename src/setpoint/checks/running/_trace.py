@@ -16,24 +16,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from setpoint._torch import view_base
 from setpoint.checks.running._blame import Place, blame
-from setpoint.checks.running._custom_functions import applied_arguments, functions_of, is_forward
-from setpoint.checks.running._tensors import graph_nodes, map_tensors, named_tensors
+from setpoint.checks.running._custom_functions import applied_arguments, functions_running
+from setpoint.checks.running._tensors import Inputs, map_tensors, named_tensors
 
 HOST_READS = {"item", "tolist", "numpy", "array", "to_float", "to_int", "to_bool", "index"}
 _DEVICE_READS = {"device", "is_cuda"}
-_COMPARISONS = {"equal", "allclose", "is_nonzero"}
-_RECORDED_WITHOUT_RESULT = {*HOST_READS, *_DEVICE_READS, *_COMPARISONS, "setitem", "repr", "format"}
+_WITHOUT_RESULT = {*HOST_READS, *_DEVICE_READS, "equal", "allclose", "setitem", "repr", "format"}
 # These take only a shape, dtype or device from their last tensor.
 _TEMPLATED = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 # Each output of these is one of their inputs, reshaped.
 _ONE_TO_ONE = {"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"}
-SUMS = {"add", "sub", "rsub", "stack", "cat"}
 # These move or convert elements, and compute nothing.
-RESHAPES = {
+RESHAPES = _TEMPLATED | {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "getitem", "expand"),
     *("t", "T", "mT", "transpose", "permute", "movedim", "contiguous", "clone", "float", "double"),
-    *_TEMPLATED,
 }
+SUMS = {"add", "sub", "rsub", "stack", "cat"}
 _LINEAR = RESHAPES | {"mul", "div", "neg", "mean", "sum"}
 _ALIASES = {
     **{f"__{name}__": f"to_{name}" for name in ("float", "int", "bool")},
@@ -49,111 +47,75 @@ class TooManyCalls(BaseException):
 
 @dataclass(eq=False)
 class Value:
-    """A tensor as the loss saw it, without its data.
-
-    Attributes:
-        sources: The inputs that it was computed from.
-        call: The call that made it. `None` for an input, a constant or a tensor made unseen.
-        name: What the user calls it, if it is an input or held by the loss.
-    """
+    """A tensor as the loss saw it, without its data."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
-    sources: frozenset[str] = frozenset()
-    call: Call | None = None
-    name: str | None = None
+    sources: frozenset[str]  # The inputs that it was computed from.
+    call: Call | None = None  # `None` for an input, a constant or a tensor made unseen.
+    name: str | None = None  # What the user calls it, if it is an input or held by the loss.
+
+    @property
+    def is_unseen(self) -> bool:
+        return bool(self.sources) and not self.call and not self.name
+
+    def history(self) -> set[Call]:
+        """The calls that it was computed by."""
+        found, pending = set(), [self]
+        while pending:
+            if (call := pending.pop().call) and call not in found:
+                found.add(call)
+                pending += call.operands
+        return found
 
 
 @dataclass(eq=False)
 class Call:
-    """One call of a torch function, method or property.
-
-    Attributes:
-        inputs: Its tensors, in order.
-        operands: Those of `inputs` whose values it reads.
-        live: Those of `operands` that carry the prediction's gradient.
-        arguments: Its other arguments.
-        sources: The inputs that its operands were computed from.
-        device: What it returned, if it is a read of `.device`.
-        in_function: Whether it ran inside a custom `autograd.Function`.
-    """
+    """One call of a torch function, method or property."""
 
     name: str
     place: Place | None
-    inputs: list[Value]
-    operands: list[Value]
-    live: list[Value]
-    arguments: dict[int | str, Any]
+    inputs: list[Value]  # Its tensors, in order.
+    operands: list[Value]  # Those whose values it reads.
+    live: list[Value]  # Those that carry a prediction's gradient.
+    arguments: dict[int | str, Any]  # Its other arguments.
     in_place: bool
-    in_function: bool
+    in_function: bool  # Whether it ran inside a custom `autograd.Function`.
     sources: frozenset[str]
-    device: torch.device | None = None
+    device: torch.device | None = None  # What a read of `.device` returned.
     outputs: list[Value] = field(default_factory=list)
 
 
 class Trace(TorchFunctionMode):
-    """Records calls while it is active.
+    """Records up to `limit` calls. What `observe(call, result)` returns replaces each result."""
 
-    Args:
-        observe: Called with each call and its result; what it returns replaces the result.
-        limit: How many calls to allow before raising `TooManyCalls`.
-
-    Attributes:
-        functions: The arguments of the first use of each custom `autograd.Function`.
-        results: The tensors that the loss returned.
-        terms: Those of them that make up the loss.
-        writes: Where each input, or a view of it, is first written to.
-    """
-
-    def __init__(
-        self, observe: Callable[[Call, Any], Any] | None = None, limit: int = 30_000
-    ) -> None:
+    def __init__(self, observe: Callable[[Call, Any], Any] | None = None, limit: int = 30_000):
         super().__init__()
         self.calls: list[Call] = []
-        self.functions: dict[Any, tuple[Any, ...]] = {}
+        self.forwards: dict[CodeType, tuple[Any, ...]] = {}  # What each custom function was given.
         self.results: dict[str, Value] = {}
-        self.terms: list[Value] = []
-        self.writes: dict[str, Place | None] = {}
-        self._forwards: dict[CodeType, tuple[Any, ...]] = {}
-        self._memory: dict[int | None, str] = {}
-        self._observe, self._limit = observe, limit
-        self._values = WeakIdKeyDictionary()
-        self._predictions: frozenset[str] = frozenset()
-        self._boundary: CodeType | None = None
+        self.terms: list[Value] = []  # The results that make up the loss.
+        self.writes: dict[str, Place | None] = {}  # Where each input is first written to.
+        self._observe, self._limit, self._values = observe, limit, WeakIdKeyDictionary()
 
-    def start(
-        self,
-        inputs: dict[str, Tensor],
-        predictions: Iterable[str],
-        held: Iterable[tuple[str, Tensor]],
-        boundary: CodeType,
-    ) -> None:
-        """Name the tensors that exist already. Frames outside `boundary` are not the loss's."""
-        self._predictions, self._boundary = frozenset(predictions), boundary
-        for name, tensor in held:
+    def start(self, inputs: Inputs, predictions: list[str], held: Inputs, edge: CodeType) -> None:
+        """Name the tensors that exist already. Frames outside `edge` are not the loss's."""
+        self._predictions, self._edge = frozenset(predictions), edge
+        self._memory = {_address(tensor): name for name, tensor in inputs.items()}
+        for name, tensor in (*held.items(), *inputs.items()):
             if not torch.nn.parameter.is_lazy(tensor):
-                self._remember(tensor, frozenset()).name = name
-        for name, tensor in inputs.items():
-            self._remember(tensor, frozenset([name])).name = name
-            self._memory[_address(tensor)] = name
+                self._remember(tensor, frozenset([name] * (inputs.get(name) is tensor))).name = name
 
-    def finish(self, results: dict[str, Tensor], terms: Iterable[str]) -> None:
-        """Name the tensors that the loss returned."""
-        self.results = {name: self.value_of(tensor) for name, tensor in results.items()}
+    def finish(self, results: Inputs, terms: Iterable[str]) -> None:
+        self.results = {name: self._value_of(tensor) for name, tensor in results.items()}
         self.terms = [self.results[name] for name in terms]
-        node_classes = set(map(type, graph_nodes(results.values()))) if self._forwards else set()
-        for code, arguments in self._forwards.items():
-            self.functions |= dict.fromkeys(functions_of(code, node_classes), arguments)
 
-    def value_of(self, tensor: Tensor) -> Value:
-        if (value := self._values.get(tensor)) is not None:
-            return value
-        if (base := view_base(tensor)) is not None and base in self._values:
-            return self._remember(tensor, self._values[base].sources)
-        # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
-        is_computed = tensor.grad_fn is not None or _address(tensor) is None
-        return self._remember(tensor, self._predictions if is_computed else frozenset())
+    @property
+    def is_complete(self) -> bool:
+        """Whether everything that the loss computed from its inputs was seen."""
+        values = [*self.terms, *(value for call in self.calls for value in call.operands)]
+        return bool(self.calls) and not any(value.is_unseen for value in values)
 
     def descendants(self, call: Call) -> Iterator[Call]:
         """The later calls that read what `call` produced, directly or not."""
@@ -163,127 +125,92 @@ class Trace(TorchFunctionMode):
                 reached.update(later.outputs)
                 yield later
 
-    @property
-    def hides_result(self) -> bool:
-        """Whether a result was computed unseen."""
-        return any(v.call is None and v.sources and not v.name for v in self.results.values())
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether everything that the loss computed from its inputs was seen."""
-        values = [*self.terms, *(value for call in self.calls for value in call.operands)]
-        return bool(self.calls) and all(v.call or v.name or not v.sources for v in values)
-
-    def feeding(self) -> list[Call]:
-        """The calls that the loss was computed from, in order."""
-        calls = {value.call for term in self.terms for value in ancestors(term)}
-        return [call for call in self.calls if call in calls]
-
     def summands(self, *, scalars: bool = False) -> set[Value]:
-        """What the loss adds up, found through sums and constant factors, or only `scalars`."""
-        found, seen, pending = set(), set(), list(self.terms)
+        """What the loss adds up, found through sums and constant factors, or only of `scalars`."""
+        parts: dict[Value, list[Value]] = {}
+        pending = list(self.terms)
         while pending:
-            if (value := pending.pop()) in seen:
-                continue
-            seen.add(value)
-            name, operands = (value.call.name, value.call.operands) if value.call else ("", [])
-            parts = [
-                v for v in operands if (v.sources if scalars else v.sources & self._predictions)
-            ]
-            divides = name == "div" and parts != operands[:1]
-            linear = name in SUMS or (name in _LINEAR and len(parts) == 1 and not divides)
-            if linear and value.requires_grad and not (scalars and any(v.shape for v in parts)):
-                pending += parts
-            else:
-                found.add(value)
-        return found
+            if (value := pending.pop()) not in parts:
+                name, operands = (value.call.name, value.call.operands) if value.call else ("", [])
+                data = [
+                    v for v in operands if v.sources & (v.sources if scalars else self._predictions)
+                ]
+                scales = (
+                    name in _LINEAR and len(data) == 1 and (name != "div" or data == operands[:1])
+                )
+                is_whole = not value.requires_grad or (scalars and any(v.shape for v in data))
+                parts[value] = data if (scales or name in SUMS) and not is_whole else []
+                pending += parts[value]
+        return {value for value, inner in parts.items() if not inner}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name, in_place = _name(func)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        (name, in_place), kwargs = _name(func), kwargs or {}
         result = func(*args, **kwargs)
         # `torch.device(...)` has the name of `tensor.device`, but takes no tensor.
-        if not _holds_tensor(args if name in _RECORDED_WITHOUT_RESULT else result):
+        if not _holds_tensor(args if name in _WITHOUT_RESULT else result):
             return result
         if len(self.calls) >= self._limit:
-            raise TooManyCalls
+            raise TooManyCalls("the loss makes too many calls")
         in_place = in_place or bool(kwargs.get("inplace"))
         if args and result is args[0] and not in_place:
             # `.to(device)` does nothing on the CPU, yet its result must be told from its input.
             result = result.view_as(result)
         call = self._record(name, in_place, args, kwargs)
-        if name == "device":
-            call.device = result
+        call.device = result if name == "device" else None
         if in_place and args and (written := self._memory.get(_address(args[0]))):
             self.writes.setdefault(written, call.place)
-        if self._observe is not None:
-            result = self._observe(call, result)
-        for i, tensor in enumerate(
-            named_tensors(args[0] if name == "setitem" else result).values()
-        ):
+        result = self._observe(call, result) if self._observe else result
+        made = named_tensors(args[0] if name == "setitem" else result)
+        for i, tensor in enumerate(made.values()):
             own = call.operands[i].sources if name in _ONE_TO_ONE else call.sources
             call.outputs.append(self._remember(tensor, own, call))
             if in_place and (base := view_base(tensor)) is not None:
-                self.value_of(base).sources |= call.sources
+                self._value_of(base).sources |= call.sources
         return result
 
     def _record(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Call:
         tensors = list(named_tensors([args, kwargs]).values())
-        inputs = [self.value_of(tensor) for tensor in tensors]
-        if name.endswith("_like") or name.startswith("new") or name in _DEVICE_READS:
-            used = slice(1, None)
-        else:
-            used = slice(1 if name in _TEMPLATED else None)
-        live = [
-            value
-            for value, tensor in zip(inputs[used], tensors[used], strict=True)
-            if tensor.requires_grad and value.sources & self._predictions
-        ]
-        arguments: dict[Any, Any] = {
-            key: item
-            for key, item in (*enumerate(args), *kwargs.items())
-            if not _holds_tensor(item)
-        }
-        place, in_function = self._inspect_stack()
-        operands = inputs[used]
-        sources = frozenset().union(*(value.sources for value in operands))
-        call = Call(name, place, inputs, operands, live, arguments, in_place, in_function, sources)
-        self.calls.append(call)
-        return call
+        inputs = [self._value_of(tensor) for tensor in tensors]
+        makes = name.endswith("_like") or name.startswith("new") or name in _DEVICE_READS
+        used = slice(1, None) if makes else slice(1 if name in _TEMPLATED else None)
+        read, live = inputs[used], [self._value_of(t) for t in tensors[used] if self._is_live(t)]
+        others: Any = {k: v for k, v in (*enumerate(args), *kwargs.items()) if not _holds_tensor(v)}
+        sources = frozenset().union(*(value.sources for value in read))
+        place, inside = self._inspect_stack()
+        self.calls.append(Call(name, place, inputs, read, live, others, in_place, inside, sources))
+        return self.calls[-1]
 
     def _inspect_stack(self) -> tuple[Place | None, bool]:
         stack, in_function = [], False
         frame: FrameType | None = sys._getframe(3)
-        while frame is not None and frame.f_code is not self._boundary:
+        while frame is not None and frame.f_code is not self._edge:
             stack.append(Place(frame.f_code.co_filename, frame.f_lineno))
-            if is_forward(frame.f_code):
+            if functions_running(frame.f_code):
                 in_function = True
-                if frame.f_code not in self._forwards:
-                    self._forwards[frame.f_code] = map_tensors(self._copy, applied_arguments(frame))
+                if frame.f_code not in self.forwards:
+                    self.forwards[frame.f_code] = map_tensors(self._copy, applied_arguments(frame))
             frame = frame.f_back
         return blame(stack), in_function
 
+    def _is_live(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad and bool(self._value_of(tensor).sources & self._predictions)
+
     def _copy(self, _: str, tensor: Tensor) -> Tensor:
-        live = tensor.requires_grad and bool(self.value_of(tensor).sources & self._predictions)
-        return tensor.detach().clone().requires_grad_(live)
+        return tensor.detach().clone().requires_grad_(self._is_live(tensor))
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        if (value := self._values.get(tensor)) is not None:
+            return value
+        if (base := view_base(tensor)) is not None and base in self._values:
+            return self._remember(tensor, self._values[base].sources)
+        # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
+        is_computed = tensor.grad_fn is not None or _address(tensor) is None
+        return self._remember(tensor, self._predictions if is_computed else frozenset())
 
     def _remember(self, tensor: Tensor, sources: frozenset[str], call: Call | None = None) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, sources, call)
         self._values[tensor] = value
         return value
-
-
-def ancestors(value: Value) -> set[Value]:
-    """`value` and everything that it was computed from."""
-    found, pending = {value}, [value]
-    while pending:
-        call = pending.pop().call
-        fresh = [parent for parent in (call.operands if call else ()) if parent not in found]
-        found.update(fresh)
-        pending += fresh
-    return found
 
 
 def _address(item: Any) -> int | None:
@@ -293,17 +220,14 @@ def _address(item: Any) -> int | None:
         return None
 
 
-def _holds_tensor(item: Any) -> bool:
-    if isinstance(item, list | tuple):
-        return any(map(_holds_tensor, item))
-    return isinstance(item, Tensor)
+def _holds_tensor(x: Any) -> bool:
+    return any(map(_holds_tensor, x)) if isinstance(x, list | tuple) else isinstance(x, Tensor)
 
 
 @cache
 def _name(func: Any) -> tuple[str, bool]:
     """One name for an operation however it is spelt, and whether this spelling is in place."""
     raw = getattr(func, "__name__", "")
-    if raw in ("__get__", "__set__"):
-        raw = getattr(func.__self__, "__name__", "")
+    raw = getattr(func.__self__, "__name__", "") if raw in ("__get__", "__set__") else raw
     name = _ALIASES.get(raw, raw.strip("_"))
     return name, raw in (f"{name}_", f"__i{name}__", "__setitem__")
