@@ -47,23 +47,23 @@ def _formula(pred: Tensor, target: Tensor, valid: Tensor | None, window: Window)
     def mean(maps: Tensor) -> Tensor:
         return blur(maps, window) if coverage is None else blur(maps, window) / coverage
 
-    our_level, their_level = window.level(pred, valid), window.level(target, valid)
-    pred, target = pred - our_level, target - their_level
+    level, other_level = window.level(pred, valid), window.level(target, valid)
+    pred, target = pred - level, target - other_level
     if valid is not None:
         pred, target = pred * valid, target * valid
     # Blurring the images themselves spares backward a blur when the target has no gradient.
     ours, theirs = mean(pred), mean(target)
+    sums, differences = ours + theirs, ours - theirs
     for_means, for_variances = window.stabilisers()
     # Rounding can take a variance below 0. Unlike a clamp, `abs` compiles without booleans.
     similarity = _agreement(
-        (mean((pred + target).square()) - (ours + theirs).square()).abs(),
-        (mean((pred - target).square()) - (ours - theirs).square()).abs(),
+        (mean((pred + target).square()) - sums.square()).abs(),
+        (mean((pred - target).square()) - differences.square()).abs(),
         for_variances,
     )
     if window.luminance:
-        ours, theirs = ours + our_level, theirs + their_level
-        squares = (ours + theirs).square(), (ours - theirs).square()
-        similarity = similarity * _agreement(*squares, for_means)
+        sums, differences = sums + (level + other_level), differences + (level - other_level)
+        similarity = similarity * _agreement(sums.square(), differences.square(), for_means)
     return _counted(1 - similarity, valid, window)
 
 
