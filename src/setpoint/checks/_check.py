@@ -121,7 +121,7 @@ def _report(name: str, subject: Subject) -> CheckReport:
     for code in CODES:
         errors = (item for item in findings if item.severity == "error")
         cause = next((item for item in errors if code in _CONSEQUENCES.get(item.code, ())), None)
-        for item in [_explained_by(cause)] if cause else _run_probe(code, case):
+        for item in _run_probe(code, case, cause):
             item = replace(item, code=item.code or code)
             if isinstance(item, Skipped):
                 skipped.append(item)
@@ -151,13 +151,13 @@ def _cause_of(item: Finding, findings: list[Finding]) -> Finding | None:
     return None
 
 
-def _run_probe(code: str, case: Case) -> Iterator[Finding | Skipped]:
+def _run_probe(code: str, case: Case, cause: Finding | None) -> Iterator[Finding | Skipped]:
     stops = case.subject.stops
     try:
         for name in _PRIVATE_NAMES.get(code, ()):
             if _torch.find(name) is None:
                 raise CannotProbe(_torch.describe_missing(name))
-        yield from PROBES[code](case)
+        yield from [_explained_by(cause)] if cause else PROBES[code](case)
     except (CannotProbe, TooManyCalls) as reason:
         yield Skipped(code, "", str(reason))
     except Exception as error:

@@ -100,6 +100,10 @@ def _marked_values(subject: Subject, sample: Sample, name: str) -> Iterator[Mask
     told.append(getattr(subject.loss, "ignore_index", None))
     # Every `cross_entropy` passes -100 on, so that counts only where the labels hold it.
     indices = [value for value in told if isinstance(value, int) and value != -100]
+    # The labels' type may be too narrow to hold it.
+    indices = [
+        value for value in indices if torch.tensor(value, device="cpu").to(tensor).item() == value
+    ]
     for value in dict.fromkeys((*_IGNORE_INDICES, *indices, *_HOLES)):
         valid = (mask := Mask(name, ignored=value)).valid(sample.inputs)
         if valid.any() and (value in indices or not valid.all()):

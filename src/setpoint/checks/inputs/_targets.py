@@ -120,7 +120,7 @@ def _pull(
     # An extreme rises or falls on both sides. The far side may be outside the loss's domain.
     if not abs(here := rise(1)) > 0 or rise(-1) * here <= 0:
         return 0, 0
-    shuffled = best.flatten().roll(1 + best.numel() // 3).view(best.shape)
+    shuffled = best.masked_scatter(known, best[known].roll(1 + int(known.sum()) // 3))
     matched, unmatched = (loss(point + 0.1 * away) for point in (best, shuffled))
     strength = (unmatched - matched) / (abs(matched) + abs(unmatched) + 1e-30)
     # A maximum must come from matching the target, and not from having values like its own.

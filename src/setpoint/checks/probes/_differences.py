@@ -37,10 +37,9 @@ def _compare(subject: Subject, inputs: Inputs, order: int, *, fine: bool) -> str
     def slope(seed: int, step: float) -> float:
         return (total(seed, step) - total(seed, -step)) / (2 * step)
 
-    for seed in (1, 2, 3):
-        products = (_direction(point[name], seed).mul_(base.gradients[name]) for name in names)
-        sums = [(float(product.sum()), float(product.norm())) for product in products]
-        autograd, typical = sum(part for part, _ in sums), math.hypot(*(norm for _, norm in sums))
+    expected = {seed: _expected(point, base.gradients, names, seed) for seed in (1, 2, 3)}
+    base.gradients.clear()  # A model's are large.
+    for seed, (autograd, typical) in expected.items():
         allowed = {step: tolerance * typical + rounding * abs(base.total) / step for step in steps}
         if any(abs(slope(seed, step) - autograd) <= allowed[step] for step in steps):
             continue
@@ -52,6 +51,13 @@ def _compare(subject: Subject, inputs: Inputs, order: int, *, fine: bool) -> str
     if undecided == 3:
         raise CannotProbe("the loss is too rough for finite differences")
     return None
+
+
+def _expected(point: Inputs, gradients: Inputs, names: list[str], seed: int) -> tuple[float, float]:
+    """Autograd's slope along a random direction, and the typical size of such a slope."""
+    products = (_direction(point[name], seed).mul_(gradients[name]) for name in names)
+    sums = [(float(product.sum()), float(product.norm())) for product in products]
+    return sum(part for part, _ in sums), math.hypot(*(norm for _, norm in sums))
 
 
 def _direction(tensor: Tensor, seed: int) -> Tensor:

@@ -28,8 +28,11 @@ def probe(case: Case) -> Iterator[Finding]:
         raise CannotProbe("there is no gradient to test")
     uses = ((f, args) for code, args in trace.forwards.items() for f in subclasses_running(code))
     functions = {f: args for f, args in uses if node_class(f) in outcome.nodes}
+    gap = disagreement(case.subject, inputs)
+    if case.subject.has_large_model and not gap:
+        functions = {}  # Testing them alone would copy the parameters many times.
     found = [fault for pair in functions.items() if (fault := check_backward(*pair))]
-    if (gap := disagreement(case.subject, inputs)) is None:
+    if gap is None:
         # A function can be wrong on its own, yet right in the way that this loss uses it.
         found = [replace(f, severity="warning") for f in found if f.severity != "note"]
     found += _cuts(case, gap)

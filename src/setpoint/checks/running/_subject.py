@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import time
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class Subject:
                 self.parameters[name], given[name] = path, parameter
         self.predictions = [*(self.declared or assumed), *self.parameters]
         # Copies of its parameters in other precisions would strain the memory.
-        self.has_large_model = sum(given[name].numel() for name in self.parameters) > 10**6
+        self.has_large_model = sum(given[name].numel() for name in self.parameters) > 10**5
         self._complex = {name for name, tensor in given.items() if tensor.is_complex()}
         given |= {name: torch.view_as_real(given[name].resolve_conj()) for name in self._complex}
         self.inputs: Inputs = {name: tensor.detach() for name, tensor in given.items()}
@@ -83,7 +84,7 @@ class Subject:
         self.terms: list[str] = []
         self.unsure: list[str] = []
         self.watchable, self.stops, self._seconds = True, 0, 0.0
-        self._leaves: list[Tensor] = []
+        self._leaves: list[weakref.ref[Tensor]] = []
 
     def sample(self, inputs: Inputs, *, backward: bool = True, limit: int = 10_000) -> Sample:
         trace = Trace(limit=limit)
@@ -107,8 +108,8 @@ class Subject:
         leaves = {n: t.clone() if t.is_inference() else t.detach() for n, t in inputs.items()}
         for name, leaf in leaves.items():
             leaf.requires_grad_(leaf.is_floating_point() and name in wanted)
-        earlier = [] if fresh else self._leaves
-        self._leaves = [leaves[name] for name in self.predictions]
+        earlier = [] if fresh else [leaf() for leaf in self._leaves]
+        self._leaves = [weakref.ref(leaves[name]) for name in self.predictions]
         limit = _SLOWDOWN * self._seconds + _GRACE / (10 if self.stops else 1)
         try:
             with time_limit(limit) if self._seconds else contextlib.nullcontext():
@@ -154,7 +155,9 @@ class Subject:
                 outcome.written[name] = changed
         outcome.returned, results = type(result), named_tensors(result, "result")
         if not self.terms:
-            self.terms, self.unsure = choose_terms(results, self._leaves)
+            self.terms, self.unsure = choose_terms(
+                results, map(leaves.__getitem__, self.predictions)
+            )
         terms = {name: results[name] for name in self.terms if name in results} or results
         if trace is not None:
             trace.finish(results, terms)
