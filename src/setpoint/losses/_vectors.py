@@ -38,7 +38,7 @@ def distance_loss(
 
     Args:
         pred: Vectors, such as flow `(B, 2, H, W)` or a point map `(B, H, W, 3)`.
-        target: The truth, of the same shape.
+        target: The truth, of the same shape. If it has holes of NaN, pass `mask=target.isfinite()`.
         dim: The axis of the components.
         mask: Boolean, True where a vector counts. It may lack `dim` or have size 1 there. If it
             has a value for each component, all must be True.
