@@ -14,6 +14,7 @@ STEPS = {
     "class_caps": 4,
     "curriculum": 50,
     "dcgan": 20,
+    "dense_prediction": 12,
     "depth": 6,
     "finetune_kl": 3,
     "gradient_ascent": 50,
