@@ -86,3 +86,13 @@ class _Cube(torch.autograd.Function):
 @faulty("wrong-gradient", maps)
 def constant_second_derivative(pred, target):
     return _Cube.apply((pred - target).abs()).mean()
+
+
+@faulty("activation", embeddings)
+def temperature_after_softmax(student, teacher):
+    return F.cross_entropy(student.softmax(1) / 4, (teacher / 4).softmax(1))
+
+
+@faulty("exception", logits)
+def infers_the_number_of_classes(scores, labels):
+    return (scores.softmax(1) - F.one_hot(labels)).square().mean()

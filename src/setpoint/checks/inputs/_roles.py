@@ -71,7 +71,9 @@ def _pair_all(
         # Of two predictions that are compared with each other, one stands as the target.
         elif name not in {role.target for role in found if role.pull}:
             role = pair(subject, sample, masks, alone, rest)
-        found.append(alone if role.target in names and role.pull < 1 else role)
+        # Two predictions that are both trained may be meant to repel each other.
+        is_apart = role.target in (sample.outcome.connected if role.pull else names)
+        found.append(alone if is_apart and role.pull < 1 else role)
     return found
 
 

@@ -120,7 +120,7 @@ def of_data(roles: Roles, sample: Sample, name: str) -> Iterator[tuple[str, Tens
     grouped = any(call.name in ("eq", "ne") and call.operands[1:] for call in own)
     indexes = any(r.target == name and r.class_axis and r.pull for r in roles.predictions)
     if (grouped or indexes) and is_whole(tensor) and len(classes := tensor[tensor >= 0].unique()):
-        common, rare = classes.repeat(2)[:2]
+        common, rare = classes[0], classes[-1]
         yield "labels with an absent class", (absent := tensor.where(tensor != rare, common))
         lone = torch.cat([rare[None], absent.flatten()[1:]]).view(tensor.shape)
         yield "labels with a class of one member", lone

@@ -15,8 +15,11 @@ def probe(case: Case) -> Iterator[Finding]:
         raise CannotProbe("no input acts as a target")
     known = {*case.subject.predictions, *case.roles.targets, *(mask.name for mask in masks)}
     # Another input may ask for it, as a negative advantage or the label of a pair does.
-    is_asked = any(inputs[n].numel() > 1 for term in trace.terms for n in term.sources - known)
-    for role in [role for role in case.roles.predictions if role.pull < 0 and not is_asked][:1]:
+    others = [inputs[name] for term in trace.terms for name in term.sources - known]
+    others = [tensor for tensor in others if tensor.numel() > 1]
+    for role in [role for role in case.roles.predictions if role.pull < 0][:1]:
+        if any(role.link or role.class_axis or tensor.min() <= 0 for tensor in others):
+            return
         best = case.run({**inputs, role.name: role.perfect(inputs, masks)}, backward=False)
         if best.total >= given.total:
             message = f"Training drives `{role.name}` away from `{role.target}`: the loss is "
