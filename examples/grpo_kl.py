@@ -65,8 +65,7 @@ class SteerBeta(TrainerCallback):
     def on_log(self, args, state, control, logs, **kwargs):
         if "kl" in logs:
             self.log.append({"KL": logs["kl"], "beta": self.trainer.beta, "reward": logs["reward"]})
-            # At a beta of exactly 0, TRL stops measuring the KL.
-            self.trainer.beta = max(self.controller.update(logs["kl"]), 1e-12)
+            self.trainer.beta = self.controller.update(logs["kl"])
             self.progress.update()
 
 

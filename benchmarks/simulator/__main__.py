@@ -12,15 +12,18 @@ import numpy as np
 import torch
 
 from benchmarks.steering.tables import markdown
-from setpoint.objective.law import Constants
+from setpoint.objective.law import STANDALONE, Constants
 
 from . import scores
 
 POPULATION = 12
 FIT_COUNTS, ABLATION_COUNTS = [60, 120, 110, 40, 0], [600, 600, 600, 300, 0]
+PLANTS = [(200, 100), (30, 600)]  # how many, and their measurements
+FIRST_SEED = 3  # the benchmark judges on the seeds below it
 PRIOR = 0.004  # the cost of moving a constant e-fold, which holds the idle ones still
 ABLATIONS: dict[str, dict[str, float]] = {
     "Nothing": {},
+    "The observer": {"unexplained": 0},
     "The filter's lag": {"lag": 0, "skew_lag": 0},
     "The filter's trend, and the lead": {"trend_gain": 0},
     "The time scale's shrinking": {"shrinkage": 0},
@@ -34,17 +37,20 @@ ABLATIONS: dict[str, dict[str, float]] = {
     "Patience with a closing gap": {"patience": 0},
     "The gentle first pull": {"pull": 1},
     "Giving way faster to a widening gap": {"alarm": 1},
+    "Caution with a term that has not moved": {"unproven": 1e9},
+    "The leeway": {"most_leeway": 1},
     "The whole limit": {"least_allowance": 1e9, "most_allowance": 1e9, "budget": 1e9},
 }
 
 
 def fit(workers: Pool, args: argparse.Namespace) -> None:
     """CMA-ES on the logarithms. Each generation meets other problems, and all of it the same."""
-    names = args.constants
-    first = np.log([getattr(Constants(), name) for name in names])
+    present = STANDALONE if args.controller else Constants()
+    names = args.constants or [name for name, x in asdict(present).items() if x]
+    first = np.log([getattr(present, name) for name in names])
 
     def constants(logs: np.ndarray) -> Constants:
-        return replace(Constants(), **dict(zip(names, np.exp(logs).tolist(), strict=True)))
+        return replace(present, **dict(zip(names, np.exp(logs).tolist(), strict=True)))
 
     options = {"popsize": POPULATION, "seed": 1, "verbose": -9, "CMA_diagonal": True}
     search = cma.CMAEvolutionStrategy(first, args.sigma, options)
@@ -52,10 +58,14 @@ def fit(workers: Pool, args: argparse.Namespace) -> None:
     for generation in range(args.generations):
         logs = search.ask()
         candidates = [constants(x) for x in logs]
-        tasks = rng.choice(args.tasks, args.runs, replace=False).tolist()
-        runs = [(name, int(rng.integers(3))) for name in tasks]
-        simulated, closed, real = _shortfalls(workers, candidates, FIT_COUNTS, runs, generation)
-        cost = 0.6 * _soft(simulated) + 0.5 * _soft(closed) + (_soft(real) if runs else 0)
+        if args.controller:
+            short, long = (scores.standalone(candidates, *size, generation) for size in PLANTS)
+            cost = _soft(short) + 0.4 * _soft(long)
+        else:
+            tasks = rng.choice(args.tasks, args.runs, replace=False).tolist()
+            runs = [(name, int(rng.integers(FIRST_SEED, 1000))) for name in tasks]
+            simulated, closed, real = _shortfalls(workers, candidates, FIT_COUNTS, runs, generation)
+            cost = 0.6 * _soft(simulated) + 0.5 * _soft(closed) + (_soft(real) if runs else 0)
         search.tell(logs, (cost + PRIOR * ((logs - first) ** 2).sum(1)).tolist())
         means.append(search.mean.copy())
         best = asdict(constants(np.mean(means[-4:], 0)))
@@ -65,12 +75,12 @@ def fit(workers: Pool, args: argparse.Namespace) -> None:
 
 def ablate(workers: Pool, args: argparse.Namespace) -> None:
     candidates = [replace(Constants(), **change) for change in ABLATIONS.values()]
-    runs = [(name, 0) for name in args.tasks]
+    runs = [(name, FIRST_SEED + seed) for name in args.tasks for seed in range(2)]
     results = _shortfalls(workers, candidates, ABLATION_COUNTS, runs, seed=1000)
     simulated, closed, real = ((result <= 1).sum(0) for result in results)
     counts = [len(result) for result in results]
     header = ["Left out", f"Simulated ({counts[0]:,})", f"Closed forms ({counts[1]})"]
-    header += [f"Development tasks ({counts[2]})"]
+    header += [f"Real runs ({counts[2]})"]
     shares = [f"{landed / counts[0]:.0%}" for landed in simulated]
     table = markdown(header, zip(ABLATIONS, shares, closed, real, strict=True))
     Path(__file__).with_name("ablation.md").write_text(table)
@@ -103,7 +113,8 @@ def main() -> None:
     short = [name for name, task in scores.TASKS.items() if task.steps <= 1500]
     parser.add_argument("--tasks", nargs="+", default=short, help="development tasks")
     parser.add_argument("--runs", type=int, default=14, help="real runs for each candidate")
-    parser.add_argument("--constants", nargs="+", default=list(asdict(Constants())))
+    parser.add_argument("--constants", nargs="+", help="by default all")
+    parser.add_argument("--controller", action="store_true", help="fit a Controller's constants")
     parser.add_argument("--generations", type=int, default=20)
     parser.add_argument("--sigma", type=float, default=0.3, help="the first step, in e-folds")
     args = parser.parse_args()

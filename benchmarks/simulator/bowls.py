@@ -15,8 +15,8 @@ import numpy as np
 from setpoint.objective.law import Constants, Law, Observation
 
 STEPS = 1500
-SGD, MOMENTUM, ADAM = range(3)
-RATES = np.array([0.05, 0.01, 0.02])
+SGD, MOMENTUM, ADAM, QUICK_SGD = range(4)
+RATES = np.array([0.05, 0.01, 0.02, 0.25])
 
 
 class Bowl(NamedTuple):
@@ -37,6 +37,8 @@ BOWLS = [
     *(Bowl(s, t, start=1.0, is_linear=True) for s, t in product((0, 1), (0.0, -1.0, 1e-9))),
     *(Bowl(1, 1.0, o, start) for o, start in product(_EACH, (2.0, 2 - 1e-4))),
     *(Bowl(1, 1.0, o, start, is_blind=True) for o, start in product(_EACH, (0.0, 2.0))),
+    *(Bowl(-1, t, QUICK_SGD, s, is_linear=True) for t, s in product((2.5, 4.0, 8.0), (0.0, 2.0))),
+    *(Bowl(1, t, QUICK_SGD, 2.0, is_linear=True) for t in (-3.0, -0.5, 0.1, 0.5)),
     Bowl(0, 1.0, ramp=2.0, tolerance=0.05),
     Bowl(1, 1.0, start=2.0, period=20, tolerance=0.07),
 ]
@@ -72,6 +74,6 @@ def shortfalls(constants: Constants, copies: int) -> np.ndarray:
             np.sqrt(square / (1 - 0.999 ** (step + 1))),
         )
         x = x - RATES[b.optimizer] * np.choose(
-            b.optimizer, [gradient, velocity, mean / (rms + 1e-8)]
+            b.optimizer, [gradient, velocity, mean / (rms + 1e-8), gradient]
         )
     return np.nan_to_num(worst / b.tolerance, nan=1e3, posinf=1e3)

@@ -5,19 +5,17 @@ Every function returns an array of shape (runs, candidates).
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
-import setpoint as sp
-from benchmarks.steering import DEVELOPMENT, TOLERANCE, Setpoint, judge, train
+from benchmarks.steering import DEVELOPMENT, TOLERANCE
 from setpoint.objective.law import Constants
 
-from . import bowls, problems
+from . import bowls, ensemble, plants, problems
 
-TASKS = {task.name: task for task in DEVELOPMENT}
+TASKS = {task.name: task for task in DEVELOPMENT if task.name not in ensemble.UNSUPPORTED}
 # Steps, how many problems are drawn, and whether they are free of noise. About a quarter are kept.
 GROUPS = [(150, 9000, False), (400, 7000, False), (1200, 5000, False), (3000, 1800, False)]
 GROUPS += [(1400, 1500, True)]
@@ -45,13 +43,18 @@ def closed_form(candidates: list[Constants]) -> np.ndarray:
     return bowls.shortfalls(constants, len(candidates)).reshape(-1, len(candidates))
 
 
+def standalone(candidates: list[Constants], count: int, steps: int, seed: int) -> np.ndarray:
+    """As a `Controller`, on `count` random plants."""
+    constants = _side_by_side(candidates, count)
+    return plants.shortfalls(constants, len(candidates), count, steps, seed).reshape(count, -1)
+
+
 def real(candidates: list[Constants], name: str, seed: int) -> np.ndarray:
     """On one run of a development task."""
-    task = TASKS[name]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", sp.SetpointWarning)
-        ends = [train(task, partial(Setpoint, constants=c), seed=seed) for c in candidates]
-    return np.array([[min(judge(task, end, seed=seed).shortfall / TOLERANCE, 1e3) for end in ends]])
+    task, goals = TASKS[name], len(TASKS[name].goals)
+    each = [c.shared_by(goals) for c in candidates for _ in range(goals)]
+    found = ensemble.verdicts(task, _side_by_side(each, 1), len(candidates), seed)
+    return np.fmin([[verdict.shortfall / TOLERANCE for verdict in found]], 1e3)
 
 
 def _side_by_side(candidates: list[Constants], runs: int) -> Constants:

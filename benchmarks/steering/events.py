@@ -117,6 +117,22 @@ def rare_measurements(task: Task) -> Task:
     return _with_measurements(task, lambda measured, step: None if step % period else measured)
 
 
+def validation(task: Task) -> Task:
+    """The goals are measured as rarely, but on all the data, so the loss only roughly agrees."""
+    period = min(PERIOD, task.steps // FEWEST_MEASUREMENTS)
+
+    def disturb(run: Run, step: int) -> Terms:
+        terms, whole = dict(run.batch_terms()), None
+        if step % period == 0:
+            with torch.random.fork_rng(devices=[]):
+                whole = run.full_terms()
+        for name in task.goals:
+            terms[name] = Proxy(differentiable(terms[name]), whole and measurement(whole[name]))
+        return terms
+
+    return _with_batches(task, disturb)
+
+
 def shift(task: Task) -> Task | None:
     """Half-way, the main loss grows several times steeper, and the right weight grows with it.
 
@@ -138,6 +154,7 @@ EVENTS: dict[str, Event] = {
         offset,
         skewed_noise,
         rare_measurements,
+        validation,
         shift,
     )
 }

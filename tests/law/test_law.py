@@ -92,3 +92,32 @@ def test_state_restores_the_law_exactly(split):
     run(first, range(split))
     second.load_state_dict(first.state_dict())
     assert run(second, range(split, 300)) == run(first, range(split, 300))
+
+
+def test_a_rare_measurement_is_predicted_from_a_loss_that_follows_it():
+    law, value, weights = make_law(), 4.0, []
+    for step in range(600):
+        value += (4 / (1 + law.weight.item()) ** 2 - value) / 10  # the right weight is 1
+        shown = math.nan if step % 20 else value
+        weights.append(show(law, shown, loss=5 + 3 * value, gradients=(3, 3, step)).item())
+    assert weights[-50:] == pytest.approx([1] * 50, rel=0.02)
+
+
+@pytest.mark.parametrize("gradients", [None, (0, 1, math.nan)], ids=["hidden", "seen"])
+@pytest.mark.parametrize("noise", [0, 0.003])
+def test_a_frozen_term_far_below_its_target_gets_a_bounded_weight(noise, gradients):
+    law, rng = make_law(side=-1.0), random.Random(0)
+    for step in range(2000):
+        main = math.exp(-step / 100) + rng.gauss(0, 0.05)
+        assert abs(show(law, rng.gauss(0.02, noise), main=main, gradients=gradients)) < 5
+
+
+def test_a_wild_value_leaves_the_weight_above_its_floor():
+    law = Law(np.ones(1), np.ones(1), np.full(1, math.inf), min_weight=0.5)
+    assert min(show(law, 1e4 if step == 100 else 1.0).item() for step in range(120)) == 0.5
+
+
+def test_a_loaded_weight_is_raised_to_a_new_floor():
+    law = Law(np.ones(1), np.zeros(1), np.full(1, math.inf), min_weight=0.5)
+    law.load_state_dict(make_law().state_dict())
+    assert law.weight == 0.5 and show(law, 0.0) == 0.5

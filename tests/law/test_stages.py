@@ -10,6 +10,7 @@ from setpoint.objective.law._constants import LONGEST_SPIKE, RETUNE
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._integrator import Integrator
 from setpoint.objective.law._limit import Limit
+from setpoint.objective.law._observer import Observer
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._schedule import Schedule
 from setpoint.objective.law._signals import Period
@@ -27,6 +28,25 @@ def one(number):
 def _nan_means_unmeasured():
     with np.errstate(all="ignore"):
         yield
+
+
+def observed(values, losses):
+    """What the observer makes of each step, when one value in five is measured."""
+    stage, shown = Observer.fresh(1), np.where(np.arange(len(values)) % 5, math.nan, values)
+    return np.concatenate(
+        [stage.update(one(x), one(y), C) for x, y in zip(shown, losses, strict=True)]
+    )
+
+
+def test_observer_fills_in_a_value_that_is_linear_in_the_loss():
+    losses = np.random.default_rng(0).random(100)
+    assert observed(3 * losses - 7, losses)[20:] == pytest.approx(3 * losses[20:] - 7)
+
+
+@pytest.mark.parametrize("slope", [0, -1], ids=["unrelated", "opposed"])
+def test_observer_makes_no_prediction_from_a_loss_that_is_no_guide(slope):
+    losses, noise = np.random.default_rng(0).random((2, 1000))
+    assert np.isfinite(observed(slope * losses + noise / 10, losses)).sum() == 200
 
 
 def filtered(gaps, target=1.0):

@@ -39,6 +39,21 @@ def test_it_finds_the_coefficient(goal, plant, answer):
     assert metrics.keys() == {"kl/value", "kl/weight", "kl/target", "kl/error"}
 
 
+@pytest.mark.parametrize("first", [30, 1 / 30])
+@pytest.mark.parametrize("lag", [1, 5])
+@pytest.mark.parametrize("plant", [lambda w: w**-0.5, lambda w: 1 / w, lambda w: 2 / (1 + w)])
+def test_a_start_30_times_off_is_mended_in_100_measurements(plant, lag, first):
+    controller, value = sp.Controller(sp.AtMost(1.0, initial_weight=first)), plant(first)
+    for _ in range(100):
+        value += (plant(controller.weight) - value) / lag
+        controller.update(value)
+    assert value == pytest.approx(1, rel=0.1) and controller.weight == pytest.approx(1, rel=0.1)
+
+
+def test_a_slack_bound_fades_but_stays_above_0():
+    assert 0 < run(sp.Controller(sp.AtMost(1.0, initial_weight=1.0)), lambda _: 0.1, 300)[-1] < 1e-6
+
+
 def test_a_vector_goal_finds_each_coefficient():
     controller = sp.Controller(sp.AtMost(torch.tensor([1.0, 1.5]), initial_weight=1.0))
     weights = run(controller, falling, 600)

@@ -81,7 +81,8 @@ def test_the_other_rules_go_on_as_they_would_have(later, saved):
     for name in later.keys() - GOALS:
         loses_a_measurement = is_format_1 and name.startswith(("Share", "GradNorm"))
         ours, theirs = later[name]
-        assert ours == pytest.approx(theirs, rel=0.05 if loses_a_measurement else 1e-9), name
+        exact = 1e-5 if name == "Share" else 1e-9  # it sees the model that the goals steer
+        assert ours == pytest.approx(theirs, rel=0.05 if loses_a_measurement else exact), name
 
 
 def test_released_checkpoint_still_opens():

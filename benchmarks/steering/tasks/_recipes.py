@@ -17,6 +17,7 @@ def clipped(optimizer: Optimizer, max_norm: float) -> Optimizer:
         clip_grad_norm_(parameters, max_norm)
 
     optimizer.register_step_pre_hook(clip)
+    optimizer.max_norm = max_norm  # for an ensemble, which clips each of its copies
     return optimizer
 
 

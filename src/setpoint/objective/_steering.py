@@ -9,7 +9,7 @@ from setpoint.objective._questions import SET_WEIGHT, TARGET, Questions
 from setpoint.objective._ramp import Ramp
 from setpoint.objective._roster import Roster
 from setpoint.objective._targets import Target
-from setpoint.objective.law import Constants, Law, Observation
+from setpoint.objective.law import STANDALONE, Constants, Law, Observation
 from setpoint.objective.measure._channels import gradient_norms
 from setpoint.objective.measure._meter import CHANNELS, FINITE, GRADIENTS, LOSS, VALUE, Parcel
 from setpoint.objective.measure._requests import Requests
@@ -210,4 +210,5 @@ def new_law(roster: Roster, constants: Constants | None = None) -> Law:
         for name in ("side", "initial_weight", "min_weight", "max_weight")
     )
     initial = np.where(side < 0, -initial, initial) + 0.0
-    return Law(side, initial, most, constants, min_weight=least, standalone=roster.is_standalone)
+    usual = STANDALONE if roster.is_standalone else Constants()
+    return Law(side, initial, most, (constants or usual).shared_by(len(side)), min_weight=least)

@@ -17,7 +17,7 @@ class FilterGains(NamedTuple):
     level: Array
     trend: Array
     outlier: Array  # in sizes
-    scale: Array
+    scale: Array  # infinite while there is none, which makes every error 0
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class Filter(Stage):
     trend: Array  # its change from one measurement to the next
     outliers: Array  # how many came last in a row
     pending: Array  # measurements since the last retuning
-    surprises: Array  # the norm of their residuals, in sizes
+    squares: Array  # the sum of their squared residuals, in sizes
     count: Array  # measurements before those
     noise: Array  # the residuals' RMS, in sizes
     span: Array  # the widest gap so far
@@ -39,29 +39,28 @@ class Filter(Stage):
         level = 1 / (1 + minimum(lag, c.lag_share * self.count))
         has_scale = self.scale > 0
         trend = c.trend_gain * level * (has_scale & (self.count > 1))
-        outlier = where(has_scale, c.outlier + c.outlier_noise * self.noise, np.inf)
-        return FilterGains(level, trend, outlier, self.scale + TINY)
+        outlier = c.outlier + c.outlier_noise * self.noise
+        return FilterGains(level, trend, outlier, where(has_scale, self.scale + TINY, np.inf))
 
     def update(self, gap: Array, gains: FilterGains) -> tuple[Array, Array, Array | None]:
         """The error, its slope, and after any outlier each residual over its outlier threshold."""
         size = gains.scale + abs(self.level)
         expected = self.level + self.trend
-        surprise = (gap - expected) / size
-        leap = None
+        residual = gap - expected
+        surprise, leap = residual / size, None
         is_outlier = abs(surprise) > gains.outlier
         if np.count_nonzero(is_outlier) or np.count_nonzero(self.outliers):
             is_outlier |= (self.outliers > 0) & (SIGNIFICANT**2 * abs(surprise) > gains.outlier)
             is_outlier &= abs(gap) > abs(self.level)  # towards the target, no value is wild
             self.outliers = (self.outliers + 1) * is_outlier
             leap = is_outlier * surprise / gains.outlier
-            # Only a run's first outlier counts, so a spike cannot widen the clip that stops it.
-            is_spike = (self.outliers > 1) & (self.outliers <= LONGEST_SPIKE)
-            clipped = np.clip(surprise, -gains.outlier, gains.outlier) * ~is_spike
-            surprise = where(is_outlier, clipped, surprise)
+            is_spike = self._is_spike()
+            kept = ~is_spike / maximum(abs(leap), 1)
+            residual, surprise = kept * residual, kept * surprise
             expected = where(is_spike, self.level, expected)
-        self.surprises = np.hypot(self.surprises, surprise)
+        self.squares = self.squares + surprise * surprise
         self.pending = self.pending + ONE
-        correction = gains.level * surprise * size
+        correction = gains.level * residual
         self.level = expected + correction
         self.trend = self.trend + gains.trend * correction
         return np.arcsinh(self.level / gains.scale), self.trend / size, leap
@@ -71,10 +70,9 @@ class Filter(Stage):
         pending, variance = self.pending, self.noise * self.noise
         self.count = self.count + pending
         memory = minimum(self.count, c.noise_memory * (1 + c.skew_lag * variance)) + TINY
-        is_spike = (self.outliers > 1) & (self.outliers <= LONGEST_SPIKE)
-        squares = where((self.scale > 0) & ~is_spike, self.surprises**2, pending * variance)
+        squares = where((self.scale > 0) & ~self._is_spike(), self.squares, pending * variance)
         self.noise = np.sqrt(minimum(abs(variance + (squares - pending * variance) / memory), 100))
-        self.surprises = self.pending = 0 * pending
+        self.squares = self.pending = 0 * pending
 
         size, reached = abs(target), np.fmin(abs(self.level), abs(gap))
         is_settled = (self.count > SETTLING) & (self.span > 0)
@@ -92,3 +90,7 @@ class Filter(Stage):
 
     def error(self) -> Array:
         return np.arcsinh(self.level / (self.scale + TINY)) * (self.scale > 0)
+
+    def _is_spike(self) -> Mask:
+        """Only a run's first outlier counts, so a spike cannot widen the clip that stops it."""
+        return (self.outliers > 1) & (self.outliers <= LONGEST_SPIKE)

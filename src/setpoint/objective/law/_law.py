@@ -17,6 +17,7 @@ from setpoint.objective.law._constants import (
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._integrator import Bounds, Integrator
 from setpoint.objective.law._limit import Limit
+from setpoint.objective.law._observer import Observer
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._schedule import Schedule
 from setpoint.objective.law._signals import Array, Condition, Mask, Observation, Period
@@ -32,7 +33,6 @@ class Law:
         max_weight: A size, or infinity.
         constants: Each may be an array, which lets a search try many laws at once.
         min_weight: A floor on the size of a bound's weight.
-        standalone: Whether there is no main loss and no gradient, as for a coefficient in a reward.
 
     Attributes:
         wants_gradients: The goals whose gradients should be measured in the coming step.
@@ -48,30 +48,32 @@ class Law:
         constants: Constants | None = None,
         *,
         min_weight: Array | float = 0.0,
-        standalone: bool = False,
     ) -> None:
         goals, given = len(side), constants or Constants()
         # NumPy is quicker with an array of no dimensions than with a Python float.
         arrays = {name: np.asarray(x, float) for name, x in vars(given).items()}
         self._c = Constants(**arrays)  # type: ignore[arg-type]
         self._side, self._granted, self._max_weight = side, abs(initial_weight), max_weight
-        self._min_weight, self._standalone = min_weight, standalone
+        self._min_weight = maximum(min_weight, self._c.given_floor * self._granted * abs(side))
         self._steps = 0
         self._none = np.zeros(goals, bool)
+        self.observer = Observer.fresh(goals)
         self.filter = Filter.filled(goals)
         self.pace = Pace.filled(goals, time_scale=given.first_time_scale, density=1.0)
         self.integrator = Integrator.filled(goals)
         self.yardstick = Yardstick.filled(goals, main_high=np.nan, main_low=np.nan)
+        self.yardstick.ratio = self._c.given_ratio * self._granted
+        self.yardstick.evidence = np.sign(self.yardstick.ratio)
         self.limit = Limit.filled(
             goals, allowance=given.least_allowance, leeway=1.0, ceiling=np.inf
         )
         self.schedule = Schedule.filled(goals)
         self._stages = (
-            *(self.filter, self.pace, self.integrator),
+            *(self.observer, self.filter, self.pace, self.integrator),
             *(self.yardstick, self.limit, self.schedule),
         )
         self.wants_gradients = ~self._none
-        self._start_from(where(side == 0, initial_weight, self._floored(initial_weight)) + 0.0)
+        self._start_from(self._within_options(initial_weight))
 
     @property
     def weight(self) -> Array:
@@ -82,6 +84,10 @@ class Law:
         gap = seen.value - seen.target
         is_measured = abs(gap) < HUGE
         measured = np.count_nonzero(is_measured)
+        if measured < len(gap) or np.count_nonzero(self.observer.is_waiting):
+            gap = self.observer.update(seen.value, seen.loss, self._c) - seen.target
+            is_measured = abs(gap) < HUGE
+            measured = np.count_nonzero(is_measured)
         if measured == len(gap):
             self._steer(gap)
         elif measured:
@@ -116,19 +122,20 @@ class Law:
         return self._fields() | {"steps": np.full(len(self._side), float(self._steps))}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        """Restore what `state_dict` gave, within this law's own `max_weight`."""
+        """Restore what `state_dict` gave, within this law's own bounds on the weight."""
         self._set(state)
         self._steps = int(state["steps"].max(initial=0))
-        self.limit.low = maximum(self.limit.low, -self._max_weight)
-        self.limit.high = minimum(self.limit.high, self._max_weight)
-        self.integrator.weight = np.clip(self.weight, -self._max_weight, self._max_weight)
+        self._set_range(-self.limit.low, self.limit.high)
+        self.integrator.weight = self._within_options(self.weight)
         self.wants_gradients = self.schedule.asked_at == self._steps
         self._derive_gains()
 
     @staticmethod
     def from_format_2(fields: Mapping[str, Array]) -> dict[str, Array]:
         """Today's state from the one that checkpoints of format 2 hold."""
-        return dict(fields)
+        state = dict(fields)
+        state["squares"] = minimum(state.pop("surprises"), HUGE) ** 2
+        return state | Observer.fresh(len(state["squares"])).state()
 
     def resume(self, weight: Array, measurements: Array, scale: Array) -> None:
         """Go on from the weights that another law had reached, with its scale for the errors."""
@@ -142,7 +149,7 @@ class Law:
 
     def _start_from(self, weight: Array) -> None:
         self.integrator.weight = weight
-        self.integrator.rebase(weight, abs(weight))
+        self.integrator.rebase(weight, self._c.given_unit * abs(weight))
         self._set_range(abs(weight), abs(weight))
         self._derive_gains()
 
@@ -155,8 +162,10 @@ class Law:
             # A quiet term that erupts by degrees has unstable steps. A wild batch comes at once.
             erupts = (self.filter.outliers == 1) & (against > 1) & (against < 30)
             self.limit.back_off(erupts & (self.filter.noise < 0.1), self.weight)
+            self._set_range(-self.limit.low, self.limit.high)
             self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
-            self.integrator.weight = self.weight / where(against > 1, BACK_OFF * against, 1.0)
+            cut = where(against > 1, BACK_OFF * against, 1.0)
+            self.integrator.weight = self._within_options(self.weight / cut)
 
     @np.errstate(all="ignore")  # the unmeasured are NaN, and each stage leaves them out
     def _read_gradients(self, seen: Observation) -> None:
@@ -169,13 +178,14 @@ class Law:
     @np.errstate(all="ignore")
     def _retune(self, seen: Observation, gap: Array) -> None:
         c, term, yardstick = self._c, self.filter, self.yardstick
-        measurements, noise = term.pending, term.noise
+        measurements, squares, noise = term.pending, term.squares, term.noise
         term.retune(gap, seen.target, c)
         integral, standing = self.integrator.integral(), yardstick.read_main(seen.main, term.count)
         period = Period(measurements, term.error(), seen.target, standing, self.weight, integral)
         self.pace.retune(period, self.limit.is_free(), self._pace_gains, c)
         if np.count_nonzero(yardstick.evidence) < len(gap):
-            yardstick.read_values(seen, standing, abs(self.weight), term, c)
+            jitter = where(measurements == RETUNE, np.sqrt(squares / RETUNE), term.noise)
+            yardstick.read_values(seen, abs(self.weight), term, jitter, c)
         budget = self._retune_limit(period, noise)
         self.integrator.rebase(integral, self._unit(period, budget))
         self._derive_gains()
@@ -192,7 +202,7 @@ class Law:
         limit.count_steps(period.measurements * pace.spacing(c), pressed, yardstick.obstacle > 0)
 
         budget = limit.budget(term, yardstick, c)
-        size, granted = limit.size(pressed, ratio, budget, c), c.most_allowance * self._granted
+        size, granted = limit.size(pressed, ratio, budget, c), c.given_reach * self._granted
         pull = where(is_first_pull, minimum(size, c.pull * limit.allowance * ratio), size)
         self._set_range(maximum(pull, granted), maximum(size, granted))
         return budget
@@ -204,8 +214,9 @@ class Law:
         self.limit.low = where(self._side > 0, floor, -maximum(minimum(upwards, top), floor))
         self.limit.high = where(self._side < 0, 0 - floor, maximum(minimum(downwards, top), floor))
 
-    def _floored(self, weight: Array) -> Array:
-        return self._side * maximum(abs(weight), self._min_weight)
+    def _within_options(self, weight: Array) -> Array:
+        size = minimum(maximum(abs(weight), self._min_weight), self._max_weight)
+        return where(self._side == 0, np.sign(weight), self._side) * size + 0.0
 
     def _unit(self, period: Period, budget: Array) -> Array:
         """A share of the gradient ratio until the target is reached, then the usual weight."""

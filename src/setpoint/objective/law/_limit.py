@@ -82,11 +82,12 @@ class Limit(Stage):
         most = where(yardstick.obstacle > 0, blocked, c.most_allowance / share)
         self.allowance = maximum(np.fmin(allowance, most), c.least_allowance)
 
-        # A gradient that is mostly noise needs many ratios. The main loss shows if they do harm.
         is_spent = (self.allowance >= c.most_allowance) & has_moved & (yardstick.obstacle == 0)
-        is_spent &= term.noise > c.quiet
-        is_unharmed = period.standing < c.unharmed
-        change = where(pressed, where(is_unharmed, minimum(stall, 1) * is_spent, -1), -0.2)
+        self._stretch(period, pressed, minimum(stall, 1) * (is_spent & (term.noise > c.quiet)), c)
+
+    def _stretch(self, period: Period, pressed: Mask, need: Array, c: Constants) -> None:
+        """A gradient that is mostly noise needs many ratios. The main loss shows if they harm."""
+        change = where(pressed, where(period.standing < c.unharmed, need, -1), -0.2)
         leeway = self.leeway * (1 + c.leeway_give * period.measurements * change)
         self.leeway = minimum(maximum(leeway, 1), c.most_leeway)
 
@@ -104,8 +105,10 @@ class Limit(Stage):
         has_ceiling = self.ceiling < np.inf
         shakes = (before < 0.1) & (after > 1.3 * before + where(has_ceiling, 0.002, 0.02))
         is_heavy = abs(period.weight) > 0.9 * ratio
+        # A quick model shakes with the weight's own moves, but then the gap is closing.
+        is_stalled = c.patience * self.progress < 0.5
         self.ceiling = self.ceiling * (1 + c.recovery * period.measurements)
-        self.back_off(shakes & is_heavy, period.weight)
+        self.back_off(shakes & is_heavy & is_stalled, period.weight)
 
     def budget(self, term: Filter, yardstick: Yardstick, c: Constants) -> Array:
         """The limit on a term whose gradient vanishes short of its target. NaN without gradients.

@@ -15,7 +15,8 @@ ONE, NEAR_ZERO = np.array(1.0), np.array(TINY)
 
 class PaceGains(NamedTuple):
     forgetting: Array  # the baseline's gain
-    band: Array  # the error at which the integrator runs at half speed
+    band: Array  # the error beyond which the integrator nears its full speed
+    squared_band: Array
     rate: Array  # its speed
     reverse: float  # the least urgency
     lead: Array  # in measurements
@@ -38,10 +39,12 @@ class Pace(Stage):
         time_scale, spacing = self.time_scale, self.spacing(c)
         swing = minimum(self.above, self.below)
         damping = c.noise_damping * noise + c.held_damping * time_scale * time_scale
+        band = (c.band + c.noise_band * noise * self.is_holding()) * time_scale
+        band = band + c.swing_band * swing
         return PaceGains(
             forgetting=has_scale / (1 + c.baseline_lag * time_scale / spacing),
-            band=(c.band + c.noise_band * noise * self.is_holding()) * time_scale
-            + c.swing_band * swing,
+            band=band,
+            squared_band=band * band,
             rate=has_scale * spacing / time_scale,
             reverse=-c.brake,
             lead=c.lead / spacing,
@@ -53,7 +56,9 @@ class Pace(Stage):
     ) -> tuple[Array, Array]:
         """The integrator's move, and the proportional part. Both saturate, so both are bounded."""
         self.baseline = self.baseline + (error - self.baseline) * gains.forgetting
-        move = gains.rate * self._urgency(error, gains, c) * error / (gains.band + abs(error))
+        # Linear to second order, so that skewed noise keeps its mean.
+        saturated = error / np.sqrt(gains.squared_band + error * error)
+        move = gains.rate * self._urgency(error, gains, c) * saturated
         ahead = error + gains.lead * slope
         return move, c.proportional * ahead / (gains.damping + abs(ahead))
 

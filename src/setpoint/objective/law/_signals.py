@@ -26,7 +26,7 @@ class Observation(NamedTuple):
     value: Array
     target: Array
     loss: Array
-    main: float
+    main: Array | float
     term_norm: Array | None = None
     main_norm: Array | None = None
     parameter_sum: Array | None = None

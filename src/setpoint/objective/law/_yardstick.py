@@ -45,7 +45,7 @@ class Yardstick(Stage):
 
         has_converged = (abs(weight * term - main) <= main / 10) | (main <= QUIET * self.main_peak)
         is_still = (parameter_sum == self.parameter_sum) & ~has_converged
-        is_cut = (term == 0) & (trust > 0.5) & ((main != 0) | (self.obstacle == NO_GRADIENT))
+        is_cut = (term == 0) & (trust > QUIET) & ((main != 0) | (self.obstacle == NO_GRADIENT))
         obstacle = where(is_cut, NO_GRADIENT, STANDSTILL * is_still)
         self.obstacle = where(term == term, obstacle, self.obstacle)
         self.parameter_sum = where(term > 0, parameter_sum, self.parameter_sum)
@@ -67,7 +67,7 @@ class Yardstick(Stage):
         self.term_peak = where(good, _raised(self.term_peak, term, rise), self.term_peak)
         return (term == term) & (trust <= QUIET)
 
-    def read_main(self, main: float, count: Array) -> Array:
+    def read_main(self, main: Array | float, count: Array) -> Array:
         """Widen the main loss's range. Returns where it stood in it, from 0 at the low end to 1."""
         high, low = self.main_high, self.main_low
         reach = where((count > 2 * SETTLING) & (high > low), high - low, np.inf)
@@ -76,9 +76,12 @@ class Yardstick(Stage):
         return (main - low) / (high - low)
 
     def read_values(
-        self, seen: Observation, standing: Array, weight: Array, term: Filter, c: Constants
+        self, seen: Observation, weight: Array, term: Filter, jitter: Array, c: Constants
     ) -> None:
-        """Set the ratio of the goals without gradients. An added constant does not change it."""
+        """Set the ratio of the goals without gradients. An added constant does not change it.
+
+        `weight` is a size, and `jitter` the noise of the last few measurements.
+        """
         # A loss that is constant, or 0 but for rounding as GRPO's is, gives no hint: take 1.
         width = self.main_high - self.main_low
         width = where(width > 1e-6 * (self.main_high * self.main_low <= 0), width, 1.0)
@@ -90,15 +93,13 @@ class Yardstick(Stage):
             seen.loss == seen.value, own_size, where(loss > 0, mean, self.loss_size)
         )
 
-        # From its minimum, a main loss rises too slowly to be a yardstick. Without noise, any rise
-        # shows that the model is following the weight.
-        is_quiet = (term.noise < c.quiet) & (self.evidence == 0) & (term.count > 2 * SETTLING)
-        # An early overshoot hides such a rise for a while, and is forgotten.
-        is_hidden = is_quiet & (standing > 0) & (standing < 0.9) & ~term.has_moved()
-        self.main_high = where(is_hidden, (9 * self.main_high + seen.main) / 10, self.main_high)
-        is_following = is_hidden | (is_quiet & (standing > 1.03))
-        proven = maximum(weight * is_following, self.ratio * (SIGNIFICANT * weight > self.ratio))
-        ratio = maximum(c.variation * width / self.loss_size, proven)
+        # From its minimum, a main loss rises too slowly for its range to be a yardstick. But once
+        # the term has responded, what that cost the main loss vouches for the weight in use.
+        closed = (term.span - abs(term.level)) / own_size
+        has_responded = (closed > c.response * jitter) & (self.obstacle == 0)
+        worth = width / self.loss_size
+        vouched = where(has_responded, minimum(weight, c.secant * worth / closed), 0.0)
+        ratio = maximum(c.variation * worth, vouched)
         # Under a target of 0 the first value is the whole size, and it may be wild.
         has_size = (self.loss_size > 0) & ((term.count > 1) | (seen.target != 0))
         self.ratio = where((self.evidence == 0) & has_size, ratio, self.ratio)

@@ -1,0 +1,51 @@
+"""Terms that answer a `Controller`'s coefficient, which starts up to 30 times too high or too low.
+
+The right coefficient and the target are both 1. Only the measurements are seen.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from setpoint.objective.law import Constants, Law, Observation
+
+POWER, SATURATING, DRIFTING = range(3)
+
+
+@np.errstate(all="ignore")
+def shortfalls(constants: Constants, copies: int, count: int, steps: int, seed: int) -> np.ndarray:
+    """Each plant's late miss in tolerances of 10%, `copies` times in a row."""
+    rng = np.random.default_rng(seed)
+
+    def between(low, high):
+        return np.exp(rng.uniform(np.log(low), np.log(high), count)).repeat(copies)
+
+    def sometimes(chance):
+        return (rng.random(count) < chance).repeat(copies)
+
+    kind = rng.integers(3, size=count).repeat(copies)
+    elasticity, knee = between(0.3, 2), between(0.05, 2)
+    lag = np.where(sometimes(0.3) & (kind != DRIFTING), 1, between(steps / 70, steps / 8))
+    noise = sometimes(0.6) * between(0.02, 0.25)
+    first = np.where(sometimes(0.6), np.where(sometimes(0.5), 30, 1 / 30), between(0.1, 10))
+    side = np.where(sometimes(0.2), 0.0, 1.0)
+    law = Law(side, first, np.full(len(side), np.inf), constants)
+
+    def settled(weight):
+        saturating = ((knee + 1) / np.maximum(knee + weight, knee / 2)) ** elasticity
+        return np.where(kind == POWER, np.maximum(weight, 1e-4) ** -elasticity, saturating)
+
+    value = np.where(sometimes(0.5) | (kind == DRIFTING), 0.01, settled(first))
+    late, peak = [], first
+    for step in range(steps):
+        weight = law.weight
+        # A KL in fine-tuning: the reward pushes it up, and the penalty back in proportion.
+        drifted = value * np.exp((np.maximum(value, 0.05) ** -0.5 - weight).clip(-lag, lag) / lag)
+        value = np.where(kind == DRIFTING, drifted, value + (settled(weight) - value) / lag)
+        measured = value * (1 + noise * rng.standard_normal(count).repeat(copies))
+        law.update(Observation(measured, np.ones(len(side)), measured, np.nan))
+        peak = np.maximum(peak, weight)
+        if step >= 0.9 * steps:
+            late.append((abs(value - 1), abs(weight - 1) * (lag < steps / 20) * (noise < 0.05)))
+    harm = np.log(peak / np.maximum(first, 1)) / np.log(20)  # 20 times too much counts as a miss
+    return np.nan_to_num(np.maximum(np.mean(late, 0).max(0) / 0.1, harm), nan=1e3, posinf=1e3)
