@@ -27,9 +27,12 @@ RATES = torch.logspace(0, -1, 10)  # a 9 comes a tenth as often as a 0
 
 
 class DualAscent:
-    """Projected gradient ascent on the multipliers, called as an `Objective` is."""
+    """Projected gradient ascent on the multipliers, called as an `Objective` is.
 
-    def __init__(self, rate=0.01):
+    Of the rates 0.001, 0.003, 0.01 and 0.1, the first gives the lowest loss on seed 0.
+    """
+
+    def __init__(self, rate=0.001):
         self.rate, self.weights = rate, {"classes": torch.full((10,), FIRST_WEIGHT)}
 
     def __call__(self, terms):
