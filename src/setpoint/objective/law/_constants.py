@@ -14,6 +14,10 @@ LASTING = 25  # steps at the limit, after which that is no passing touch
 LONGEST_BLOCKED = 50  # steps between measurements, so that the end of a freeze is soon noticed
 SLOWEST = 2000.0  # the longest time scale: a long run must still follow a drift
 BACK_OFF = 3.0  # the factor by which a weight is cut when training becomes unstable
+STEADY = 0.1  # with less noise than this, unstable steps stand out
+SUDDEN = (
+    30.0  # outlier thresholds: unstable steps do not get that far at once, and a wild batch does
+)
 SIGNIFICANT = 3.0  # a weight or a gradient that changes by this factor is looked at again
 LEAST_SHARED_ALLOWANCE = 2.0  # ratios: above 1, the ratio rises with the weight of a missed goal
 QUIET = 1e-4  # less than this share of a term's size is next to nothing
@@ -35,6 +39,7 @@ class Constants:
     noise_memory: float = 50.0  # measurements
     outlier: float = 0.3  # a larger surprise, in sizes, is clipped
     outlier_noise: float = 30.0  # plus this many noises, so that skewed noise keeps its mean
+    wild: float = 1.0  # outlier thresholds, beyond which the weight is cut at once
     span_scale: float = 10.0  # a target beyond this many spans is mostly an offset, not a scale
 
     # The pace.
@@ -63,6 +68,7 @@ class Constants:
     unit_memory: float = 10.6  # time scales
     least_allowance: float = 0.38  # ratios: with more, the term would set the optimizer's steps
     most_allowance: float = 5.0  # ratios: a term with a noisy gradient needs more than one
+    least_presence: float = 0.02  # a rarer term is allowed no more weight for its rarity
     unproven: float = 1.3  # ratios: the most for a term that has not yet responded
     quiet: float = 0.005  # less noise than this means full batches
     give: float = 0.014  # the allowance's growth in a step, while the gap does not close
@@ -100,6 +106,7 @@ STANDALONE = Constants(
     most_allowance=50.0,
     give=0.03,
     pull=1.0,
+    wild=math.inf,  # a leap in a cost is no reason to drop its penalty
     # A small unit makes the coefficient move by factors, from far above as from far below.
     given_unit=0.05,
     unit_share=0.3,
@@ -110,5 +117,9 @@ STANDALONE = Constants(
     baseline_lag=0.085,
     haste=1.3,
     lead=10.0,
+    # The value may answer at once, and the coefficient would then chatter.
+    proportional=0.35,
+    held_damping=0.003,
+    band=0.001,
     given_floor=1e-9,
 )

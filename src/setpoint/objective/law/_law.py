@@ -12,6 +12,8 @@ from setpoint.objective.law._constants import (
     RETUNE,
     SETTLING,
     SLOWEST,
+    STEADY,
+    SUDDEN,
     Constants,
 )
 from setpoint.objective.law._filter import Filter
@@ -157,15 +159,19 @@ class Law:
         error, slope, leap = self.filter.update(gap, self._filter_gains)
         move, proportional = self.pace.update(error, slope, self._pace_gains, self._c)
         self.integrator.update(move, proportional, self._bounds)
-        if leap is not None:  # the weight may be the cause, and cannot wait for the filter
-            against = leap * np.sign(self.weight)
-            # A quiet term that erupts by degrees has unstable steps. A wild batch comes at once.
-            erupts = (self.filter.outliers == 1) & (against > 1) & (against < 30)
-            self.limit.back_off(erupts & (self.filter.noise < 0.1), self.weight)
-            self._set_range(-self.limit.low, self.limit.high)
-            self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
-            cut = where(against > 1, BACK_OFF * against, 1.0)
-            self.integrator.weight = self._within_options(self.weight / cut)
+        if leap is not None:
+            self._duck(leap * np.sign(self.weight))
+
+    def _duck(self, against: Array) -> None:
+        """Cut a weight that pushes against an outlier: it may be the cause, and cannot wait."""
+        is_wild = against > self._c.wild
+        # A quiet term that erupts by degrees has unstable steps. A wild batch comes at once.
+        erupts = is_wild & (against < SUDDEN) & (self.filter.outliers == 1)
+        self.limit.back_off(erupts & (self.filter.noise < STEADY), self.weight)
+        self._set_range(-self.limit.low, self.limit.high)
+        self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
+        cut = where(is_wild, BACK_OFF * against, 1.0)
+        self.integrator.weight = self._within_options(self.weight / cut)
 
     @np.errstate(all="ignore")  # the unmeasured are NaN, and each stage leaves them out
     def _read_gradients(self, seen: Observation) -> None:
@@ -181,7 +187,9 @@ class Law:
         measurements, squares, noise = term.pending, term.squares, term.noise
         term.retune(gap, seen.target, c)
         integral, standing = self.integrator.integral(), yardstick.read_main(seen.main, term.count)
-        period = Period(measurements, term.error(), seen.target, standing, self.weight, integral)
+        presence = maximum(maximum(self.pace.density, c.least_presence), self.observer.has_waited())
+        error = term.error()
+        period = Period(measurements, error, seen.target, standing, self.weight, integral, presence)
         self.pace.retune(period, self.limit.is_free(), self._pace_gains, c)
         if np.count_nonzero(yardstick.evidence) < len(gap):
             jitter = where(measurements == RETUNE, np.sqrt(squares / RETUNE), term.noise)
@@ -193,7 +201,9 @@ class Law:
     def _retune_limit(self, period: Period, last_noise: Array) -> Array:
         """Set the range of the weights. Returns the budget."""
         c, term, pace, limit = self._c, self.filter, self.pace, self.limit
-        yardstick, ratio, pressed = self.yardstick, self.yardstick.ratio, limit.is_pressed(period)
+        # A term that most batches lack needs more weight for the same mean pull.
+        yardstick, pressed = self.yardstick, limit.is_pressed(period)
+        ratio = yardstick.ratio / period.presence
         is_first_pull = (self._side == 0) & ~pace.has_crossed()
         share = where(is_first_pull, c.pull, 1)
         limit.follow_progress(period, term, pace, c)
@@ -201,7 +211,7 @@ class Law:
         limit.watch_noise(period, last_noise, term.noise, ratio, c)
         limit.count_steps(period.measurements * pace.spacing(c), pressed, yardstick.obstacle > 0)
 
-        budget = limit.budget(term, yardstick, c)
+        budget = limit.budget(term, yardstick, c) / period.presence
         size, granted = limit.size(pressed, ratio, budget, c), c.given_reach * self._granted
         pull = where(is_first_pull, minimum(size, c.pull * limit.allowance * ratio), size)
         self._set_range(maximum(pull, granted), maximum(size, granted))
@@ -220,7 +230,7 @@ class Law:
 
     def _unit(self, period: Period, budget: Array) -> Array:
         """A share of the gradient ratio until the target is reached, then the usual weight."""
-        c, ratio, unit = self._c, self.yardstick.ratio, self.integrator.unit
+        c, ratio, unit = self._c, self.yardstick.ratio / period.presence, self.integrator.unit
         # A rare measurement moves the position further, and a model has time to follow all of it.
         first = c.first_unit * np.fmin(ratio, budget) / self.pace.spacing(c)
         acting = period.measurements * ((period.weight != 0) & self.limit.is_free())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import BACK_OFF, LASTING, RETUNE, TINY, Constants
+from setpoint.objective.law._constants import BACK_OFF, LASTING, RETUNE, STEADY, TINY, Constants
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._signals import Array, Mask, Period
@@ -75,7 +75,11 @@ class Limit(Stage):
         growth = c.give * period.measurements * spacing * maximum(holds, stall * may_grow)
 
         # At an equilibrium the ratio follows the weight, and would take it down with it.
-        used = abs(period.integral) / (where(period.integral < 0, share, 1) * yardstick.ratio)
+        used = (
+            abs(period.integral)
+            * period.presence
+            / (where(period.integral < 0, share, 1) * yardstick.ratio)
+        )
         kept = minimum(used, c.unproven / share) * ((stall > 0.8) & ~self.is_free())
         allowance = np.fmax(self.allowance * (1 + growth), kept)
         blocked = np.fmin(used, self.allowance)
@@ -103,7 +107,7 @@ class Limit(Stage):
     ) -> None:
         """Let the ceiling rise, and back off when a quiet term under a heavy weight shakes."""
         has_ceiling = self.ceiling < np.inf
-        shakes = (before < 0.1) & (after > 1.3 * before + where(has_ceiling, 0.002, 0.02))
+        shakes = (before < STEADY) & (after > 1.3 * before + where(has_ceiling, 0.002, 0.02))
         is_heavy = abs(period.weight) > 0.9 * ratio
         # A quick model shakes with the weight's own moves, but then the gap is closing.
         is_stalled = c.patience * self.progress < 0.5

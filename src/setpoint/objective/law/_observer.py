@@ -45,6 +45,10 @@ class Observer(Stage):
         is_guide = (self.pairs > 1) & (slope > 0) & (unexplained < allowed)
         return where(is_guide & ~is_measured, self.last_value + slope * run, value)
 
+    def has_waited(self) -> Mask:
+        """Whether a loss has ever come without a measurement."""
+        return (self.is_waiting > 0) | (self.last_value == self.last_value)
+
     def _learn(self, rise: Array, run: Array, chosen: Mask, c: Constants) -> None:
         def added(total: Array, news: Array | float) -> Array:
             return where(chosen, total * (1 - 1 / c.pair_memory) + news, total)

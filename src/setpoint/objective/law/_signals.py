@@ -41,6 +41,7 @@ class Period(NamedTuple):
     standing: Array  # the main loss, from 0 at its lowest so far to 1 at its highest
     weight: Array
     integral: Array  # the weight without its proportional part
+    presence: Array | float = 1.0  # the share of the steps on which the weight has a loss to act on
 
 
 class Condition(NamedTuple):
