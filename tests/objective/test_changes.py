@@ -39,7 +39,7 @@ def test_under_over_a_new_target_is_approached_from_the_old_one():
     for _ in range(5):
         objective.set_target("goal", 1.0)
         seen.append(target_of(objective))
-    assert seen == [4, 3, 2, 1, 1]
+    assert seen == pytest.approx([3.301, 2.250, 1.548, 1, 1], abs=1e-3)  # 1 + sinh(x asinh(4))
 
 
 @pytest.mark.parametrize("target", [0.5, sp.LinearTrajectoryTarget(1, 0, 100)], ids=repr)

@@ -103,7 +103,7 @@ def test_a_ramp_begins_at_the_first_value():
     for value in [None, 5.0, 4.5, 4.0, 3.5, 3.0, 2.5]:
         controller.update(value)
         targets.append(controller.metrics()["controller/target"])
-    assert targets == [1, 5, 4, 3, 2, 1, 1]
+    assert targets == pytest.approx([1, 5, 3.301, 2.250, 1.548, 1, 1], abs=1e-3)
 
 
 @pytest.mark.parametrize(

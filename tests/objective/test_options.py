@@ -1,5 +1,7 @@
 """`over=`, `min_weight=`, `tolerance=`, and functions as targets."""
 
+import math
+
 import pytest
 import torch
 
@@ -15,20 +17,26 @@ def targets(goal, values):
     return seen
 
 
+def path(origin, target, *left):
+    """The ramp's targets, with these shares of the way left."""
+    size = abs(target)
+    return [target + size * math.sinh(x * math.asinh((origin - target) / size)) for x in left]
+
+
 @pytest.mark.parametrize(
     ("goal", "values", "expected"),
     [
-        (sp.AtMost(1.0, over=4), [5.0] + [9.0] * 5, [4, 3, 2, 1, 1]),
-        (sp.AtLeast(1.0, over=4), [-3.0] * 6, [-2, -1, 0, 1, 1]),
-        (sp.Hold(5.0, over=4), [None, 1.0, 0.0, 0.0, 0.0, 0.0], [5, 2, 3, 4, 5]),
-        (sp.AtMost(1.0, over=4, start=2), [9.0, 9.0, 5.0, 5.0, 5.0], [1, 1, 4, 3]),
+        (sp.AtMost(1.0, over=4), [5.0] + [9.0] * 5, path(5, 1, 0.75, 0.5, 0.25, 0, 0)),
+        (sp.AtLeast(1.0, over=4), [-3.0] * 6, path(-3, 1, 0.75, 0.5, 0.25, 0, 0)),
+        (sp.Hold(5.0, over=4), [None, 1.0, 0.0, 0.0, 0.0, 0.0], path(1, 5, 0, 0.75, 0.5, 0.25, 0)),
+        (sp.AtMost(1.0, over=4, start=2), [9.0, 9.0, 5.0, 5.0, 5.0], path(5, 1, 0, 0, 0.75, 0.5)),
         (sp.AtMost(1.0, over=4), [0.5, 5.0, 5.0], [1, 1]),
         (sp.AtLeast(1.0, over=4), [2.0, 0.0, 0.0], [1, 1]),
-        (sp.Hold(lambda step: -step, over=2), [5.0] * 4, [2, -2, -3]),
+        (sp.Hold(lambda step: -step, over=2), [5.0] * 4, [*path(5, -1, 0.5), -2, -3]),
     ],
 )
 def test_a_ramp_runs_from_the_first_value_and_tightens_no_bound(goal, values, expected):
-    assert targets(goal, values)[1:] == expected
+    assert targets(goal, values)[1:] == pytest.approx(expected)
 
 
 def test_each_element_has_a_ramp_of_its_own():
@@ -36,7 +44,7 @@ def test_each_element_has_a_ramp_of_its_own():
     for step in range(6):
         objective({"goal": sp.Term(torch.tensor([2.0, 11.0]), count=torch.tensor([1, step >= 3]))})
         objective.step()
-    assert objective._steering.targets.tolist() == pytest.approx([1.5, 9])
+    assert objective._steering.targets.tolist() == pytest.approx(path(2, 1, 0.5) + path(11, 1, 0.8))
 
 
 @pytest.mark.parametrize("target", [1.0, lambda step: 1.0], ids=["number", "function"])
@@ -46,7 +54,7 @@ def test_a_goal_on_its_ramp_is_not_met_until_it_is_at_its_final_target(target):
         row = run.train(100).row
         assert (row.status, row.target) == ("approaching", pytest.approx(1))
         assert "On the way" in row.advice
-    assert run.values[-1] == pytest.approx(1.5, rel=0.1)
+    assert run.values[-1] == pytest.approx(*path(4, 1, 1 / 6), rel=0.1)
     assert run.train(400).row.status == "met"
 
 

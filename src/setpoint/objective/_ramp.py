@@ -9,10 +9,13 @@ ORIGIN, SINCE = 0, 1
 
 
 class Ramp:
-    """A straight line from each first measured value to the target. Arrays are by column.
+    """A path from each first measured value to the target. Arrays are by column.
+
+    It is geometric far from the target and straight near it. A straight line from far above would
+    end in a steep fall relative to the value, which takes a spike of weight.
 
     Attributes:
-        state: Where each line begins, and at which step. NaN until it has begun.
+        state: Where each path begins, and at which step. NaN until it has begun.
     """
 
     def __init__(self, roster: Roster) -> None:
@@ -28,7 +31,7 @@ class Ramp:
         self._end = np.fmax.reduce(self.state[SINCE] + self._lengths, initial=-np.inf).item()
 
     def notice(self, step: int, values: Array) -> None:
-        """Begin the lines whose first value this is."""
+        """Begin the paths whose first value this is."""
         if self._any_waiting:
             first = self._waiting & (step >= self._starts) & np.isfinite(values)
             if first.any():
@@ -45,9 +48,11 @@ class Ramp:
         if step >= self._end:
             return final
         origin, since = self.state
-        left = 1 - (step - since) / self._lengths  # NaN where there is no line
+        left = 1 - (step - since) / self._lengths  # NaN where there is no path
         is_on_way = (left > 0) & (self._sides * (origin - final) >= 0)
-        return np.where(is_on_way, final + left * (origin - final), final)
+        size = np.where(final == 0, abs(origin), abs(final)) + 1e-150  # both may be 0
+        gap = size * np.sinh(np.clip(left, 0, 1) * np.arcsinh((origin - final) / size))
+        return np.where(is_on_way, final + gap, final)
 
     def _begin(self, chosen: np.ndarray, step: int, origins: Array) -> None:
         self.restore(np.where(chosen, [origins, 0 * origins + step], self.state))

@@ -96,8 +96,9 @@ class Constants:
 
     def shared_by(self, goals: int) -> "Constants":
         """Goals that pull against one another raise each other's weights, so they share a limit."""
-        most = max(self.most_allowance / math.sqrt(max(goals, 1)), LEAST_SHARED_ALLOWANCE)
-        return replace(self, most_allowance=most)
+        goals = max(goals, 1)
+        allowance = max(self.most_allowance / math.sqrt(goals), LEAST_SHARED_ALLOWANCE)
+        return replace(self, most_allowance=allowance, most_leeway=self.most_leeway ** (1 / goals))
 
 
 # For a `Controller`. It gets few measurements, and nothing but its first weight gives a scale.
