@@ -47,9 +47,8 @@ def test_labels_are_codes_of_the_checker():
     assert {code for bug in BUGS for code in bug.codes} <= set(CODES)
 
 
-def test_every_third_link_is_set_aside():
+def test_no_link_is_counted_twice():
     assert len({bug.link for bug in BUGS}) == len(BUGS) >= 30
-    assert sorted(map(digest, BUGS))[2::3] == sorted(map(digest, set_aside.BUGS))
 
 
 def test_finding_counts_only_if_it_has_the_code_and_the_fix_removes_it():

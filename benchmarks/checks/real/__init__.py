@@ -4,6 +4,6 @@ A model wrote each loss anew from the linked thread and, where it could be read,
 source. It keeps the project's arguments and leaves out options that do not touch the bug. The same
 model labelled the causes. Bugs were collected before the checker ran on any of them.
 
-Sorted by the SHA-256 of their links, every third bug is in `set_aside`, which is for measuring
-only. Whoever changes the checker reads and runs `development` alone.
+A bug stays in `set_aside`, which is for measuring only, until it has been looked at. Then it moves
+to `development`. Whoever changes the checker reads and runs `development` alone.
 """

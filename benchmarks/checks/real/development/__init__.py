@@ -4,9 +4,10 @@ from benchmarks.checks.real._bug import bugs_in
 from benchmarks.checks.real.development import (
     classification,
     detection,
+    embeddings,
     language,
     regression,
     segmentation,
 )
 
-BUGS = bugs_in(classification, detection, language, regression, segmentation)
+BUGS = bugs_in(classification, detection, embeddings, language, regression, segmentation)

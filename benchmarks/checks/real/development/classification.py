@@ -145,3 +145,58 @@ def proda_distillation(fixed):
         return (F.kl_div(student, teacher, reduction="none") * mask).sum() / mask.sum()
 
     return loss
+
+
+@bug(
+    "https://github.com/labmlai/annotated_deep_learning_paper_implementations/issues/66",
+    "The teacher's logits stand in for the student's, so the distillation term trains nothing.",
+    ["no-gradient", "wrong-gradient"],
+    batch=lambda: (output(16, 5), torch.randn(16, 5), torch.randint(5, (16,))),
+    trigger=lambda loss, student, teacher, labels: torch.allclose(
+        *(triggers.gradients(loss, student, logits, labels)[0] for logits in (teacher, -teacher))
+    ),
+)
+def labml_distillation(fixed):
+    def loss(output, large_logits, target, temperature=5.0):
+        soft_targets = (large_logits / temperature).log_softmax(-1)
+        soft_prob = ((output if fixed else large_logits) / temperature).log_softmax(-1)
+        divergence = F.kl_div(soft_prob, soft_targets, reduction="none", log_target=True).mean()
+        return 100 * divergence + 0.5 * F.cross_entropy(output, target)
+
+    return loss
+
+
+@bug(
+    "https://github.com/kornia/kornia/pull/924",
+    "With a gamma below 1, the power of a saturated sigmoid has no finite gradient.",
+    ["nonfinite"],
+    batch=lambda: (output(4, 1, 32), shared.binary(4, 1, 32)),
+    trigger=triggers.nonfinite_on(lambda _, t: ((40 * t - 20).requires_grad_(), t)),
+)
+def kornia_binary_focal(fixed):
+    def loss(input, target, alpha=0.25, gamma=0.5, eps=1e-8):
+        p, guard = input.sigmoid(), eps if fixed else 0
+        positive = alpha * target * (1 - p + guard) ** gamma * (p + eps).log()
+        negative = (1 - alpha) * (1 - target) * (p + guard) ** gamma * (1 - p + eps).log()
+        return -(positive + negative).mean()
+
+    return loss
+
+
+@bug(
+    "https://github.com/mlelarge/graph_neural_net/pull/37",
+    "The matching scores go through a softmax before the cross-entropy.",
+    ["activation"],
+    batch=lambda: (output(4, 10, 10),),
+    trigger=triggers.stays_high_on(lambda scores: (20 * torch.eye(10).expand_as(scores),)),
+)
+def graph_matching(fixed):
+    def loss(raw_scores):
+        total, vertices = 0, 0
+        for scores in raw_scores if fixed else raw_scores.softmax(-1):
+            identity = torch.arange(len(scores)).to(scores.device)
+            total = total + F.cross_entropy(scores, identity, reduction="sum")
+            vertices += len(scores)
+        return total / vertices
+
+    return loss

@@ -115,3 +115,22 @@ def pairwise_projections(fixed):
         return distances.mean() if len(distances) else distances.sum()
 
     return loss
+
+
+@bug(
+    "https://github.com/open-mmlab/mmdetection/pull/4982",
+    "When every weight is 0, a shortcut multiplies boxes (N, 4) by weights (N,) and raises.",
+    ["exception"],
+    batch=lambda: (*shared.boxes(), torch.rand(12)),
+    trigger=triggers.raises_on(lambda p, t, weight: (p, t, 0 * weight), RuntimeError, "must match"),
+)
+def mmdetection_generalised_iou(fixed):
+    def loss(pred, target, weight, avg_factor=1.0, eps=1e-6):
+        if not torch.any(weight > 0):
+            return (pred * (weight.unsqueeze(1) if fixed else weight)).sum()
+        overlap, hull = shared.overlap_and_hull(pred, target)
+        areas = sum((box[:, 2:] - box[:, :2]).prod(1) for box in (pred, target))
+        union, around = (areas - overlap).clamp(min=eps), hull.clamp(min=0).prod(1).clamp(min=eps)
+        return (weight * (1 - overlap / union + (around - union) / around)).sum() / avg_factor
+
+    return loss

@@ -199,3 +199,51 @@ def grpo_truncated(fixed):
         return (each * mask).sum() / (mask.sum().clamp(min=1) if fixed else completion_mask.sum())
 
     return loss
+
+
+def _other_padded_routes(gate_logits, experts, top_k, mask):
+    padded = mask.reshape(-1, 1) == 0
+    return tuple(logits.where(~padded, -logits) for logits in gate_logits), experts, top_k, mask
+
+
+@bug(
+    "https://github.com/huggingface/transformers/pull/28517",
+    "Mixtral's balancing loss counts padding tokens, although the batch has an attention mask.",
+    ["mask-leak"],
+    batch=lambda: (shared.router_logits(), 8, 2, shared.right_padding()),
+    trigger=triggers.changes_with(_other_padded_routes),
+    still_nonfinite_on=triggers.all_masked,
+)
+def mixtral_padding(fixed):
+    def loss(gate_logits, num_experts, top_k, attention_mask):
+        p = torch.cat(gate_logits).softmax(-1)
+        chosen = F.one_hot(p.topk(top_k).indices, num_experts).float().sum(1)
+        if not fixed:
+            return num_experts * (chosen.mean(0) * p.mean(0)).sum()
+        mask = attention_mask.reshape(-1, 1).repeat(len(gate_logits), 1)
+        load, importance = ((t * mask).sum(0) / mask.sum() for t in (chosen, p))
+        return num_experts * (load * importance).sum()
+
+    return loss
+
+
+@bug(
+    "https://github.com/TransformerLensOrg/TransformerLens/pull/1608",
+    "The attention mask is not passed on to the causal loss, so padding counts.",
+    ["mask-leak"],
+    batch=shared.padded_text,
+    trigger=triggers.changes_with(shared.other_padding),
+    still_nonfinite_on=triggers.all_masked,
+)
+def transformer_lens_causal(fixed):
+    def causal(logits, tokens, attention_mask=None):
+        each = -logits.log_softmax(-1)[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0]
+        if attention_mask is None:
+            return each.mean()
+        kept = attention_mask[:, :-1].logical_and(attention_mask[:, 1:])
+        return each.masked_fill(~kept, 0).sum() / kept.sum()
+
+    def loss(logits, input_ids, attention_mask):
+        return causal(logits, input_ids, attention_mask if fixed else None)
+
+    return loss

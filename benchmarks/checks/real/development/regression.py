@@ -139,3 +139,23 @@ def sparse_autoencoder(fixed):
         return each.mean() if fixed else each.sum()
 
     return loss
+
+
+@bug(
+    "https://github.com/by256/bpartis/pull/2",
+    "MS-SSIM is added to L1 where 1 - MS-SSIM should be.",
+    ["wrong-optimum"],
+    batch=shared.images,
+    trigger=triggers.rises_on(triggers.perfect),
+)
+def bpartis_reconstruction(fixed):
+    def loss(x, x_prime, alpha=0.84):
+        # Two scales in place of five, so that the images can be small.
+        _, fine = shared.ssim_and_contrast(x, x_prime)
+        coarse, _ = shared.ssim_and_contrast(F.avg_pool2d(x, 2), F.avg_pool2d(x_prime, 2))
+        similarity = fine.relu() ** 0.4 * coarse.relu() ** 0.6
+        return (1 - alpha) * F.l1_loss(x, x_prime) + alpha * (
+            1 - similarity if fixed else similarity
+        )
+
+    return loss
