@@ -11,6 +11,7 @@ from setpoint.objective.law import Condition
 from setpoint.objective.report._findings import Findings, examine
 from setpoint.objective.report._history import RECENT
 from setpoint.objective.report._report import Report, Status, TermReport
+from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Rule
 
 STEPS_AT_LIMIT = 200  # before a goal that comes no closer counts as unreachable
@@ -51,7 +52,7 @@ def new_warnings(steering: Steering) -> list[str]:
     suspects = {
         slot
         for slot, condition in zip(slots, steering.law.conditions(), strict=True)
-        if _is_stuck(condition, steering.steps - roster.starts[slot]) and not steering.warned[slot]
+        if _is_stuck(roster.rules[slot], condition, steering.steps) and not steering.warned[slot]
     }
     messages = []
     for slot, (row, found) in enumerate(_rows(steering) if suspects else []):
@@ -112,12 +113,14 @@ def _rank(rule: Rule, status: Status | None, found: Findings) -> tuple[int, bool
     return SEVERITY.get(status or "", 0), status == "met", excess if excess == excess else -math.inf
 
 
-def _is_stuck(condition: Condition, age: float) -> bool:
-    """Whether a goal has long been at a limit, or has had no gradient in its `age` steps."""
+def _is_stuck(rule: Rule, condition: Condition, steps_run: int) -> bool:
+    """Whether a goal has long been at a limit, or has had no gradient since its start."""
     limit, steps = condition
     if limit == "no gradient":
-        return steps >= max(STEPS_WITHOUT_GRADIENT, 0.9 * age)
-    return limit in LIMITS and steps >= STEPS_AT_LIMIT
+        return steps >= max(STEPS_WITHOUT_GRADIENT, 0.9 * (steps_run - rule.start))
+    # One element of many may lose ground to the others for a while.
+    elements = math.prod(rule.shape) if isinstance(rule, Goal) else 1
+    return limit in LIMITS and steps >= STEPS_AT_LIMIT * (1 + math.log(elements))
 
 
 def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Status | None, str]:
@@ -145,7 +148,7 @@ def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Stat
     if steps < rule.start:
         return "approaching", f"It switches on at step {rule.start}."
     is_out_of_reach = found.stalled and abs(gap) > found.tolerance
-    is_out_of_reach &= _is_stuck(found.condition, steps - rule.start)
+    is_out_of_reach &= _is_stuck(rule, found.condition, steps)
     if limit in OBSTACLES:
         return "unreachable" if is_out_of_reach else "approaching", OBSTACLES[limit]
     if limit is not None and is_out_of_reach:

@@ -37,7 +37,8 @@ def has_stalled(gap: Series, weight: Series, block_length: int, steps: Array) ->
     widening, doubt = np.stack(trend(parts)) / (span * block_length / 2)  # in each step
     horizon = max(LONG_RUN, 5 * len(gap.blocks) * block_length)
     closes = parts[-1] + (widening + 2 * doubt) * horizon < 0
-    may_close = parts[-1] + (widening - SURE * doubt) * SHORT_RUN < 0
+    sure = SURE * np.sqrt(1 + np.log(len(steps)))  # among many, chance makes some look stalled
+    may_close = parts[-1] + (widening - sure * doubt) * SHORT_RUN < 0
     may_close &= steps[judged] < SHORT_RUN
     sizes = abs(_last_parts(weight.blocks[:, judged], span))
     growth = trend(sizes / sizes.mean(0))
