@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict, replace
 from multiprocessing.pool import Pool
-from pathlib import Path
 
 import cma
 import numpy as np
 import torch
 
+from benchmarks.pages import write_block
 from benchmarks.steering.tables import markdown
 from setpoint.objective.law import STANDALONE, Constants
 
@@ -83,7 +83,7 @@ def ablate(workers: Pool, args: argparse.Namespace) -> None:
     header += [f"Real runs ({counts[2]})"]
     shares = [f"{landed / counts[0]:.0%}" for landed in simulated]
     table = markdown(header, zip(ABLATIONS, shares, closed, real, strict=True))
-    Path(__file__).with_name("ablation.md").write_text(table)
+    write_block("control-law.md", "ablation", table)
     print(table)
 
 

@@ -1,4 +1,4 @@
-"""Run methods over tasks, seeds and units, and write the tables under results/."""
+"""Run methods over tasks, seeds and units, and write the results and their tables."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.pages import write_block
+
 from .contenders import CONTENDERS
 from .crossing import Crossing, cross, load_crossings, save_crossings, trial
 from .events import EVENTS
@@ -17,7 +19,7 @@ from .plot import plot
 from .results import Outcome, load_outcomes, save_outcomes
 from .sweep import sweep
 from .swept import RESULTS, save_swept
-from .tables import event_table, summary_table, task_table
+from .tables import PAGE, event_table, summary_table, task_table
 from .task import Task
 from .tasks import BLIND, DEVELOPMENT, TASKS
 
@@ -41,7 +43,7 @@ def main() -> None:
     elif args.command == "events":
         work = list(product([task.name for task in tasks], args.events, args.seeds))
         table = event_table(_run_events(work, args.jobs, args.fresh))
-        (RESULTS / "events.md").write_text(table)
+        write_block(PAGE, "events", table)
         print(table)
     elif args.command == "sweep":
         for task in tasks:
@@ -53,7 +55,7 @@ def main() -> None:
         for method in args.methods:
             _run(method, tasks, args.jobs, args.fresh)
         summary = summary_table()
-        (RESULTS / "summary.md").write_text(summary)
+        write_block(PAGE, "summary", summary)
         (RESULTS / "tasks.md").write_text(task_table())
         print(summary)
 

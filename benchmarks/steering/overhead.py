@@ -16,15 +16,17 @@ from cooper.optim import SimultaneousOptimizer, nuPI
 from torch import Tensor
 
 import setpoint as sp
+from benchmarks.pages import write_block
 
 from .swept import RESULTS
-from .tables import markdown
+from .tables import PAGE, markdown
 
 GOAL_COUNTS = (1, 4, 32)
 ELEMENT_COUNTS = (32, 1024, 10_000)
 ROUNDS = 21
 STEPS = 200
 VECTOR = "elements"
+BRIEF = 0, 3, 4, 6  # the columns that the manual shows
 METHOD = f"""
 CPU time of one step in µs, on one thread: the median of {ROUNDS} interleaved rounds of {STEPS}
 steps (torch {torch.__version__}, {platform.machine()}). The terms are leaf tensors that
@@ -162,6 +164,8 @@ def main() -> None:
     rows += [_row(f"{n:,} elements", {VECTOR: (n,)}) for n in ELEMENT_COUNTS]
     text = markdown(header, rows) + METHOD
     (RESULTS / "overhead.md").write_text(text)
+    brief = [[row[i] for i in BRIEF] for row in (header, *rows)]
+    write_block(PAGE, "overhead", markdown(brief[0], brief[1:]))
     print(text)
 
 

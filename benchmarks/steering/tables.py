@@ -1,4 +1,4 @@
-"""The Markdown tables that the docs include."""
+"""The Markdown tables of the steering benchmark."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .swept import load_swept
 from .task import Task
 from .tasks import BLIND, TASKS
 
+PAGE = "steering-benchmark.md"
 CLOSE = 0.02
 
 

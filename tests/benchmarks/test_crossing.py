@@ -13,7 +13,7 @@ from benchmarks.steering import __main__ as command
 from benchmarks.steering.crossing import Crossing, cross, load_crossings, save_crossings, trial
 from benchmarks.steering.judge import Verdict, ruined
 from benchmarks.steering.methods import Setpoint, watched_run
-from benchmarks.steering.tables import event_table
+from benchmarks.steering.tables import PAGE, event_table
 from benchmarks.steering.task import DIVERGED, differentiable, train
 
 STEPS = 200
@@ -194,10 +194,12 @@ def test_the_command_resumes_from_what_is_stored(results, monkeypatch):
     arguments = ["steering", "events", "--tasks", "bowl", "--events", "calm", "pause"]
     monkeypatch.setattr("sys.argv", arguments)
     monkeypatch.setattr(command, "Pool", ThreadPool)  # workers must see this folder and this task
+    monkeypatch.setattr("benchmarks.pages.DOCS", results)
+    (page := results / PAGE).write_text("<!-- events: start --><!-- events: end -->")
     command.main()
     calm, pause = load_crossings()
     assert (calm.event, pause) == ("calm", stored)
-    assert "`calm`" in (results / "events.md").read_text()
+    assert "`calm`" in page.read_text()
     monkeypatch.setattr("sys.argv", [*arguments, "--fresh"])
     command.main()
     assert len(load_crossings()) == 2 and stored not in load_crossings()

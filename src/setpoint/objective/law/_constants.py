@@ -15,9 +15,7 @@ LONGEST_BLOCKED = 50  # steps between measurements, so that the end of a freeze 
 SLOWEST = 2000.0  # the longest time scale: a long run must still follow a drift
 BACK_OFF = 3.0  # the factor by which a weight is cut when training becomes unstable
 STEADY = 0.1  # with less noise than this, unstable steps stand out
-SUDDEN = (
-    30.0  # outlier thresholds: unstable steps do not get that far at once, and a wild batch does
-)
+SUDDEN = 30.0  # outlier thresholds: a wild batch gets that far at once, and unstable steps do not
 SIGNIFICANT = 3.0  # a weight or a gradient that changes by this factor is looked at again
 LEAST_SHARED_ALLOWANCE = 2.0  # ratios: above 1, the ratio rises with the weight of a missed goal
 QUIET = 1e-4  # less than this share of a term's size is next to nothing
