@@ -43,12 +43,26 @@ def test_fault_that_excuses_an_error_is_real(bug):
     assert bug.call(nonfinite_on(bug.still_nonfinite_on), fixed=True)
 
 
+@pytest.mark.parametrize("bug", [bug for bug in BUGS if bug.still_mutates], ids=name)
+def test_mutation_that_excuses_an_error_is_real(bug):
+    def mutates(loss, *batch):
+        before = [tensor.clone() for tensor in batch]
+        loss(*batch)
+        return not all(map(torch.equal, before, batch))
+
+    assert bug.call(mutates, fixed=True)
+
+
 def test_labels_are_codes_of_the_checker():
     assert {code for bug in BUGS for code in bug.codes} <= set(CODES)
 
 
 def test_no_link_is_counted_twice():
     assert len({bug.link for bug in BUGS}) == len(BUGS) >= 30
+
+
+def test_at_least_a_third_is_set_aside():
+    assert 3 * len(set_aside.BUGS) >= len(BUGS)
 
 
 def test_finding_counts_only_if_it_has_the_code_and_the_fix_removes_it():

@@ -37,9 +37,9 @@ class Result:
 
     @property
     def false_errors(self):
-        """The errors of the fixed version, but for a NaN or inf that it is known to have."""
-        is_left = self.bug.still_nonfinite_on is not None
-        return [f for f in self.fixed.errors if not (is_left and f.code == "nonfinite")]
+        """The errors of the fixed version, but for the faults that it is known to have."""
+        left = {"nonfinite": self.bug.still_nonfinite_on, "mutation": self.bug.still_mutates}
+        return [finding for finding in self.fixed.errors if not left.get(finding.code)]
 
 
 def _without_numbers(finding):

@@ -22,6 +22,7 @@ class Bug:
         trigger: Takes a loss and that batch, and says without the checker whether the bug shows.
         still_nonfinite_on: An edit of the batch on which even the fixed version is not finite.
             Projects fix one bug at a time, and an error about another is not a false one.
+        still_mutates: Whether the fixed version writes into an argument, which is a true error too.
     """
 
     build: Callable
@@ -30,7 +31,8 @@ class Bug:
     codes: tuple[str, ...]
     batch: Callable
     trigger: Callable
-    still_nonfinite_on: Callable | None
+    still_nonfinite_on: Callable | None = None
+    still_mutates: bool = False
 
     def call(self, function, *, fixed):
         """Call `function(loss, *batch)` on one version, with the same batch every time."""
@@ -38,9 +40,9 @@ class Bug:
         return function(self.build(fixed), *self.batch())
 
 
-def bug(link, cause, codes, *, batch, trigger, still_nonfinite_on=None):
+def bug(link, cause, codes, *, batch, trigger, **faults_left):
     """Turn a function that builds either version of a loss into a `Bug`."""
-    return lambda build: Bug(build, link, cause, tuple(codes), batch, trigger, still_nonfinite_on)
+    return lambda build: Bug(build, link, cause, tuple(codes), batch, trigger, **faults_left)
 
 
 def bugs_in(*modules):
