@@ -18,7 +18,7 @@ def as_float(value: Any, argument: str) -> float:
         return value
     if type(value) is int:
         return float(value)
-    if hasattr(value, "shape") and not isinstance(value, type):
+    if hasattr(value, "shape") and hasattr(value, "item") and not isinstance(value, type):
         if math.prod(value.shape) != 1:
             raise ValueError(
                 f"`{argument}` must be a single number, but got shape {tuple(value.shape)}. "

@@ -54,6 +54,14 @@ def test_micro_batches_are_measured_as_the_joined_batch():
     assert measured([errors(1, 6, reduction="sum"), errors(5, 2, reduction="sum")]) == 8
 
 
+def test_a_vector_goal_of_one_element_takes_the_count_too():
+    objective = sp.Objective({"vector": sp.AtMost(1.0, shape=1), "scalar": 1.0})
+    for value, valid in [(1, 6), (9, 0), (5, 2)]:
+        objective({"vector": errors(value, valid), "scalar": errors(value, 8)})
+    metrics = objective.metrics()
+    assert (metrics["vector/value"], metrics["scalar/value"]) == (2, 5)
+
+
 def test_the_count_does_not_scale_the_gradient():
     pred, objective = torch.ones(1, 2, 2, requires_grad=True), sp.Objective({"a": 2.0})
     objective({"a": depth.l1_loss(pred, torch.tensor([[[3.0, 0], [3, 0]]]))}).backward()

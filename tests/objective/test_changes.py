@@ -97,6 +97,12 @@ def test_a_bad_new_target_is_named_and_changes_nothing(name, target, message):
     assert_same_state(objective.state_dict(), before)
 
 
+def test_a_goal_is_no_target():
+    objective = sp.Objective({"goal": sp.AtMost(1.0)})
+    with pytest.raises(TypeError, match=r"must be a number or a `Target`, but got AtMost"):
+        objective.set_target("goal", sp.AtMost(2.0))
+
+
 def test_assigning_to_a_rules_target_raises():
     with pytest.raises(AttributeError, match=r"objective.set_target\(name, target\)"):
         sp.AtMost(1.0).target = 2.0
@@ -124,8 +130,11 @@ def test_terms_that_match_are_kept_and_the_others_start_afresh(inside_a_model):
 
     before = objective.state_dict()
     with pytest.raises(ValueError, match="strict=False"):
-        loading.load_state_dict(source.state_dict())
+        objective.load_state_dict(saved.state_dict())
     assert_same_state(objective.state_dict(), before)
+    if inside_a_model:
+        with pytest.raises(RuntimeError, match=r'(?s)Missing.*"o.new/Share".*"o.gone/AtMost"'):
+            copy.deepcopy(loading).load_state_dict(source.state_dict())
 
     missing, unexpected = loading.load_state_dict(source.state_dict(), strict=False)
     assert {key.removeprefix("o.") for key in missing} == {

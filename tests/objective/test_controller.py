@@ -120,6 +120,12 @@ def test_a_goal_that_it_cannot_follow_is_refused(goal, message):
         sp.Controller(goal)
 
 
+@pytest.mark.parametrize("name", ["", 3, ("a", "b")])
+def test_a_bad_name_is_refused(name):
+    with pytest.raises(TypeError, match="name must be a non-empty string"):
+        sp.Controller(sp.AtMost(1.0, initial_weight=1.0), name=name)
+
+
 @pytest.mark.parametrize("value", [torch.ones(3), [1.0, 2.0], "1.0", True])
 def test_a_bad_value_is_named_and_changes_nothing(value):
     controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))

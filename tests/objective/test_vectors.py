@@ -4,6 +4,7 @@ import copy
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -154,10 +155,11 @@ def test_elements_that_are_mostly_absent_land():
     assert objective.metrics()["goal/mean_value"] == pytest.approx(1, rel=0.1)
 
 
-def test_micro_batches_pool_each_element_by_its_count():
+@pytest.mark.parametrize("form", [torch.tensor, np.array, list])
+def test_micro_batches_pool_each_element_by_its_count(form):
     objective = sp.Objective({"goal": sp.AtMost(0.0, shape=3)})
     for measured, count in [([4.0, 9.0, 1.0], [1, 0, 0]), ([0.0, 2.0, 7.0], [3, 5, 0])]:
-        term = sp.Term(torch.ones(3), torch.tensor(measured), torch.tensor(count))
+        term = sp.Term(torch.ones(3), form(measured), form(count))
         objective({"goal": term})
     objective({"goal": sp.Term(torch.ones(3), measured=None, count=100)})
     metrics = objective.metrics()

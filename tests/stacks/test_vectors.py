@@ -170,3 +170,25 @@ def test_the_trainer_logs_a_vector_goal_and_resumes_with_another_term(tmp_path):
     second = make_trainer(strict_loading=False, new=sp.AtMost(1.0))
     second.train(checkpoint)
     assert_same(second.loss_objective.weights, first.loss_objective.weights | {"new": 0.0})
+
+
+def test_the_trainer_measures_a_built_in_loss_by_its_own_count(tmp_path):
+    rows = make_batches()[0]
+
+    def terms(out, x):
+        pred, target = out["pred"][:, 0], x["rows"][:, 4]
+        is_rare = torch.isin(target, rows[:3, 4])  # three rows, so some micro-batch has none
+        return {"fit": pred.square().mean(), "rare": sp.losses.l1_loss(pred, target, mask=is_rare)}
+
+    model = Regressor()
+    expected = (model(rows)["pred"][:3, 0] - rows[:3, 4]).abs().mean().item()
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "max_steps": 1}
+    trainer = ObjectiveTrainer(
+        model,
+        TrainingArguments(tmp_path, use_cpu=True, save_strategy="no", disable_tqdm=True, **options),
+        train_dataset=[{"rows": row} for row in rows],
+        objective=sp.Objective({"fit": 1.0, "rare": sp.AtMost(0.1)}),
+        compute_terms=terms,
+    )
+    trainer.train()
+    assert trainer.loss_objective.metrics()["rare/value"] == pytest.approx(expected)

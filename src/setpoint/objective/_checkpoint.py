@@ -1,7 +1,6 @@
 """An objective's state as a flat dict, with keys `<term>/<part>` and `<term>/<kind>.<field>`."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from setpoint.objective import _migration
 from setpoint.objective._packing import damaged, pack, to_bytes, unarchive, unpack
+from setpoint.objective._roster import Roster
 from setpoint.objective._snapshot import LAST, Arrays, ByTerm, gather, restore
 from setpoint.objective._steering import Steering
 from setpoint.objective.measure._meter import Meter
@@ -50,32 +50,29 @@ def unpacked(packed: Tensor) -> Arrays:
     return as_arrays(unarchive(data)) if is_archive else unpack(data)
 
 
-def load(
-    steering: Steering, meter: Meter, saved: Arrays, strict: bool
-) -> tuple[list[str], list[str]]:
-    """Restore the terms that match, or raise before anything changes.
-
-    Returns:
-        As `<term>/<kind>`, the terms that start afresh, and the saved ones that were not used.
-    """
-    roster, own, version = steering.roster, gather(steering, meter), _version(saved)
-    found: ByTerm = defaultdict(dict)
-    for key, array in saved.items():
-        name, _, part = key.rpartition("/")
-        if name:
-            found[name][part] = _decode(array)
-    if strict and found.keys() != own.keys():
+def require_same_terms(steering: Steering, meter: Meter, saved: Arrays) -> None:
+    """Raise unless `load` would use all of `saved`, and start no term afresh."""
+    own = gather(steering, meter)
+    found = _by_term(saved, own, steering.roster)
+    if found.keys() != own.keys():
         raise ValueError(
             f"state_dict is for the terms {sorted(found)}, but this objective has {sorted(own)}. "
             "Build it with the checkpoint's terms, or pass strict=False to keep those that match."
         )
-    if version < FORMAT:
-        found = _migration.upgrade(version, found, own, roster)
-    misfits = {
-        name: error for name in own if (error := _misfit(name, found.get(name, {}), own[name]))
-    }
-    if strict and misfits:
-        raise next(iter(misfits.values()))
+    for name in own:
+        if misfit := _misfit(name, found[name], own[name]):
+            raise ValueError(misfit)
+
+
+def load(steering: Steering, meter: Meter, saved: Arrays) -> tuple[list[str], list[str]]:
+    """Restore the terms that match. If `saved` is damaged, raise before anything changes.
+
+    Returns:
+        As `<term>/<kind>`, the terms that start afresh, and the saved ones that were not used.
+    """
+    roster, own = steering.roster, gather(steering, meter)
+    found = _by_term(saved, own, roster)
+    misfits = [name for name in own if _misfit(name, found.get(name, {}), own[name])]
     terms = {name: found[name] for name in own if name not in misfits}
     if misfits:
         fresh = gather(Steering(roster), Meter(roster, torch.device("cpu")))
@@ -83,6 +80,17 @@ def load(
     restore(steering, meter, _migration.steps_of(saved), terms)
     unused = (name for name in found if name in misfits or name not in own)
     return [f"{x}/{_kind(own[x])}" for x in misfits], [f"{x}/{_kind(found[x])}" for x in unused]
+
+
+def _by_term(saved: Arrays, own: ByTerm, roster: Roster) -> ByTerm:
+    """`saved`, in today's format."""
+    version = _version(saved)
+    found: ByTerm = {}
+    for key, array in saved.items():
+        name, _, part = key.rpartition("/")
+        if name:
+            found.setdefault(name, {})[part] = _decode(array)
+    return _migration.upgrade(version, found, own, roster) if version < FORMAT else found
 
 
 def _flat(steering: Steering, meter: Meter) -> Arrays:
@@ -141,10 +149,10 @@ def _version(saved: Arrays) -> int:
     return int(version)
 
 
-def _misfit(name: str, found: Arrays, own: Arrays) -> ValueError | None:
+def _misfit(name: str, found: Arrays, own: Arrays) -> str | None:
     """Why the state that was `found` for a term cannot stand for its `own`, if it cannot."""
     if _kind(found) != _kind(own):
-        return ValueError(
+        return (
             f"state_dict was saved with another kind of rule for {name!r}: {_kind(found)}, where "
             f"this objective has {_kind(own)}. Build it with the kinds of rule that it was saved "
             "with, or pass strict=False to start this term afresh."
@@ -152,7 +160,7 @@ def _misfit(name: str, found: Arrays, own: Arrays) -> ValueError | None:
     # A target may be replaced, and its own state may change size.
     for part in sorted((found.keys() | own.keys()) - {"target"}):
         if (got := _describe(found.get(part))) != (needed := _describe(own.get(part))):
-            return ValueError(
+            return (
                 f"state_dict['{name}/{part}'] must be {needed}, got {got}. Either the rule's shape "
                 "or fields have changed, or the state has been averaged, cast or truncated. Load "
                 "it as it was saved, or pass strict=False to start this term afresh."

@@ -55,6 +55,8 @@ class Controller:
                 "gradient to go by, a Controller starts from it: pass the coefficient that you "
                 f"would otherwise use, as in {type(goal).__name__}(..., initial_weight=0.1)."
             )
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"name must be a non-empty string, got {name!r}. Pass, say, 'kl'.")
         _refuse_relative(goal.target)
         self._name, self._goal, self._device = name, goal, torch.device("cpu")
         self._objective = _Standalone({name: goal}, process_group=process_group)

@@ -1,11 +1,9 @@
 """The module that weights the terms and records them."""
 
 import copy
-import inspect
 import threading
-import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,9 +44,6 @@ class Objective(nn.Module):
 
     Calling it returns the sum and records the terms; `step()` moves the weights. In `eval()` or
     without grad it records nothing.
-
-    `load_state_dict(state, strict=False)`, on it or on a model that holds it, keeps the terms that
-    match. New terms, and terms under another rule, start afresh and are named in `missing_keys`.
 
     Args:
         rules: For each term's name, a fixed weight or a rule such as `Hold(5.0)`. A rule that
@@ -231,13 +226,28 @@ class Objective(nn.Module):
                 self._meter.move(device)
         return super()._apply(fn, recurse)
 
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Restore what `state_dict()` returned. A state that is refused changes nothing.
+
+        With `strict=False` it keeps the terms that match. New terms, and terms under another rule,
+        start afresh and are named in `missing_keys`. A model that holds the objective treats terms
+        as it does parameters: it loads those that match, and if strict, then raises for the rest.
+        """
+        if strict and state_dict:
+            _checkpoint.require_same_terms(self._steering, self._meter, _arrays_in(state_dict))
+        return super().load_state_dict(state_dict, strict, assign)
+
     def get_extra_state(self) -> Tensor:
         """The whole state as one tensor, which is how a model's `state_dict()` holds it."""
         return _checkpoint.save_packed(self._steering, self._meter)
 
     def set_extra_state(self, state: Tensor) -> None:
         """Restore what `get_extra_state` returned."""
-        _checkpoint.load(self._steering, self._meter, _checkpoint.unpacked(state), strict=True)
+        saved = _checkpoint.unpacked(state)
+        _checkpoint.require_same_terms(self._steering, self._meter, saved)
+        _checkpoint.load(self._steering, self._meter, saved)
 
     # Accelerate's FSDP2 loader reads each key of a model's state as an attribute. `from_pretrained`
     # assigns uninitialised memory to a key that its checkpoint lacks, which must change nothing.
@@ -265,10 +275,8 @@ class Objective(nn.Module):
         if not own:
             missing_keys.extend(self.state_dict(prefix=prefix))
             return
-        saved = _checkpoint.unpacked(own[PACKED]) if PACKED in own else _checkpoint.as_arrays(own)
-        missing, unexpected = _checkpoint.load(
-            self._steering, self._meter, saved, _loads_strictly()
-        )
+        # `strict` is always True here. The caller's decides whether these keys are an error.
+        missing, unexpected = _checkpoint.load(self._steering, self._meter, _arrays_in(own))
         missing_keys.extend(prefix + key for key in missing)
         unexpected_keys.extend(prefix + key for key in unexpected)
 
@@ -296,11 +304,6 @@ class Objective(nn.Module):
         return twin
 
 
-def _loads_strictly() -> bool:
-    """The `strict` of the `load_state_dict` under way. torch tells every submodule True.
-
-    Left to torch, a strict load would raise only after the terms that match had been loaded.
-    """
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    calls = (frame for frame in frames if frame.f_code is nn.Module.load_state_dict.__code__)
-    return next((frame.f_locals["strict"] for frame in calls), False)
+def _arrays_in(state: Mapping[str, Tensor]) -> _checkpoint.Arrays:
+    """From either form: an objective's own keys, or the one tensor that a model holds."""
+    return _checkpoint.unpacked(state[PACKED]) if PACKED in state else _checkpoint.as_arrays(state)

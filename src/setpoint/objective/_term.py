@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from setpoint._counts import count_of
@@ -35,8 +36,8 @@ class Term:
     """
 
     loss: Tensor
-    measured: Tensor | float | Default | None = Default.LOSS
-    count: Tensor | float | None = None
+    measured: Tensor | ArrayLike | Default | None = Default.LOSS
+    count: Tensor | ArrayLike | None = None
 
 
 Terms = Mapping[str, Tensor | Term | None]

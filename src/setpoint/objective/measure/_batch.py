@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from setpoint._counts import any_counted
-from setpoint.objective._elements import Shape
+from setpoint.objective._elements import Shape, as_array
 from setpoint.objective._roster import Roster
 from setpoint.objective._term import Default, Term, Terms, brought_count
 from setpoint.objective.measure._quotients import guard_quotients
@@ -38,6 +39,7 @@ class Batch:
         self, terms: Terms, roster: Roster, switched_on: list[bool], home: torch.device
     ) -> None:
         self._names, self._shapes, self._scalars = roster.names, roster.shapes, roster.scalars
+        self._spans = roster.spans
         if torch.compiler.is_compiling() or not self._stack_plain(terms, switched_on):
             self._stack_any(terms, switched_on, home)
             self._take_brought_counts(terms)
@@ -45,11 +47,11 @@ class Batch:
             self._take_brought_counts(terms)
 
     def _take_brought_counts(self, terms: Terms) -> None:
-        brought = [brought_count(terms[name]) for name in self._names[: self._scalars]]
+        brought = [brought_count(terms[name]) for name in self._names]
         if known := [(slot, count) for slot, count in enumerate(brought) if count is not None]:
             counts = torch.ones_like(self.summed) if self.counts is None else self.counts
             for slot, count in known:
-                counts[slot] = count
+                counts[self._spans[slot]] = count
             # A sum of weights can be negative, or NaN along with its loss.
             self.counts = counts.nan_to_num(1.0, 1.0, 1.0).abs()
 
@@ -204,6 +206,7 @@ def _as_loss(value: object, name: str, shape: Shape) -> Tensor:
 
 def _as_count(value: object, argument: str, shape: Shape, like: Tensor) -> Tensor:
     """A `Term`'s `count`. A single number counts for each element."""
+    value = _array_as_tensor(value, argument)
     is_single = not isinstance(value, Tensor) or value.dim() == 0
     count = _as_numbers(value, argument, () if is_single else shape, like)
     # Reading a count would stall an accelerator, so there a negative one is taken for 0.
@@ -219,6 +222,7 @@ def _as_count(value: object, argument: str, shape: Shape, like: Tensor) -> Tenso
 
 def _as_numbers(value: object, argument: str, shape: Shape, like: Tensor) -> Tensor:
     """A `Term`'s `measured` or `count`, with `shape` and the dtype and device of `like`."""
+    value = _array_as_tensor(value, argument)
     if isinstance(value, Tensor):
         return as_shaped(value, argument, shape).detach().to(like)
     if shape:
@@ -234,6 +238,12 @@ def _as_numbers(value: object, argument: str, shape: Shape, like: Tensor) -> Ten
         f"{argument} must be a number or a tensor, got {type(value).__name__}. "
         "Convert it with float() or torch.as_tensor()."
     )
+
+
+def _array_as_tensor(value: object, argument: str) -> object:
+    """Scores from NumPy or scikit-learn come as arrays and lists."""
+    is_array = isinstance(value, (np.ndarray, list, tuple))
+    return torch.from_numpy(as_array(value, argument)) if is_array else value
 
 
 def as_shaped(value: Tensor, argument: str, shape: Shape) -> Tensor:

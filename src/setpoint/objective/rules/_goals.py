@@ -28,8 +28,8 @@ class Goal(Rule):
             makes this a vector goal of its shape.
         shape: Makes this a vector goal: its term has this shape, and each element has a weight of
             its own. The weights and the tolerance below may then be tensors of that shape.
-        over: Approach the target in a straight line over this many steps, from the first value
-            that is measured after `start`. A bound that already holds applies at once.
+        over: Approach the target over this many steps, from the first value that is measured
+            after `start`. A bound that already holds applies at once.
         tolerance: How far from the target the report counts as met, in the term's units. By
             default it is 5% of the target.
         initial_weight: The weight to begin with, instead of one derived from the first
