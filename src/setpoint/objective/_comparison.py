@@ -8,14 +8,15 @@ from torch import Tensor
 
 from setpoint import _torch
 from setpoint.objective._roster import Roster
+from setpoint.objective.measure._at_argument import AtOrModules
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._products import Where, inner_products
+from setpoint.objective.measure._products import inner_products
 from setpoint.objective.report._gradient_view import GradientView, TermGradient
 
 
 @_torch.never_compiled
 def compare_gradients(
-    roster: Roster, weights: Mapping[str, float | Tensor], batch: Batch, at: Where
+    roster: Roster, weights: Mapping[str, float | Tensor], batch: Batch, at: AtOrModules
 ) -> GradientView:
     if not torch.is_grad_enabled():
         raise RuntimeError(

@@ -8,6 +8,7 @@ import numpy as np
 
 from setpoint.objective._packing import damaged
 from setpoint.objective._roster import Roster, Rules
+from setpoint.objective._snapshot import Arrays
 from setpoint.objective._steering import new_law
 from setpoint.objective.law import Law
 from setpoint.objective.measure._meter import CHANNELS, FINITE, LOSS, VALUE
@@ -51,8 +52,6 @@ LAYOUTS: dict[str, tuple[str, list[Any]]] = {
 LENGTHS = {"goal": 49, "share": 21}  # of the vectors that hold more than those fields
 RESUMED = [0, 1, 7]  # where a goal had its weight, its age and the scale of its error
 LAST = ("last_loss", "last_value", "last_target", "applied_weight", "warned")
-
-Arrays = dict[str, np.ndarray]
 
 
 def register_moved_modules() -> None:

@@ -21,10 +21,10 @@ from setpoint.objective._steering import Plan, Steering
 from setpoint.objective._targets import TargetLike, as_followed
 from setpoint.objective._term import Terms
 from setpoint.objective._usage import UsageWatch
+from setpoint.objective.measure._at_argument import At, AtOrModules
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._gradients import At, record_gradients
+from setpoint.objective.measure._gradients import record_gradients
 from setpoint.objective.measure._meter import Meter
-from setpoint.objective.measure._products import Where
 from setpoint.objective.report._diagnosis import diagnose, new_warnings
 from setpoint.objective.report._gradient_view import GradientView
 from setpoint.objective.report._metrics import latest_metrics
@@ -152,7 +152,7 @@ class Objective(nn.Module):
         """A matplotlib figure of each term against its target, and its weight (`plot` extra)."""
         return plot_history(self._steering)
 
-    def gradients(self, terms: Terms, at: Where = None) -> GradientView:
+    def gradients(self, terms: Terms, at: AtOrModules = None) -> GradientView:
         """A printable table of each weighted term's gradient norm, its share, and their cosines.
 
         Call it before `backward()`. It records nothing, and leaves `.grad` and the graph alone.

@@ -77,10 +77,6 @@ class Steering:
         self._ask_for_gradients()
 
     @property
-    def losses(self) -> Array:
-        return self.last[LOSS]
-
-    @property
     def values(self) -> Array:
         return self.last[VALUE]
 

@@ -4,13 +4,21 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from setpoint import _torch
-from setpoint.objective.measure._nodes import Edge, Node, call_repeatable, edge_of, inputs_of
+from setpoint.objective.measure._nodes import (
+    Edge,
+    Node,
+    call_repeatable,
+    edge_of,
+    inputs_of,
+    leaf_of,
+)
 
 WeightedSum = Sequence[tuple[Tensor, float | Tensor]]  # losses with their weights
 Graph = dict[Node, list[Edge]]  # each node's inputs
@@ -20,6 +28,20 @@ Call = Callable[[Node, Sequence[Tensor | None]], list[Tensor | None]]
 FLOAT16_NORM = 64.0
 # On a CPU, one float32 sum of squares is off by 0.25% at 40 million elements.
 BY_ROWS_FROM = 2**18
+
+
+class Leaves(NamedTuple):
+    """A graph's leaves, by node. Beside parameters, others are inputs, as in a gradient penalty."""
+
+    every: dict[Node, Tensor]
+    parameters: dict[Node, Tensor]
+    trained: dict[Node, Tensor]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Leaves":
+        every = {node: x for node in graph if (x := leaf_of(node)) is not None}
+        parameters: dict = {node: x for node, x in every.items() if isinstance(x, nn.Parameter)}
+        return cls(every, parameters, parameters or every)
 
 
 def upstream(edges: Iterable[Edge], stop_at: Collection[Node] = ()) -> Graph:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from setpoint import _torch
 from setpoint.objective.measure._backward import (
     Graph,
+    Leaves,
     WeightedSum,
     backward,
     joint_norm,
@@ -26,7 +27,6 @@ from setpoint.objective.measure._nodes import (
     edge_of,
     is_dense,
     is_freed,
-    leaf_of,
     original_of,
     unrepeatable,
 )
@@ -91,10 +91,7 @@ class _Loss:
         self.graph = upstream(self.roots)
         known, opaque = (beside.graph.keys(), beside.opaque) if beside else ((), set())
         self.opaque: set[Node] = opaque | unrepeatable(self.graph.keys() - known)
-        self.leaves = {node: x for node in self.graph if (x := leaf_of(node)) is not None}
-        self.parameters = {n: x for n, x in self.leaves.items() if isinstance(x, nn.Parameter)}
-        # Beside parameters, other leaves are inputs, as in a gradient penalty.
-        self.trained = self.parameters or self.leaves
+        self.leaves, self.parameters, self.trained = Leaves.of(self.graph)
 
     def edges(self, graph: Graph) -> dict[Edge, None]:
         """The edges in `graph`, as an ordered set: sums over them must round alike in each run."""

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from setpoint import _torch
 from setpoint._messages import SetpointWarning
 from setpoint.objective._steering import Steering
 from setpoint.objective.measure import _sketch
+from setpoint.objective.measure._at_argument import At, tensors_for_goals, tensors_for_rules
 from setpoint.objective.measure._backward import WeightedSum
 from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._channels import NORMS, PARAMETER_SUM, SKETCHES, TERM_SQUARE
@@ -19,8 +19,6 @@ from setpoint.objective.measure._goals import goal_gradients
 from setpoint.objective.measure._meter import Meter
 from setpoint.objective.measure._probe import Probe
 from setpoint.objective.measure._vectors import PASSES, Directions
-
-At = Tensor | Iterable[Tensor] | None
 
 
 def record_gradients(steering: Steering, meter: Meter, batch: Batch, at: At) -> None:
@@ -46,7 +44,7 @@ def _main_loss(steering: Steering, batch: Batch) -> WeightedSum:
 def _for_goals(
     steering: Steering, meter: Meter, batch: Batch, goals: dict[int, Tensor], at: At
 ) -> None:
-    tensors = [x for x in _listed(at) if isinstance(x, Tensor)]
+    tensors = tensors_for_goals(at)
     roster, has_samples = steering.roster, None if batch.counts is None else batch.counts > 0
     passes: list[Tensor | tuple[Tensor, Tensor]] = []
     directions = {}
@@ -76,7 +74,7 @@ def _for_goals(
 def _for_rules(steering: Steering, meter: Meter, batch: Batch, at: At) -> list[Tensor]:
     """Returns the tensors of `at`, since a generator can be read only once."""
     roster, step = steering.roster, steering.steps
-    tensors = _as_tensors(at)
+    tensors = tensors_for_rules(at)
     losses = {i: x for i, x in enumerate(batch.losses) if x is not None and x.requires_grad}
     due: dict[int, bool] = {}  # whether each needs the fixed terms' gradient too
     inspected: set[int] = set()
@@ -136,30 +134,3 @@ def _warn_if_stuck(steering: Steering, slot: int, subject: str) -> None:
             SetpointWarning,
             stacklevel=2,
         )
-
-
-def _listed(at: At) -> list[object]:
-    return list(at) if isinstance(at, Iterable) and not isinstance(at, Tensor) else [at]
-
-
-def _as_tensors(at: At) -> list[Tensor]:
-    """The distinct tensors in `at` that require grad."""
-    remedy = "Call objective(terms, at=output) with the model's output, or at=layer.parameters()."
-    given = _listed(at)
-    for item in given:
-        if not isinstance(item, Tensor):
-            holder = "" if item is at else f"{type(at).__name__} of "
-            raise (ValueError if at is None else TypeError)(
-                "at must be a tensor or several, where Share and GradNorm measure gradients, got "
-                f"{'None' if at is None else holder + type(item).__name__}. {remedy}"
-            )
-        if hasattr(item, "full_tensor"):
-            raise TypeError(
-                "at must hold ordinary tensors, got a sharded one (a DTensor). Under FSDP, call "
-                "objective(terms, at=output) with the model's output."
-            )
-    tensors = {id(x): x for x in given if isinstance(x, Tensor) and x.requires_grad}
-    if not tensors:
-        received = "only detached or frozen ones" if given else "none (a generator works only once)"
-        raise ValueError(f"at must hold a tensor that requires grad, got {received}. {remedy}")
-    return list(tensors.values())

@@ -1,6 +1,6 @@
 """The inner products between several losses' gradients, for `Objective.gradients`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,22 +9,25 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from setpoint import _torch
-from setpoint.objective.measure._backward import Graph, upstream, without_autocast
-from setpoint.objective.measure._nodes import Edge, edge_of, leaf_of
+from setpoint.objective.measure._at_argument import AtOrModules, tensors_for_comparison
+from setpoint.objective.measure._backward import Graph, Leaves, upstream, without_autocast
+from setpoint.objective.measure._nodes import Edge, edge_of
 from setpoint.objective.measure._probe import Probe
 from setpoint.objective.rules._rule import Array
 
-Where = nn.Module | Tensor | Iterable[nn.Module | Tensor] | None
-
 PIECE = 2**18  # elements of each gradient that are held in float64 at a time
-_REMEDY = "Leave it out, or pass a module, its parameters, or a tensor that the terms depend on."
 
 
-def inner_products(terms: Sequence[tuple[Tensor, Tensor]], at: Where) -> tuple[Array, list[bool]]:
+def inner_products(
+    terms: Sequence[tuple[Tensor, Tensor]], at: AtOrModules
+) -> tuple[Array, list[bool]]:
     """The Gram matrix of the gradients of (loss, weights) pairs, and whether each reaches `at`."""
     losses = [loss for loss, _ in terms]
     graphs = [upstream([edge_of(loss)]) for loss in losses]
-    tensors = [x for graph in graphs for x in _trained(graph)] if at is None else _tensors_of(at)
+    if at is None:
+        tensors = [x for graph in graphs for x in Leaves.of(graph).trained.values()]
+    else:
+        tensors = tensors_for_comparison(at)
     if at is None or any(isinstance(x, nn.Parameter) for x in tensors):
         _refuse_hidden_parameters(graphs, None if at is None else tensors)
     if any(hasattr(x, "full_tensor") for x in tensors):
@@ -42,28 +45,6 @@ def inner_products(terms: Sequence[tuple[Tensor, Tensor]], at: Where) -> tuple[A
             "The graph of `terms` has been freed. Call gradients() before backward()."
         ) from error
     return _gram(gradients), list(map(bool, gradients))
-
-
-def _trained(graph: Graph) -> list[Tensor]:
-    """Beside parameters, other leaves are inputs, as in a gradient penalty."""
-    leaves = [x for x in map(leaf_of, graph) if x is not None]
-    return [x for x in leaves if isinstance(x, nn.Parameter)] or leaves
-
-
-def _tensors_of(at: Where) -> list[Tensor]:
-    is_several = isinstance(at, Iterable) and not isinstance(at, Tensor | nn.Module)
-    given: list[Tensor] = []
-    for item in at if is_several else [at]:  # type: ignore[union-attr]
-        if not isinstance(item, Tensor | nn.Module):
-            holder = f"{type(at).__name__} of " * is_several
-            raise TypeError(
-                f"at must be modules or tensors, got {holder}{type(item).__name__}. {_REMEDY}"
-            )
-        given += item.parameters() if isinstance(item, nn.Module) else [item]
-    if tensors := [x for x in given if x.requires_grad]:
-        return tensors
-    received = "only detached or frozen ones" if given else "none (a generator works only once)"
-    raise ValueError(f"at must hold a tensor that requires grad, got {received}. {_REMEDY}")
 
 
 def _refuse_hidden_parameters(graphs: list[Graph], wanted: list[Tensor] | None) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from setpoint._messages import require_extra
-from setpoint.objective.report._report import printable
+from setpoint.objective.report._table import printable
 from setpoint.objective.rules._rule import Array
 
 if TYPE_CHECKING:

@@ -1,13 +1,12 @@
 """The table that `Objective.gradients()` returns."""
 
-import html
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from setpoint.objective.report._gradient_plot import plot_gradients
-from setpoint.objective.report._report import printable
+from setpoint.objective.report._table import Table, printable
 from setpoint.objective.rules._rule import Array
 
 if TYPE_CHECKING:
@@ -31,23 +30,12 @@ class TermGradient:
     note: str = ""
 
 
-class GradientView(Mapping[str, TermGradient]):
+class GradientView(Table[TermGradient]):
     """A printable table that maps each term's name to its `TermGradient`."""
 
     def __init__(self, rows: Iterable[TermGradient], cosines: Array) -> None:
         self._rows = {row.name: row for row in rows}
         self._cosines = cosines
-
-    def __getitem__(self, name: str) -> TermGradient:
-        if name not in self._rows:
-            raise KeyError(f"The view has no term {name!r}. Use one of {list(self._rows)}.")
-        return self._rows[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
 
     def cosine(self, a: str, b: str) -> float:
         """The cosine between two weighted terms' gradients. Below 0, they conflict.
@@ -74,9 +62,6 @@ class GradientView(Mapping[str, TermGradient]):
         labels = [label.ljust(max(map(len, ["term", *names]))) for label in ["term", *names]]
         notes = ["", *(row.note for row in self.values())]
         return "\n".join("  ".join(x).rstrip() for x in zip(labels, *aligned, notes, strict=True))
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
 
 
 def _cell(number: float, style: str) -> str:

@@ -8,7 +8,7 @@ from setpoint._messages import require_extra
 from setpoint.objective._steering import Steering
 from setpoint.objective.report._findings import has_diverged
 from setpoint.objective.report._history import TARGET, VALUE, WEIGHT, Array
-from setpoint.objective.report._report import printable
+from setpoint.objective.report._table import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

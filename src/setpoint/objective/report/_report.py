@@ -1,10 +1,11 @@
 """The table that `Objective.report()` returns."""
 
-import html
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
+
+from setpoint.objective.report._table import Table, printable
 
 Status = Literal["met", "slack", "approaching", "oscillating", "unreachable", "diverged"]
 
@@ -39,7 +40,7 @@ class TermReport:
     worst: tuple[int, ...] | None = None
 
 
-class Report(Mapping[str, TermReport]):
+class Report(Table[TermReport]):
     """A printable table that maps each term's name to its `TermReport`."""
 
     _advises_step = True
@@ -47,17 +48,6 @@ class Report(Mapping[str, TermReport]):
     def __init__(self, rows: Iterable[TermReport], steps: int, advises_step: bool = True) -> None:
         self._rows = {row.name: row for row in rows}
         self.steps, self._advises_step = steps, advises_step
-
-    def __getitem__(self, name: str) -> TermReport:
-        if name not in self._rows:
-            raise KeyError(f"The report has no term {name!r}. Use one of {list(self._rows)}.")
-        return self._rows[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
 
     def __repr__(self) -> str:
         table = [["term", "rule", "value", "target", "weight", "status", ""]]
@@ -77,14 +67,6 @@ class Report(Mapping[str, TermReport]):
         if not self.steps and self._advises_step:
             title += ": call objective.step() after each optimizer step"
         return "\n".join([title, *lines, *advice])
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
-
-
-def printable(name: str) -> str:
-    """`name`, with line breaks and terminal codes spelled out."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
 
 
 def _count(row: TermReport) -> str:
