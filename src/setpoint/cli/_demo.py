@@ -27,14 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_target,
         default=problem.LIDAR_NOISE,
         metavar="ERROR",
-        help="mean error on the lidar samples, in m (default: %(default)s, their noise)",
+        help="largest mean error on the lidar samples, in m (default: %(default)s, their noise)",
     )
     parser.add_argument(
         "--stereo-target",
         type=_target,
         default=problem.STEREO_NOISE,
         metavar="ERROR",
-        help="mean error on the stereo samples, in 1/m (default: %(default)s, their noise)",
+        help="largest mean error on the stereo samples, in 1/m (default: %(default)s, their noise)",
     )
     parser.add_argument(
         "--steps", type=_steps, default=problem.STEPS, help="optimizer steps (default: %(default)s)"
@@ -66,9 +66,9 @@ def run(args: argparse.Namespace) -> int:
     print(
         "Finding the smoothest depth map that fits two noisy sensors. No weight is tuned:\n"
         f"  lidar   {problem.LIDAR_SHARE:.0%} of the pixels, "
-        f"error held at {args.lidar_target:g} m\n"
+        f"error at most {args.lidar_target:g} m\n"
         f"  stereo  {problem.STEREO_SHARE:.0%} of the pixels, "
-        f"error held at {args.stereo_target:g} 1/m\n",
+        f"error at most {args.stereo_target:g} 1/m\n",
         flush=True,
     )
     model = problem.DepthPyramid(scene)
@@ -151,7 +151,7 @@ def _verdict(terms: Mapping[str, Tensor], targets: Mapping[str, float]) -> str:
     lines, missed = [], False
     for name, target in targets.items():
         value = terms[name].item()
-        reached = abs(value - target) <= TOLERANCE * target
+        reached = value <= (1 + TOLERANCE) * target
         missed |= not reached
         lines.append(
             f"{name} {'reached' if reached else 'DID NOT REACH'} its target of {target:g}: "

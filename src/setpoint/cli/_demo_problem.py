@@ -85,8 +85,8 @@ class DepthPyramid(nn.Module):
 
 
 def make_objective(lidar: float = LIDAR_NOISE, stereo: float = STEREO_NOISE) -> sp.Objective:
-    """Minimise the smoothness term while each sensor's error is held at its target."""
-    return sp.Objective({"smoothness": 1.0, "lidar": sp.Hold(lidar), "stereo": sp.Hold(stereo)})
+    """Minimise the smoothness term while each sensor's error stays within its target."""
+    return sp.Objective({"smoothness": 1.0, "lidar": sp.AtMost(lidar), "stereo": sp.AtMost(stereo)})
 
 
 def measure(depth: Tensor, scene: Scene) -> dict[str, Tensor]:
