@@ -8,7 +8,7 @@ NEWER_VENV := $(VENV)/newer
 CORE_TESTS := tests/test_torch_names.py tests/objective tests/measure tests/losses tests/checks tests/cli \
 	--ignore tests/checks/test_libraries.py
 
-.PHONY: demo test test-newer lint docs
+.PHONY: demo test test-newer lint docs reference
 
 demo: $(VENV)/.demo
 	$(BIN)/setpoint demo $(ARGS)
@@ -26,6 +26,9 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m scripts.reference
 
 # One stamp for each extra, so that the demo does not wait for the development tools.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml

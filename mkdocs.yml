@@ -5,19 +5,16 @@ use_directory_urls: false # so that the built site can be read from disk
 nav:
   - Start:
       - Quick start: index.md
-      - Which rule should I use?: choosing.md
-      - The demo: demo.md
-      - Examples: examples.md
-      - Moving from Cooper: from-cooper.md
-      - Two-loss weighters: weighters.md
+      - The demo and examples: examples.md
+      - Moving from another library: migrating.md
   - Steer:
-      - Steering to targets: steering.md
-      - The report: report.md
-      - The control law: control-law.md
+      - Steering: steering.md
+      - Recipes for targets: recipes/targets.md
+      - The report and logging: report.md
+      - Balancing: balancing.md
       - Gradients: gradients.md
+      - The control law: control-law.md
       - Steering compared: steering-benchmark.md
-      - Terms that have no target: balancing.md
-      - Balancing compared: balancing-benchmark.md
   - Compute:
       - Losses: losses.md
       - Depth and SSIM: depth.md
@@ -35,11 +32,12 @@ nav:
       - Lightning: stacks/lightning.md
       - Hugging Face Trainer: stacks/transformers.md
       - Accelerate: stacks/accelerate.md
-      - Loggers: stacks/logging.md
   - Reference:
+      - Overview: api/index.md
       - Objective: api/objective.md
       - Rules: api/rules.md
       - Targets: api/targets.md
+      - Extending an objective: api/extending.md
       - Weighters: api/weighters.md
       - Losses: api/losses.md
       - Safe operations: api/safe.md
@@ -68,26 +66,12 @@ theme:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - pymdownx.snippets:
-      base_path: !relative $config_dir
-      check_paths: true
   - toc:
       permalink: true
       toc_depth: 3
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            docstring_section_style: list
-            filters: ["!^_"]
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
+
+hooks:
+  - scripts/repository_links.py

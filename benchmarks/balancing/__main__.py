@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 import torch
 
+from benchmarks.pages import write_block
 from benchmarks.steering.tables import markdown
 
 from .methods import EQUAL, METHODS, train
@@ -48,15 +49,32 @@ def compare(problem: Problem) -> dict:
     return {"swept": best, "errors": errors}
 
 
+def error_ratios(result: dict, method: str, units: str) -> list[float]:
+    """For each seed, the errors as a multiple of those of equal weights in the given units."""
+    errors = result["errors"]
+    return [
+        geometric_mean(own) / geometric_mean(equal)
+        for own, equal in zip(errors[method][units], errors[EQUAL]["as given"], strict=True)
+    ]
+
+
+def headline(results: dict) -> str:
+    """The manual's table: the rules at their defaults, with the second units in brackets."""
+
+    def cell(result: dict, method: str) -> str:
+        given, scaled = (geometric_mean(error_ratios(result, method, units)) for units in UNITS)
+        return f"{given:.2g} ({scaled:.2g})"
+
+    methods = [method for method in (*METHODS, SWEEP) if "=" not in method]
+    rows = [[method, *(cell(result, method) for result in results.values())] for method in methods]
+    return markdown(["Rule", *results], rows)
+
+
 def summary(results: dict) -> str:
-    """Each method's errors as a multiple of those that equal weights give in the given units."""
+    """Every method in each of the units, with the range over the seeds."""
 
     def cell(problem: str, method: str, units: str) -> str:
-        errors = results[problem]["errors"]
-        ratios = [
-            geometric_mean(own) / geometric_mean(equal)
-            for own, equal in zip(errors[method][units], errors[EQUAL]["as given"], strict=True)
-        ]
+        ratios = error_ratios(results[problem], method, units)
         return f"{geometric_mean(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
 
     return "\n".join(
@@ -93,6 +111,7 @@ def main() -> None:
     (RESULTS / "errors.json").write_text(json.dumps(results) + "\n")
     (RESULTS / "summary.md").write_text(summary(results), "utf-8")
     (RESULTS / "problems.md").write_text(details(results), "utf-8")
+    write_block("balancing.md", "balancing", headline(results))
     print(summary(results))
 
 
