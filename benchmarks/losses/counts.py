@@ -34,7 +34,7 @@ def count(step, share):
 
 
 def _bytes(*values):
-    tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+    tensors = {x for x in tree_leaves(values) if isinstance(x, torch.Tensor)}
     held = [[size for size, step in zip(x.shape, x.stride(), strict=True) if step] for x in tensors]
     return sum(torch.Size(s).numel() * x.itemsize for s, x in zip(held, tensors, strict=True))
 
@@ -75,7 +75,7 @@ class _Counter(TorchDispatchMode):
         if name.startswith("nll_loss"):
             scores, labels = inputs[:2] if name.endswith("forward") else inputs[1:3]
             return _bytes(labels, result) + labels.numel() * scores.itemsize
-        return _bytes(inputs, result)
+        return _bytes(inputs) + _bytes(result)
 
     def _pick(self, values, mask):
         picked = values.new_empty(round(self.share * mask.numel()), *values.shape[mask.ndim :])

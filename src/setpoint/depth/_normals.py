@@ -10,9 +10,9 @@ from torch import Tensor
 from setpoint.depth._pixels import check_maps, select_pixels
 from setpoint.losses._core.arguments import Reduction, Weight, constant
 from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.geometry import angles, angles_fused
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
-from setpoint.losses._vectors import _angles, _angles_fused
 
 Intrinsics = Tensor | Sequence[float]
 
@@ -50,8 +50,8 @@ def normal_loss(
     weight = None if pixels.weight is None else _corners(pixels.weight)[0]
     triangles = pixels.over(here, here * right * below, weight)
     normals = _normals(pixels.keep(pred), pixels.keep(target), camera)
-    angles = fast_path(_angles, _angles_fused, Selection(normals[0], None), *normals, dim=0)
-    return triangles.reduce(triangles.discard(angles.squeeze(0)))
+    losses = fast_path(angles, angles_fused, Selection(normals[0], None), *normals, dim=0)
+    return triangles.reduce(triangles.discard(losses.squeeze(0)))
 
 
 def _corners(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,13 +1,12 @@
 """Depth losses that are a mean over pixels."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from setpoint._validate import positive_number
 from setpoint.depth._pixels import select_pixels
-from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight, matched
+from setpoint.losses._core.confidence import LossWithConfidence, reduce_with_confidence
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.residuals import Formula, reduce_residuals
 from setpoint.losses._core.selection import Selection
@@ -159,10 +158,7 @@ def confidence_loss(
     alpha = positive_number(alpha, "alpha")
     pred, target, confidence = matched(pred=pred, target=target, confidence=confidence)
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    confidence = pixels.fill(confidence, 1)
-    errors = pixels.keep(pred - target).abs()
-    # A negative confidence must not turn the error into a reward.
-    return pixels.reduce(torch.sub(confidence.relu() * errors, safe.log(confidence), alpha=alpha))
+    return reduce_with_confidence(pixels, pixels.keep(pred - target).abs(), confidence, alpha)
 
 
 def _berhu_options(fraction: float | None, threshold: float | None) -> tuple[float, float | None]:
@@ -219,25 +215,7 @@ class BerHuLoss(Loss):
         self._hold(fraction=fraction, threshold=threshold)
 
 
-class ConfidenceLoss(Loss):
+class ConfidenceLoss(LossWithConfidence):
     """`confidence_loss` as a module."""
 
     function = staticmethod(confidence_loss)
-
-    def __init__(
-        self, *, alpha: float = 0.2, weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(alpha=positive_number(alpha, "alpha"))
-
-    def forward(  # type: ignore[override]
-        self,
-        pred: Tensor,
-        target: Tensor,
-        confidence: Tensor,
-        *,
-        mask: Tensor | None = None,
-        weight: Weight = None,
-    ) -> Tensor:
-        """Compute the loss. A `weight` given here replaces the module's own."""
-        return self.function(pred, target, confidence, mask=mask, **self._options(weight=weight))

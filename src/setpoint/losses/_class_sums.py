@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._core.execution import exp_, is_batched
+from setpoint.losses._core.execution import is_batched
 from setpoint.losses._core.fusing import can_fuse, plain_gradients
-from setpoint.losses._core.masks import keep, keep_
+from setpoint.losses._core.masks import compared, keep, keep_
 from setpoint.losses._core.selection import spread
-from setpoint.losses._labels import Labelled, LabelRange
+from setpoint.losses._labels import Labelled, LabelRange, looked_up
 
 # Up to this many, products with one-hot labels cost less than looking each label up.
 _FEW_CLASSES = 6
@@ -17,16 +17,17 @@ _FEW_CLASSES = 6
 
 def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
     """`sum(p y)`, `sum(p)` and `sum(y)` for each class, and for each sample if that is asked."""
-    logits, labels, pixels, scores = batch
-    valid, per_sample, classes = scores.valid, pixels.per_sample, logits.shape[1]
+    logits, labels, pixels = batch
+    valid, weight, per_sample = pixels.valid, pixels.weight, pixels.per_sample
     assert valid is not None
-    weight = None if pixels.weight is None else pixels.weight.unsqueeze(1)
-    with LabelRange(classes):
-        if classes <= _FEW_CLASSES and not labels.is_floating_point():
-            labels = valid.new_zeros(()).expand(logits.shape).scatter(1, labels, valid)
-        if labels.is_floating_point():
-            true = _over_pixels(labels if weight is None else labels * weight, per_sample)
-        else:
+    classes = logits.shape[1]
+    if labels.is_floating_point() or classes <= _FEW_CLASSES:
+        labels = (
+            keep(labels, valid) if labels.is_floating_point() else _one_hot(labels, valid, classes)
+        )
+        true = _over_pixels(pixels.weighted(labels), per_sample)
+    else:
+        with LabelRange(classes):
             true = _by_label(valid if weight is None else weight, labels, classes, per_sample)
     if weight is None and can_fuse(logits, valid, labels):
         overlap, predicted = _FusedSums.apply(logits, labels, valid, per_sample)
@@ -35,11 +36,20 @@ def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
     return overlap, predicted, true
 
 
+def _one_hot(labels: Tensor, valid: Tensor, classes: int) -> Tensor:
+    # Numbered from 1, so that an ignored pixel's 0 matches no class.
+    numbers = torch.arange(1, classes + 1, dtype=valid.dtype, device=valid.device)
+    return compared(torch.eq, looked_up(numbers, labels) * valid, spread(numbers[None], labels))
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    return logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+
+
 def _plain(
     logits: Tensor, labels: Tensor, valid: Tensor, weight: Tensor | None, per_sample: bool
 ) -> tuple[Tensor, Tensor]:
-    logits = keep(logits, valid)
-    p = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+    p = _probabilities(keep(logits, valid))
     return _sums(p * (valid if weight is None else weight), labels, per_sample)[:2]
 
 
@@ -69,14 +79,6 @@ def _over_pixels(values: Tensor, per_sample: bool) -> Tensor:
     return values.sum(axes) if axes else values.clone()
 
 
-def _softmax(logits: Tensor) -> Tensor:
-    if not logits.is_cpu or logits.stride(1) == 1:
-        return logits.softmax(1)
-    # Across a strided axis, these steps are faster than torch's CPU kernel.
-    powers = exp_(logits - logits.amax(1, keepdim=True))
-    return powers.div_(powers.sum(1, keepdim=True))
-
-
 class _FusedSums(torch.autograd.Function):
     """`_plain` in fewer passes over the logits, most of them in place."""
 
@@ -86,7 +88,7 @@ class _FusedSums(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, valid: Tensor, per_sample: bool
     ) -> tuple[Tensor, Tensor]:
-        p = keep_(logits.sigmoid() if logits.shape[1] == 1 else _softmax(logits), valid)
+        p = keep_(_probabilities(logits), valid)
         overlap, predicted, hits = _sums(p, labels, per_sample)
         ctx.per_sample = per_sample
         ctx.save_for_backward(logits, labels, valid, p, hits)

@@ -1,14 +1,12 @@
 """Cross-entropy and the focal loss."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from setpoint._validate import non_negative_number, unit_interval
 from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.execution import exp_
+from setpoint.losses._core.execution import exp, exp_
 from setpoint.losses._core.fusing import fast_path
 from setpoint.losses._core.masks import keep_
 from setpoint.losses._core.selection import Selection, nonzero, spread
@@ -19,11 +17,14 @@ from setpoint.losses._labels import (
     LabelRange,
     class_weights,
     labelled,
+    looked_up,
 )
 from setpoint.losses._mean_cross_entropy import can_fuse_mean, mean_cross_entropy
 
 # A power below 1 has an infinite slope at 0.
 _LEAST_DOUBT = 1e-12
+# Beyond this, softplus is a straight line even in float64.
+_STRAIGHT_FROM = 40.0
 
 
 def cross_entropy(
@@ -66,7 +67,7 @@ def cross_entropy(
 
 def _usual(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     batch = labelled(logits, labels, ignore_index, None, None, "mean")
-    return batch.pixels.reduce(_softmax_focal(batch.scores, logits, batch.labels).squeeze(1))
+    return batch.pixels.reduce(_softmax_focal(batch.pixels, logits, batch.labels))
 
 
 def focal_loss(
@@ -112,10 +113,12 @@ def _classification(
     else:
         with LabelRange(classes):
             losses, shares = _of_indices(batch, weights, smoothing, gamma)
-    pixels, losses = batch.pixels, losses.squeeze(1)
-    if shares is None or pixels.reduction in ("sum", "none"):
+    pixels = batch.pixels
+    if pixels.reduction == "none":
+        return pixels.collect(pixels.weighted(losses).squeeze(1))
+    if shares is None or pixels.reduction == "sum":
         return pixels.reduce(losses)
-    shares = pixels.keep(shares.squeeze(1))
+    shares = pixels.keep(shares)
     mass = pixels.total(shares) if pixels.reduction == "weighted_mean" else pixels.sum(shares)
     return pixels.collect(pixels.total(losses) / nonzero(mass), mass)
 
@@ -124,59 +127,68 @@ def _binary(
     batch: Labelled, weights: Tensor | None, smoothing: float, gamma: float, alpha: float | None
 ) -> tuple[Tensor, Tensor | None]:
     """Each pixel's loss, and its label's class weight."""
-    logits, labels, _, scores = batch
-    shares = None if weights is None else weights[0] + labels * (weights[1] - weights[0])
-    if weights is None and gamma:
-        losses = fast_path(
-            _sigmoid_focal, _sigmoid_focal_fused, scores, logits, labels, gamma=gamma
-        )
-    elif weights is None:
+    logits, labels, pixels = batch
+    if weights is not None or alpha is not None or smoothing:
+        labels = pixels.keep(labels)
+    if weights is None:
         smoothed = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
-        losses = _sigmoid_focal(scores, logits, smoothed, gamma=0)
+        losses = fast_path(
+            _sigmoid_focal, _sigmoid_focal_fused, pixels, logits, smoothed, gamma=gamma
+        )
+        shares = None
     else:
         # As two classes, of which the first has a logit of 0.
         both = batch._replace(logits=torch.cat([torch.zeros_like(logits), logits], 1))
         losses = _of_probabilities(
             both, torch.cat([1 - labels, labels], 1), weights, smoothing, gamma
         )
+        shares = weights[0] + labels * (weights[1] - weights[0])
     return losses if alpha is None else losses * (labels * (2 * alpha - 1) + (1 - alpha)), shares
 
 
-def _sigmoid_focal(scores: Selection, logits: Tensor, labels: Tensor, *, gamma: float) -> Tensor:
-    logits = scores.keep(logits)
+def _sigmoid_focal(pixels: Selection, logits: Tensor, labels: Tensor, *, gamma: float) -> Tensor:
+    logits, labels = pixels.keep(logits), pixels.keep(labels)
     losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
     if gamma:
         losses = losses * _discount(torch.addcmul(labels, logits.sigmoid(), 1 - 2 * labels), gamma)
-    return scores.discard(losses)
+    return pixels.discard(losses)
 
 
 def _sigmoid_focal_fused(
-    scores: Selection, logits: Tensor, labels: Tensor, *, gamma: float
+    pixels: Selection, logits: Tensor, labels: Tensor, *, gamma: float
 ) -> tuple[Tensor, Tensor]:
-    losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    losses = functional.softplus(logits, threshold=_STRAIGHT_FROM)
+    losses.addcmul_(logits, labels, value=-1)
     p = logits.sigmoid()
-    signed = torch.addcmul(p, p, labels, value=-2)
-    doubt = (signed + labels).clamp_min_(_LEAST_DOUBT)
-    power = doubt if gamma == 2 else doubt.pow(gamma - 1)
-    # The slope is doubt^(gamma - 1) * (doubt * (p - label) + gamma * loss * the slope of doubt).
-    signed.addcmul_(signed, p, value=-1)
-    slope = p.sub_(labels).mul_(doubt).addcmul_(signed, losses, value=gamma).mul_(power)
-    losses.mul_(doubt).mul_(power)
-    return keep_(losses, scores.valid), keep_(slope, scores.valid)
+    if gamma:
+        signed = torch.addcmul(p, p, labels, value=-2)
+        doubt, power = _doubt_and_power(signed + labels, gamma)
+        # The slope is power * (doubt * (p - label) + gamma * loss * the slope of doubt).
+        signed.addcmul_(signed, p, value=-1)
+        slope = p.sub_(labels).mul_(doubt).addcmul_(signed, losses, value=gamma).mul_(power)
+        losses.mul_(doubt).mul_(power)
+    else:
+        slope = p.sub_(labels)
+    return keep_(losses, pixels.valid), keep_(slope, pixels.valid)
+
+
+def _doubt_and_power(doubt: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Two factors of `_discount`: `1 - p`, which is changed in place, and its power `gamma - 1`."""
+    return doubt, doubt if gamma == 2 else doubt.clamp_min_(_LEAST_DOUBT).pow(gamma - 1)
 
 
 def _of_probabilities(
     batch: Labelled, labels: Tensor, weights: Tensor | None, smoothing: float, gamma: float
 ) -> Tensor:
     """Each pixel's loss, as a sum over all of the classes."""
-    logs = batch.scores.keep(batch.logits).log_softmax(1)
+    logs, labels = batch.pixels.keep(batch.logits).log_softmax(1), batch.pixels.keep(labels)
     if smoothing:
         labels = labels * (1 - smoothing) + smoothing / logs.shape[1]
     if weights is not None:
         labels = labels * spread(weights[None], labels)
     if gamma:
         logs = logs * _discount(-logs.expm1(), gamma)
-    return batch.scores.discard(-(labels * logs).sum(1, keepdim=True))
+    return batch.pixels.discard(-(labels * logs).sum(1, keepdim=True))
 
 
 def _of_indices(
@@ -184,14 +196,14 @@ def _of_indices(
 ) -> tuple[Tensor, Tensor | None]:
     """Each pixel's loss, and its label's class weight."""
     logits, labels = batch.logits, batch.labels
-    shares = None if weights is None else weights.index_select(0, labels.flatten()).view_as(labels)
+    shares = None if weights is None else looked_up(weights, labels)
     if smoothing and weights is not None:
         one_hot = torch.zeros_like(logits).scatter(1, labels, 1.0)
         return _of_probabilities(batch, one_hot, weights, smoothing, gamma), shares
     losses = fast_path(
         _softmax_focal,
         _softmax_focal_fused,
-        batch.scores,
+        batch.pixels,
         logits,
         labels,
         smoothing=smoothing,
@@ -214,31 +226,27 @@ def _from_logs(logs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
 
 
 def _softmax_focal(
-    scores: Selection, logits: Tensor, labels: Tensor, *, smoothing: float = 0.0, gamma: float = 0.0
+    pixels: Selection, logits: Tensor, labels: Tensor, *, smoothing: float = 0.0, gamma: float = 0.0
 ) -> Tensor:
-    logs = _from_logs(scores.keep(logits).log_softmax(1), labels, smoothing)
-    return scores.discard(-logs * _discount(-logs.expm1(), gamma) if gamma else -logs)
+    logs = _from_logs(pixels.keep(logits).log_softmax(1), labels, smoothing)
+    return pixels.discard(-logs * _discount(-logs.expm1(), gamma) if gamma else -logs)
 
 
 def _softmax_focal_fused(
-    scores: Selection, logits: Tensor, labels: Tensor, *, smoothing: float, gamma: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    # The powers serve both the value and the slope, which stays multiplied by their sum.
-    shifted = logits - logits.amax(1, keepdim=True)
-    picked = _from_logs(shifted, labels, smoothing)
-    slope = exp_(shifted)
-    sums = slope.sum(1, keepdim=True)
-    losses = keep_(sums.log().sub_(picked), scores.valid)
-    slope.scatter_add_(1, labels, sums * (smoothing - 1))
+    pixels: Selection, logits: Tensor, labels: Tensor, *, smoothing: float, gamma: float
+) -> tuple[Tensor, Tensor, Tensor | int]:
+    logs = logits.log_softmax(1)
+    picked = keep_(_from_logs(logs, labels, smoothing), pixels.valid)
+    slope = exp_(logs).scatter_add_(1, labels, logs.new_full((), smoothing - 1).expand_as(labels))
     if smoothing:
-        slope.sub_(sums, alpha=smoothing / slope.shape[1])
-    if gamma:
-        p = exp_(-losses)
-        doubt = (1 - p).clamp_min_(_LEAST_DOUBT)
-        discount = doubt.pow(gamma)
-        sums.div_(p.mul_(losses).mul_(gamma).div_(doubt).add_(1).mul_(discount))
-        losses.mul_(discount)
-    return losses, keep_(slope, scores.valid), sums.nan_to_num_(1, math.inf)
+        slope.sub_(smoothing / slope.shape[1])
+    keep_(slope, pixels.valid)
+    if not gamma:
+        return picked.neg_(), slope, 1
+    p = exp(picked)
+    doubt, power = _doubt_and_power(1 - p, gamma)
+    steepness = torch.addcmul(doubt, p, picked, value=-gamma).mul_(power)
+    return picked.neg_().mul_(doubt).mul_(power), slope, steepness.reciprocal_()
 
 
 class CrossEntropyLoss(LabelLoss):

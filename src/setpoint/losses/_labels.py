@@ -10,13 +10,14 @@ from torch import Tensor
 from setpoint._validate import non_negative_number, whole_number
 from setpoint.losses._core.arguments import (
     Weight,
-    aligned,
+    broadcast,
     cast,
     check_mask,
     check_tensor,
     constant,
     upcast,
 )
+from setpoint.losses._core.masks import compared
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
@@ -28,16 +29,14 @@ class Labelled(NamedTuple):
 
     Attributes:
         logits: `(B, C, ...)`, upcast. The ignored pixels still hold whatever they held.
-        labels: Class indices `(B, 1, ...)`, or probabilities in the shape of `logits`, as binary
-            labels always are. They are 0 at the ignored pixels.
-        pixels: The pixels that count, `(B, ...)`.
-        scores: The same pixels with a class axis, for masking `logits`.
+        labels: Class indices `(B, 1, ...)`, which are 0 at the ignored pixels. Or probabilities in
+            the shape of `logits`, as binary labels always are, which may hold anything there.
+        pixels: The pixels that count, `(B, 1, ...)`.
     """
 
     logits: Tensor
     labels: Tensor
     pixels: Selection
-    scores: Selection
 
 
 def labelled(
@@ -53,8 +52,7 @@ def labelled(
     """Check the arguments that the classification losses share."""
     ignore_index = whole_number(ignore_index, "ignore_index")
     check_tensor("labels", labels)
-    soft = labels.is_floating_point()
-    if soft:
+    if labels.is_floating_point():
         logits, labels = upcast(logits=logits, labels=labels)
     else:
         (logits,) = upcast(logits=logits)
@@ -62,21 +60,39 @@ def labelled(
         labels = cast(labels, torch.int64)
     labels = _with_class_axis(labels, logits, ignore_index)
 
-    like = logits.detach().select(1, 0)
-    counted = labels.select(1, 0) != ignore_index
     if mask is not None:
         check_mask(mask)
-        counted = counted & aligned("mask", without_axis("mask", mask, logits.shape, 1), like.shape)
-    weight = without_axis("weight", weight, logits.shape, 1)
-    pixels = select(like, counted, weight, reduction, pooled=pooled)
-    scores = pixels.along(logits, 1)
-    labels = scores.keep(labels) if soft else labels * counted.unsqueeze(1)
-    if logits.shape[1] == 1 and not soft:
+        mask = _per_pixel("mask", mask, logits.shape)
+    if isinstance(weight, Tensor):
+        weight = _per_pixel("weight", weight, logits.shape)
+    if labels.is_floating_point():
+        valid = compared(torch.ne, _one_channel(labels.detach()), ignore_index)
+        pixels = select(valid, mask, weight, reduction, valid=valid, pooled=pooled)
+        return Labelled(logits, labels, pixels)
+    counted = labels != ignore_index
+    counted = counted if mask is None else counted & mask
+    pixels = select(_one_channel(logits.detach()), counted, weight, reduction, pooled=pooled)
+    labels = labels * counted
+    if logits.shape[1] == 1:
         # Unlike a cast, a look-up refuses the 255 that marks the foreground in many image files.
-        with LabelRange(2):
-            both = torch.arange(2, dtype=logits.dtype, device=logits.device)
-            labels = both.index_select(0, labels.flatten()).view(labels.shape)
-    return Labelled(logits, labels, pixels, scores)
+        labels = looked_up(torch.arange(2, dtype=logits.dtype, device=logits.device), labels)
+    return Labelled(logits, labels, pixels)
+
+
+def looked_up(table: Tensor, labels: Tensor) -> Tensor:
+    """Each label's entry in a table with one for each class."""
+    with LabelRange(len(table)):
+        return table.index_select(0, labels.flatten()).view(labels.shape)
+
+
+def _one_channel(values: Tensor) -> Tensor:
+    return values if values.shape[1] == 1 else values.narrow(1, 0, 1)
+
+
+def _per_pixel(name: str, given: Tensor, shape: torch.Size) -> Tensor:
+    """A mask or weight as `(B, 1, ...)`."""
+    pixels = (shape[0], *shape[2:])
+    return broadcast(name, without_axis(name, given, shape, 1), pixels).unsqueeze(1)
 
 
 def _with_class_axis(labels: Tensor, logits: Tensor, ignore_index: int) -> Tensor:

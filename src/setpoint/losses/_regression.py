@@ -44,6 +44,8 @@ SQUARED = Formula(torch.square, _squared_fused)
 ABSOLUTE = Formula(torch.abs, _absolute_fused)
 _HUBER = Formula(_huber, _huber_fused)
 _PINBALL = Formula(_pinball)
+# The operator itself: on small inputs, the checks in `functional` take a tenth of the time.
+_torch_mse = torch.ops.aten.mse_loss.default
 
 
 def _suits_torch(selection: Selection, target: Tensor) -> bool:
@@ -84,7 +86,7 @@ def mse_loss(
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction)
     if _suits_torch(selection, target):
-        return selection.collect(functional.mse_loss(pred, target))
+        return selection.collect(_torch_mse(pred, target))
     return reduce_residuals(SQUARED, selection, pred, target)
 
 
@@ -157,7 +159,7 @@ def rmse_loss(
     if _suits_torch(selection, target):
         # At 0, ReLU stops the root's infinite gradient, in fewer operations than `safe.sqrt`.
         # `sqrt` would save its result, which the caller could then not change in place.
-        return selection.pool(functional.mse_loss(pred, target).relu().pow(0.5))
+        return selection.pool(_torch_mse(pred, target).relu().pow(0.5))
     squares = residual_total(SQUARED, selection, pred, target)
     return selection.pool(safe.sqrt(squares / selection.mass()))
 

@@ -50,9 +50,10 @@ def _log_cosh(residuals: Tensor) -> Tensor:
 def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
     near = residuals.clamp(-_STRAIGHT_FROM, _STRAIGHT_FROM)
     beyond = residuals.sub_(near).abs_()
-    squares = near.sinh_().square()
-    losses = beyond.add_(squares.log1p(), alpha=0.5)
-    return losses, near.mul_(squares.add_(1).rsqrt_())
+    logs = near.sinh_().square().log1p_()
+    losses = beyond.add_(logs, alpha=0.5)
+    # tanh is sinh over cosh, and `logs` is twice the logarithm of cosh.
+    return losses, near.mul_(logs.mul_(-0.5 * math.log2(math.e)).exp2_())
 
 
 def _cauchy(residuals: Tensor, scale: float) -> Tensor:

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from setpoint._validate import positive_number, whole_number
-from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight, check_mask, matched, upcast
+from setpoint.losses._core.confidence import LossWithConfidence, reduce_with_confidence
 from setpoint.losses._core.fusing import Fused, Plain, fast_path
-from setpoint.losses._core.masks import gate, keep_
+from setpoint.losses._core.geometry import angles, angles_fused, distances, distances_fused
+from setpoint.losses._core.masks import compared
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
@@ -49,7 +48,7 @@ def distance_loss(
         The loss in float32, or in float64 if an input is. It is 0 if nothing is valid.
     """
     pairs = _pairs(pred, target, dim, mask, weight, reduction)
-    return pairs.vectors.reduce(pairs.each(_distances, _distances_fused))
+    return pairs.vectors.reduce(pairs.each(distances, distances_fused))
 
 
 def angular_loss(
@@ -67,8 +66,8 @@ def angular_loss(
     and does not count, and a zero prediction is at a right angle to its target. The arguments are
     those of `distance_loss`.
     """
-    pairs = _pairs(pred, target, dim, mask, weight, reduction, lambda sizes: sizes != 0)
-    return pairs.vectors.reduce(pairs.each(_angles, _angles_fused))
+    pairs = _pairs(pred, target, dim, mask, weight, reduction, (torch.ne, 0))
+    return pairs.vectors.reduce(pairs.each(angles, angles_fused))
 
 
 def confidence_loss(
@@ -90,7 +89,7 @@ def confidence_loss(
     """
     alpha = positive_number(alpha, "alpha")
     pred, target, confidence = upcast(pred=pred, target=target, confidence=confidence)
-    pairs = _pairs(pred, target, dim, mask, weight, reduction, lambda sizes: sizes < math.inf)
+    pairs = _pairs(pred, target, dim, mask, weight, reduction, (torch.lt, math.inf))
     points, shape = pairs.vectors, confidence.shape
     if confidence.ndim == pred.ndim:
         confidence = confidence.squeeze(dim)
@@ -99,10 +98,8 @@ def confidence_loss(
             f"confidence must have one value for each point, shape {tuple(points.like.shape)}, got "
             f"{tuple(shape)}. Check that dim={dim} is the axis of the coordinates."
         )
-    confidence = points.fill(confidence, 1)
-    # A negative confidence must not turn the error into a reward.
-    errors = confidence.relu() * pairs.each(_distances, _distances_fused)
-    return points.reduce(torch.sub(errors, safe.log(confidence), alpha=alpha))
+    errors = pairs.each(distances, distances_fused)
+    return reduce_with_confidence(points, errors, confidence, alpha)
 
 
 class _Pairs(NamedTuple):
@@ -127,9 +124,9 @@ def _pairs(
     mask: Tensor | None,
     weight: Weight,
     reduction: str,
-    is_valid: Callable[[Tensor], Tensor] | None = None,
+    is_valid: tuple[Callable[..., Tensor], float] | None = None,
 ) -> _Pairs:
-    """Check the arguments. `is_valid` judges each target by the size of its largest component."""
+    """Check the arguments. `is_valid` compares each target's largest component with a bound."""
     pred, target = matched(pred=pred, target=target)
     dim = _axis(dim, pred.shape)
     like = pred.detach().select(dim, 0)
@@ -137,7 +134,10 @@ def _pairs(
         check_mask(mask)
         if mask.ndim == pred.ndim and mask.shape[dim] == pred.shape[dim] > 1:
             mask = mask.all(dim)
-    valid = None if is_valid is None else gate(is_valid(target.detach().abs().amax(dim)), like)
+    valid = None
+    if is_valid is not None:
+        compare, bound = is_valid
+        valid = compared(compare, target.detach().abs().amax(dim), bound)
     mask = without_axis("mask", mask, pred.shape, dim)
     weight = without_axis("weight", weight, pred.shape, dim)
     return _Pairs(pred, target, dim, select(like, mask, weight, reduction, valid=valid))
@@ -155,44 +155,6 @@ def _axis(dim: int, shape: torch.Size) -> int:
             f"they seem to come last. Pass dim=-1, or dim={1 - len(shape)} if you do mean axis 1."
         )
     return dim % len(shape)
-
-
-def _lengths(vectors: Tensor, dim: int) -> Tensor:
-    """Unlike a sum of squares, `hypot` neither overflows nor vanishes."""
-    return reduce(torch.hypot, vectors.split(1, dim)) if vectors.shape[dim] > 1 else vectors.abs()
-
-
-def _as_divisor(lengths: Tensor) -> Tensor:
-    return functional.threshold(lengths, safe.NEGLIGIBLE, math.inf)
-
-
-def _distances(components: Selection, pred: Tensor, target: Tensor, *, dim: int) -> Tensor:
-    return safe.norm(components.keep(pred - target), dim, keepdim=True)
-
-
-def _distances_fused(
-    components: Selection, pred: Tensor, target: Tensor, *, dim: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    residuals = keep_(pred - target, components.valid)
-    distances = _lengths(residuals, dim)
-    return distances, residuals, _as_divisor(distances)
-
-
-def _angles(components: Selection, pred: Tensor, target: Tensor, *, dim: int) -> Tensor:
-    return safe.angle(components.keep(pred), components.keep(target), dim).unsqueeze(dim)
-
-
-def _angles_fused(
-    components: Selection, pred: Tensor, target: Tensor, *, dim: int
-) -> tuple[Tensor, Tensor, int]:
-    sizes = _as_divisor(_lengths(pred, dim))
-    u, v = pred / sizes, target / _as_divisor(_lengths(target, dim))
-    sums, differences = u + v, u.sub_(v)
-    apart, together = _lengths(differences, dim), _lengths(sums, dim)
-    slope = differences.mul_(together / _as_divisor(apart))
-    slope.addcmul_(sums, apart / _as_divisor(together), value=-1)
-    angles = keep_(apart.atan2_(together).mul_(2), components.valid)
-    return angles, keep_(slope.div_(sizes), components.valid), 2
 
 
 class _VectorLoss(Loss):
@@ -215,7 +177,7 @@ class AngularLoss(_VectorLoss):
     function = staticmethod(angular_loss)
 
 
-class ConfidenceLoss(_VectorLoss):
+class ConfidenceLoss(LossWithConfidence):
     """`confidence_loss` as a module."""
 
     function = staticmethod(confidence_loss)
@@ -228,17 +190,5 @@ class ConfidenceLoss(_VectorLoss):
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:
-        super().__init__(dim, weight=weight, reduction=reduction)
-        self._hold(alpha=positive_number(alpha, "alpha"))
-
-    def forward(  # type: ignore[override]
-        self,
-        pred: Tensor,
-        target: Tensor,
-        confidence: Tensor,
-        *,
-        mask: Tensor | None = None,
-        weight: Weight = None,
-    ) -> Tensor:
-        """Compute the loss. A `weight` given here replaces the module's own."""
-        return self.function(pred, target, confidence, mask=mask, **self._options(weight=weight))
+        super().__init__(alpha=alpha, weight=weight, reduction=reduction)
+        self._hold(dim=whole_number(dim, "dim"))

@@ -38,7 +38,7 @@ def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
     """
     eps = positive_number(eps, "eps")
     (x,) = upcast(x=x)
-    return functional.threshold(x, eps, eps).log() - functional.relu(eps - x)
+    return functional.threshold(x, eps, eps).log() + functional.hardtanh(x - eps, -math.inf, 0)
 
 
 def norm(x: Tensor, dim: int | tuple[int, ...] | None = -1, *, keepdim: bool = False) -> Tensor:

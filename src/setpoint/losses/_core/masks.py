@@ -1,5 +1,6 @@
 """Masks as ones and zeros, called gates. On a CPU, every kernel that touches booleans is slow."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ def gate(mask: Tensor, like: Tensor) -> Tensor:
     elif _compiling_for_cpu(mask):
         mask = torch.ops.setpoint.store(mask, like.dtype)
     return broadcast("mask", mask.to(like), like.shape)
+
+
+def compared(compare: Callable[..., Tensor], values: Tensor, other: Tensor | float) -> Tensor:
+    """A comparison such as `torch.ne(values, other)` as a gate, with the dtype of `values`."""
+    if is_plain_eager():
+        return compare(values, other, out=values.new_empty(0))
+    result = compare(values, other)
+    return gate(result, values.expand_as(result))
 
 
 def stored(values: Tensor) -> Tensor:
