@@ -1,8 +1,6 @@
 """Writing results into the page of evidence."""
 
-from pathlib import Path
-
-PAGE = Path(__file__).parents[2] / "docs" / "checker-evidence.md"
+from benchmarks.pages import write_block
 
 
 def table(header, rows):
@@ -12,7 +10,6 @@ def table(header, rows):
 
 def write(name, *paragraphs):
     """Replace what stands between the page's two markers for `name`."""
-    text, start, end = "\n\n".join(paragraphs), f"<!-- {name}: start -->", f"<!-- {name}: end -->"
-    before, rest = PAGE.read_text("utf-8").split(start)
-    PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}", "utf-8")
+    text = "\n\n".join(paragraphs)
+    write_block("checker-evidence.md", name, text)
     print(text)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.checks.real import development, set_aside
-from benchmarks.checks.real.__main__ import END, START, Result, write_between_markers
+from benchmarks.checks.real.__main__ import Result
 from benchmarks.checks.real._triggers import nonfinite_on, unchanged
 from setpoint import check
 from setpoint.checks._report import CODES
@@ -75,12 +75,3 @@ def test_finding_counts_only_if_it_has_the_code_and_the_fix_removes_it():
     assert Result(SimpleNamespace(codes=["nonfinite"]), faulty, sound).severity == "error"
     assert Result(SimpleNamespace(codes=["nonfinite"]), faulty, faulty).severity is None
     assert Result(SimpleNamespace(codes=["mutation"]), faulty, sound).severity is None
-
-
-def test_table_replaces_only_what_is_between_the_markers(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text("Before.\n")
-    write_between_markers(page, "old")
-    page.write_text(page.read_text() + "\nAfter.\n")
-    write_between_markers(page, "new")
-    assert page.read_text() == f"Before.\n\n{START}\nnew\n{END}\n\nAfter.\n"

@@ -4,17 +4,14 @@ import argparse
 import re
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from benchmarks.checks.pages import table
 from benchmarks.checks.real import development
 from benchmarks.checks.real._bug import Bug
+from benchmarks.pages import write_block
 from setpoint.checks import CheckReport, check
-
-PAGE = Path(__file__).parents[3] / "docs" / "checker-evidence.md"
-START, END = "<!-- real bugs: start -->", "<!-- real bugs: end -->"
 
 
 @dataclass(frozen=True)
@@ -86,14 +83,6 @@ def print_misses_and_noise(results):
             print(f"fixed {name}: {f.severity} [{f.code}] {f.message} ({f.input})")
 
 
-def write_between_markers(page, text):
-    old = page.read_text("utf-8")
-    before, _, rest = old.partition(START)
-    after = rest.partition(END)[2] or "\n"
-    gap = "" if rest else "\n"
-    page.write_text(f"{before}{gap}{START}\n{text}\n{END}{after}", "utf-8")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -113,7 +102,7 @@ def main():
     text = f"{table(['', *columns], rows)}\n\nMeasured with torch {torch.__version__}."
     print(f"\n{text}")
     if with_set_aside:
-        write_between_markers(PAGE, text)
+        write_block("checker-evidence.md", "real bugs", text)
 
 
 if __name__ == "__main__":
