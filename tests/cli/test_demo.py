@@ -44,6 +44,14 @@ def test_other_targets_land(lidar, stereo):
     assert stereo_error.item() == pytest.approx(stereo, rel=0.05)
 
 
+def test_a_loose_target_does_not_make_the_map_worse_on_purpose():
+    scene = problem.load_scene(stride=4)
+    model, objective = problem.DepthPyramid(scene), problem.make_objective(stereo=0.05)
+    list(problem.train(model, scene, objective, 400))
+    assert objective.report()["stereo"].status == "slack"
+    assert problem.measure(model(), scene)["stereo"] < 0.04  # Hold would push it to 0.05.
+
+
 def test_the_sensors_have_the_stated_noise_and_the_metrics_avoid_them():
     scene = problem.load_scene()
     terms = problem.measure(scene.truth.where(scene.truth > 0, 3.0), scene)
