@@ -165,6 +165,11 @@ def test_a_goal_that_joins_a_run_lands(watched):
     assert run.train(800).weights[-1] == pytest.approx(1, rel=0.05) and run.row.status == "met"
 
 
+def test_a_path_is_no_state():
+    with pytest.raises(TypeError, match="dict-like"):
+        sp.Objective({"main": 1.0}).load_state_dict("objective.pt")
+
+
 def test_a_new_schedule_goes_by_the_runs_step():
     objective = sp.Objective({"main": 1.0, "new": sp.Weight(sp.LinearTrajectoryTarget(0, 1, 10))})
     objective.load_state_dict(steered(0.0).train(5).objective.state_dict(), strict=False)

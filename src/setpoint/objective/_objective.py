@@ -235,7 +235,7 @@ class Objective(nn.Module):
         start afresh and are named in `missing_keys`. A model that holds the objective treats terms
         as it does parameters: it loads those that match, and if strict, then raises for the rest.
         """
-        if strict and state_dict:
+        if strict and isinstance(state_dict, Mapping) and state_dict:  # torch refuses the rest
             _checkpoint.require_same_terms(self._steering, self._meter, _arrays_in(state_dict))
         return super().load_state_dict(state_dict, strict, assign)
 
