@@ -5,19 +5,18 @@ setpoint's arm is run each time. The other arms are run only where results.jsonl
 
 import argparse
 import os
-import re
 from multiprocessing import Pool
 
 import torch
 from PIL import Image
 
-from .cases import CASES, ROOT, Case
+from benchmarks.pages import DOCS, write_block
+
+from .cases import CASES, Case
 from .results import Runs, load_runs, save_runs
 from .table import table
 
 SEEDS = [0, 1, 2]
-PAGE = ROOT / "docs" / "examples.md"
-MARKED = re.compile(r"(?<=<!-- table -->\n).*?(?=<!-- end of table -->)", re.DOTALL)
 
 
 def main() -> None:
@@ -38,7 +37,7 @@ def main() -> None:
     for case in stored:
         _draw(case, runs)
     text = table(stored, runs)
-    PAGE.write_text(MARKED.sub(lambda _: f"\n{text}\n\n", PAGE.read_text("utf-8")), "utf-8")
+    write_block("examples.md", "controllers", text)
     print(text)
 
 
@@ -49,7 +48,7 @@ def _run(job: tuple[str, list[str], int]) -> tuple[str, int, dict[str, dict]]:
 
 
 def _draw(case: Case, runs: Runs) -> None:
-    example, path = case.example(), PAGE.parent / "images" / f"example-{case.name}.png"
+    example, path = case.example(), DOCS / "images" / f"example-{case.name}.png"
     example.draw({arm: runs[case.name, arm, 0] for arm in example.ARMS}).savefig(path, dpi=80)
     Image.open(path).convert("RGB").quantize().save(path)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -12,10 +11,10 @@ import torch
 from benchmarks.losses import report
 from benchmarks.losses.measure import counted, timed
 from benchmarks.losses.workloads import SIZES, workloads
+from benchmarks.pages import write_block
 
 ROWS = Path(__file__).with_name("results.jsonl")
 TABLES = ROWS.with_suffix(".md")
-PAGE = Path(__file__).parents[2] / "docs" / "loss-speed.md"
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
@@ -73,9 +72,7 @@ def publish(rows):
     ROWS.write_text("".join(json.dumps(row) + "\n" for row in rows))
     conditions = report.conditions("cpu")
     TABLES.write_text(f"{conditions}\n\n{report.tables(rows)}\n", "utf-8")
-    before, _, after = re.split("<!-- /?summary -->", PAGE.read_text("utf-8"))
-    summary = f"<!-- summary -->\n{conditions}\n\n{report.summary(rows)}\n\n<!-- /summary -->"
-    PAGE.write_text(before + summary + after, "utf-8")
+    write_block("loss-speed.md", "summary", f"{conditions}\n\n{report.summary(rows)}")
 
 
 def main(argv):
