@@ -54,13 +54,14 @@ def _row(workload, mode, holes, peer):
 
 
 def _contenders(workload, device, clock, margin):
-    """The peers whose time in eager mode is within `margin` of the best."""
+    """The usual form, and the peers whose time in eager mode is within `margin` of the best."""
     if len(workload.peers) == 1:
         return workload.peers
     steps = _steps(workload, workload.peers, workload.holes[0], device)
-    times = {name: min(_time(step, clock) for _ in range(2)) for name, step in steps.items()}
+    times = {name: min(_time(step, clock) for _ in range(3)) for name, step in steps.items()}
     limit = margin * min(times.values())
-    return {name: peer for name, peer in workload.peers.items() if times[name] <= limit}
+    usual = next(iter(times))
+    return {name: workload.peers[name] for name in times if name == usual or times[name] <= limit}
 
 
 def _steps(workload, callables, holes, device):

@@ -50,6 +50,18 @@ def test_a_compiled_second_derivative_is_right(case):
     assert_close(compiled(pred), curvature(pred))
 
 
+@each([case for case in CASES if case.name == "depth.scale_shift_invariant_loss"])
+def test_the_compiled_fit_has_the_eager_gradient(case):
+    (pred, target), shared = poisoned(case)
+    pred[1] = -target[1] + 0.1 * pred[1]
+    compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager")
+    for wrt in (1, 2):
+        results = [
+            evaluate(f, [pred, target], wrt=wrt, mask=shared["mask"]) for f in (compiled, case)
+        ]
+        assert_close(*results, **CLOSE)
+
+
 def test_many_formulas_compile_in_one_process():
     pred, target = torch.tensor([2.0]), torch.zeros(1)
     for power in range(1, 11):

@@ -11,6 +11,7 @@ NEVER_FUSED = {
     "log_ratio",
     "quantile_loss",
     "cross_entropy-soft",
+    "dice_loss-binary",
     "total_variation",
     "depth.smoothness_loss",
     "depth.gradient_matching_loss",

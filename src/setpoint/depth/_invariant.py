@@ -18,6 +18,7 @@ from setpoint.depth._alignment import (
 from setpoint.depth._pixels import VALIDITIES, Validity, check_maps, select_pixels
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight
+from setpoint.losses._core.execution import is_plain_compiled
 from setpoint.losses._core.fusing import fast_path
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
@@ -164,6 +165,10 @@ def _inversion(images: Selection, fit: Fit) -> tuple[Tensor, Tensor]:
 
 
 def _plain(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
+    if is_plain_compiled() and not target.requires_grad:
+        # No second derivative can follow, so backward need not go through the fit.
+        totals, slope = _fused(images, pred.detach(), target)
+        return totals + images.sum(slope * images.keep(pred - pred.detach()))
     return images.sum(_half_squares(images, pred, target))
 
 

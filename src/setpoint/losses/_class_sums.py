@@ -29,7 +29,7 @@ def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
     else:
         with LabelRange(classes):
             true = _by_label(valid if weight is None else weight, labels, classes, per_sample)
-    if weight is None and can_fuse(logits, valid, labels):
+    if classes > 1 and weight is None and can_fuse(logits, valid, labels):
         overlap, predicted = _FusedSums.apply(logits, labels, valid, per_sample)
     else:
         overlap, predicted = _plain(logits, labels, valid, weight, per_sample)
@@ -42,14 +42,11 @@ def _one_hot(labels: Tensor, valid: Tensor, classes: int) -> Tensor:
     return compared(torch.eq, looked_up(numbers, labels) * valid, spread(numbers[None], labels))
 
 
-def _probabilities(logits: Tensor) -> Tensor:
-    return logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
-
-
 def _plain(
     logits: Tensor, labels: Tensor, valid: Tensor, weight: Tensor | None, per_sample: bool
 ) -> tuple[Tensor, Tensor]:
-    p = _probabilities(keep(logits, valid))
+    logits = keep(logits, valid)
+    p = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
     return _sums(p * (valid if weight is None else weight), labels, per_sample)[:2]
 
 
@@ -80,7 +77,7 @@ def _over_pixels(values: Tensor, per_sample: bool) -> Tensor:
 
 
 class _FusedSums(torch.autograd.Function):
-    """`_plain` in fewer passes over the logits, most of them in place."""
+    """`_plain` for several classes, in fewer passes over the logits, most of them in place."""
 
     setpoint_repeatable = True  # an objective may run this backward to measure a gradient
 
@@ -88,7 +85,7 @@ class _FusedSums(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, valid: Tensor, per_sample: bool
     ) -> tuple[Tensor, Tensor]:
-        p = keep_(_probabilities(logits), valid)
+        p = keep_(logits.softmax(1), valid)
         overlap, predicted, hits = _sums(p, labels, per_sample)
         ctx.per_sample = per_sample
         ctx.save_for_backward(logits, labels, valid, p, hits)
@@ -103,11 +100,11 @@ class _FusedSums(torch.autograd.Function):
             )
             return gradient, None, None, None
         of_overlap, of_predicted = [spread(x if ctx.per_sample else x[None], p) for x in grads]
-        # `p` times the gradient of `p`, and then the rest of the activation's derivative.
+        # `p` times the gradient of `p`, and then the rest of the softmax's derivative.
         gradient = p * of_predicted
         if labels.is_floating_point():
             gradient.addcmul_(hits, of_overlap)
         else:
             gradient.scatter_add_(1, labels, of_overlap.expand_as(p).gather(1, labels).mul_(hits))
-        shared = gradient if logits.shape[1] == 1 else gradient.sum(1, keepdim=True)
+        shared = gradient.sum(1, keepdim=True)
         return gradient.addcmul_(p, shared, value=-1), None, None, None

@@ -128,21 +128,22 @@ def _binary(
 ) -> tuple[Tensor, Tensor | None]:
     """Each pixel's loss, and its label's class weight."""
     logits, labels, pixels = batch
-    if weights is not None or alpha is not None or smoothing:
+    if weights is not None or alpha is not None:
         labels = pixels.keep(labels)
-    if weights is None:
-        smoothed = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
+    shares = None if weights is None else weights[0] + labels * (weights[1] - weights[0])
+    if weights is None and gamma:
         losses = fast_path(
-            _sigmoid_focal, _sigmoid_focal_fused, pixels, logits, smoothed, gamma=gamma
+            _sigmoid_focal, _sigmoid_focal_fused, pixels, logits, labels, gamma=gamma
         )
-        shares = None
+    elif weights is None:
+        smoothed = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
+        losses = _sigmoid_focal(pixels, logits, smoothed, gamma=0)
     else:
         # As two classes, of which the first has a logit of 0.
         both = batch._replace(logits=torch.cat([torch.zeros_like(logits), logits], 1))
         losses = _of_probabilities(
             both, torch.cat([1 - labels, labels], 1), weights, smoothing, gamma
         )
-        shares = weights[0] + labels * (weights[1] - weights[0])
     return losses if alpha is None else losses * (labels * (2 * alpha - 1) + (1 - alpha)), shares
 
 
@@ -160,15 +161,12 @@ def _sigmoid_focal_fused(
     losses = functional.softplus(logits, threshold=_STRAIGHT_FROM)
     losses.addcmul_(logits, labels, value=-1)
     p = logits.sigmoid()
-    if gamma:
-        signed = torch.addcmul(p, p, labels, value=-2)
-        doubt, power = _doubt_and_power(signed + labels, gamma)
-        # The slope is power * (doubt * (p - label) + gamma * loss * the slope of doubt).
-        signed.addcmul_(signed, p, value=-1)
-        slope = p.sub_(labels).mul_(doubt).addcmul_(signed, losses, value=gamma).mul_(power)
-        losses.mul_(doubt).mul_(power)
-    else:
-        slope = p.sub_(labels)
+    signed = torch.addcmul(p, p, labels, value=-2)
+    doubt, power = _doubt_and_power(signed + labels, gamma)
+    # The slope is power * (doubt * (p - label) + gamma * loss * the slope of doubt).
+    signed.addcmul_(signed, p, value=-1)
+    slope = p.sub_(labels).mul_(doubt).addcmul_(signed, losses, value=gamma).mul_(power)
+    losses.mul_(doubt).mul_(power)
     return keep_(losses, pixels.valid), keep_(slope, pixels.valid)
 
 

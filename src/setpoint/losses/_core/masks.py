@@ -24,8 +24,7 @@ def compared(compare: Callable[..., Tensor], values: Tensor, other: Tensor | flo
     """A comparison such as `torch.ne(values, other)` as a gate, with the dtype of `values`."""
     if is_plain_eager():
         return compare(values, other, out=values.new_empty(0))
-    result = compare(values, other)
-    return gate(result, values.expand_as(result))
+    return stored(compare(values, other).to(values.dtype))
 
 
 def stored(values: Tensor) -> Tensor:
