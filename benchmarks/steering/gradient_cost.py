@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 import setpoint as sp
-from setpoint.objective.measure import _gradients
+from setpoint.objective.measure import _gradient_recording
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ["depth", "finetune_kl"]
@@ -46,7 +46,7 @@ def row(name: str, options: list[str]) -> str:
     steps: list[tuple[float, float]] = []
     example = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
     with (
-        timed(_gradients, "_for_goals", measurements),
+        timed(_gradient_recording, "_for_goals", measurements),
         timed(sp.Objective, "step", steps),
         tempfile.TemporaryDirectory() as folder,
         redirect_stdout(sys.stderr),

@@ -34,7 +34,7 @@ class Setpoint:
         self.objective = sp.Objective({"main": 1.0} | {n: _rule(g) for n, g in goals.items()})
         if constants:
             steering = self.objective._steering
-            steering.law = new_law(steering.roster, constants)
+            steering.law = new_law(steering.layout, constants)
 
     def combine(self, terms: Terms) -> Tensor:
         return self.objective(

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import setpoint as sp
-from setpoint.objective.measure._goals import goal_gradients
+from setpoint.objective.measure._goal_norms import goal_gradients
 
 
 def mlp():

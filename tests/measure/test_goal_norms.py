@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from setpoint import _torch
-from setpoint.objective.measure._goals import goal_gradients
+from setpoint.objective.measure._goal_norms import goal_gradients
 from tests.measure.models import MODELS, Counted, engine_norm, mlp, two_losses
 
 

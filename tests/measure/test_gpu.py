@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import setpoint as sp
-from setpoint.objective.measure._goals import goal_gradients
+from setpoint.objective.measure._goal_norms import goal_gradients
 from tests.measure import models
 from tests.measure.models import MODELS, engine_norm, mlp, step_and_read, two_losses
 from tests.stacks.test_gpu import synchronising_is_an_error

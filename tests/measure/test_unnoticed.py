@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from setpoint.objective.measure._goals import goal_gradients
+from setpoint.objective.measure._goal_norms import goal_gradients
 from tests.measure.models import MODELS, Counted, assert_unnoticed, mlp, two_losses
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from setpoint.objective._targets import (
+from setpoint.objective.targets._target import (
     ConstantTarget,
     LinearTrajectoryTarget,
     RelativeTarget,

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from matplotlib import pyplot
 
 import setpoint as sp
-from setpoint.objective.measure import _gradients
+from setpoint.objective.measure import _gradient_recording
 from tests.objective.problems import assert_same_state
 
 ONE = torch.tensor(1.0)
@@ -87,13 +87,13 @@ def test_loads_that_add_up_to_one_are_capped():
 
 
 def test_the_measuring_passes_do_not_grow_with_the_elements(monkeypatch):
-    passes, measure = [], _gradients.goal_gradients
+    passes, measure = [], _gradient_recording.goal_gradients
 
     def counting(main, goals, *rest):
         passes.append(len(goals))
         return measure(main, goals, *rest)
 
-    monkeypatch.setattr(_gradients, "goal_gradients", counting)
+    monkeypatch.setattr(_gradient_recording, "goal_gradients", counting)
     solve(sp.AtMost(1.0, shape=300), lambda x: ((x - 2).square().sum(), x + torch.randn(300)), 300)
     assert set(passes) == {4} and 5 < len(passes) < 30
 

@@ -137,7 +137,7 @@ def test_a_device_without_float64_adds_up_in_float32(monkeypatch):
     model, batches, expected = Holder(), make_batches(), reference()
     train(model, model.objective, batches[:4], model)
     with monkeypatch.context() as patch:
-        patch.setattr("setpoint.objective.measure._meter._has_float64", lambda device: False)
+        patch.setattr("setpoint.objective.measure._accumulator._has_float64", lambda device: False)
         narrow = copy.deepcopy(model)
     train(narrow, narrow.objective, batches[4:8], narrow)
     assert (loss := narrow.objective.metrics()["fit/loss"]) == torch.tensor(loss).item()

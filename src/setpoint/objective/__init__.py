@@ -1,15 +1,9 @@
 """Steer the weights of several losses by feedback."""
 
 from setpoint.objective._controller import Controller
-from setpoint.objective._migration import register_moved_modules
 from setpoint.objective._objective import Objective
-from setpoint.objective._targets import (
-    ConstantTarget,
-    LinearTrajectoryTarget,
-    RelativeTarget,
-    Target,
-)
 from setpoint.objective._term import Term, Terms
+from setpoint.objective.checkpoint._migration import register_moved_modules
 from setpoint.objective.report._gradient_view import GradientView, TermGradient
 from setpoint.objective.report._report import Report, TermReport
 from setpoint.objective.rules._dwa import DWA
@@ -22,6 +16,12 @@ from setpoint.objective.rules._share import Share
 from setpoint.objective.rules._softadapt import SoftAdapt
 from setpoint.objective.rules._uncertainty import Uncertainty
 from setpoint.objective.rules._weight import Weight
+from setpoint.objective.targets._target import (
+    ConstantTarget,
+    LinearTrajectoryTarget,
+    RelativeTarget,
+    Target,
+)
 
 register_moved_modules()
 

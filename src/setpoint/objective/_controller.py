@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from setpoint._validate import as_float
-from setpoint.objective._elements import as_array, has_elements
 from setpoint.objective._objective import Objective
-from setpoint.objective._targets import RelativeTarget, TargetLike
+from setpoint.objective._per_element import as_array, has_elements
 from setpoint.objective._term import Term
 from setpoint.objective.measure._batch import Batch, as_shaped
 from setpoint.objective.report._report import Report
 from setpoint.objective.rules._goals import Goal
+from setpoint.objective.targets._target import RelativeTarget, TargetLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -130,9 +130,11 @@ class _Standalone(Objective):
     _is_standalone = True
 
     def update(self, terms: dict[str, Term | None]) -> None:
-        steering, meter = self._steering, self._meter
+        steering, accumulator = self._steering, self._accumulator
         plan = steering.plan()  # first, since a target may raise
-        meter.record_terms(Batch(terms, steering.roster, steering.switched_on, meter.device))
+        accumulator.record_terms(
+            Batch(terms, steering.layout, steering.switched_on, accumulator.device)
+        )
         self._advance(plan, None, stacklevel=4)
 
 

@@ -11,31 +11,30 @@ from torch import Tensor, nn
 
 from setpoint import _torch
 from setpoint._messages import SetpointWarning
-from setpoint.objective import _checkpoint
-from setpoint.objective._comparison import compare_gradients
-from setpoint.objective._migration import pickled_rules
-from setpoint.objective._packing import to_bytes, to_tensor
-from setpoint.objective._questions import Questions
-from setpoint.objective._roster import Roster, Rules
+from setpoint.objective import checkpoint
+from setpoint.objective._layout import Layout, Rules
 from setpoint.objective._steering import Plan, Steering
-from setpoint.objective._targets import TargetLike, as_followed
 from setpoint.objective._term import Terms
-from setpoint.objective._usage import UsageWatch
+from setpoint.objective._usage_warnings import UsageWatch
+from setpoint.objective.checkpoint._migration import pickled_rules
+from setpoint.objective.checkpoint._packing import to_bytes, to_tensor
+from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.measure._at_argument import At, AtOrModules
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._gradients import record_gradients
-from setpoint.objective.measure._meter import Meter
+from setpoint.objective.measure._gradient_recording import record_gradients
 from setpoint.objective.report._diagnosis import diagnose, new_warnings
+from setpoint.objective.report._gradient_comparison import compare_gradients
 from setpoint.objective.report._gradient_view import GradientView
 from setpoint.objective.report._metrics import latest_metrics
 from setpoint.objective.report._plot import plot_history
 from setpoint.objective.report._report import Report
+from setpoint.objective.targets._evaluator import Evaluator
+from setpoint.objective.targets._target import TargetLike, as_followed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.distributed import ProcessGroup
 
-PACKED = "_extra_state"
 _REPLICA_LOCK = threading.Lock()  # `nn.DataParallel` runs each replica in a thread
 
 
@@ -77,12 +76,12 @@ class Objective(nn.Module):
         Each is a scalar: a vector goal's weighted elements are added up.
         """
         batch, weights = self._observe(terms, at)
-        roster, products = self._steering.roster, batch.summed * weights
-        vectors = [products[span].sum() for span in roster.spans[roster.scalars :]]
+        layout, products = self._steering.layout, batch.summed * weights
+        vectors = [products[span].sum() for span in layout.spans[layout.scalars :]]
         weighted = zip(
-            roster.names, [*products[: roster.scalars], *vectors], batch.counted, strict=True
+            layout.names, [*products[: layout.scalars], *vectors], batch.counted, strict=True
         )
-        return roster.in_given_order({name: term for name, term, counts in weighted if counts})
+        return layout.in_given_order({name: term for name, term, counts in weighted if counts})
 
     def step(self) -> None:
         """Pool what was recorded since the last step, and move the weights.
@@ -104,17 +103,17 @@ class Objective(nn.Module):
             target: As for the rule. A moving target is given the objective's own step. Under
                 `over=`, it is approached from the target now in force.
         """
-        roster = self._steering.roster
+        layout = self._steering.layout
         aimed = [
-            own for own, x in zip(roster.names, roster.rules, strict=True) if x.target is not None
+            own for own, x in zip(layout.names, layout.rules, strict=True) if x.target is not None
         ]
         if name not in aimed:
             raise ValueError(
                 f"name must be that of a term with a target, got {name!r}. Pass one of {aimed}, or "
                 "build the objective with a goal for it and load the state with strict=False."
             )
-        slot = roster.names.index(name)
-        self._steering.set_target(slot, as_followed(target, "target", roster.shapes[slot]))
+        slot = layout.names.index(name)
+        self._steering.set_target(slot, as_followed(target, "target", layout.shapes[slot]))
 
     @property
     def weights(self) -> dict[str, Any]:
@@ -122,13 +121,13 @@ class Objective(nn.Module):
 
         It is a float, or for a vector goal a tensor of its shape, on the terms' device.
         """
-        roster = self._steering.roster
-        weights = self._steering.weights[: roster.scalars].tolist()
-        for slot in roster.vector_slots:
+        layout = self._steering.layout
+        weights = self._steering.weights[: layout.scalars].tolist()
+        for slot in layout.vector_slots:
             weights.append(
-                self._meter.weights[roster.spans[slot]].view(roster.shapes[slot]).clone()
+                self._accumulator.weights[layout.spans[slot]].view(layout.shapes[slot]).clone()
             )
-        return roster.in_given_order(dict(zip(roster.names, weights, strict=True)))
+        return layout.in_given_order(dict(zip(layout.names, weights, strict=True)))
 
     def metrics(self) -> dict[str, float]:
         """The latest step, for any logger. On a GPU it waits for that step's forward pass.
@@ -142,7 +141,7 @@ class Objective(nn.Module):
             `target` and `error` of its worst element, then `mean_value`, the mean `weight`,
             `largest_weight`, and `active`, the number of weights that are not 0.
         """
-        return latest_metrics(self._steering, self._meter)
+        return latest_metrics(self._steering, self._accumulator)
 
     def report(self) -> Report:
         """A printable table of each term's value, target, weight and status, with advice."""
@@ -163,67 +162,67 @@ class Objective(nn.Module):
                 that the terms reach.
         """
         steering = self._steering
-        batch = Batch(terms, steering.roster, steering.switched_on, self._meter.device)
-        return compare_gradients(steering.roster, self.weights, batch, at)
+        batch = Batch(terms, steering.layout, steering.switched_on, self._accumulator.device)
+        return compare_gradients(steering.layout, self.weights, batch, at)
 
     def _advance(self, plan: Plan, usage: UsageWatch | None, stacklevel: int) -> None:
-        steering, meter = self._steering, self._meter
-        steering.advance(plan, meter.send(self.process_group))
-        meter.set_weights(steering.weights)
+        steering, accumulator = self._steering, self._accumulator
+        steering.advance(plan, accumulator.send(self.process_group))
+        accumulator.set_weights(steering.weights)
         misuses = [] if usage is None else usage.stepped(steering, plan.reading)
         for message in misuses + new_warnings(steering):
             warnings.warn(message, SetpointWarning, stacklevel=stacklevel)
 
     def _allocate(self, rules: Rules, device: torch.device) -> None:
-        roster = Roster(rules, self._is_standalone)
+        layout = Layout(rules, self._is_standalone)
         with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
-            self._steering = Steering(roster)
-            self._meter = Meter(roster, device)
-        self._meter.set_weights(self._steering.weights)
-        self._usage = UsageWatch(roster.main_slots)
+            self._steering = Steering(layout)
+            self._accumulator = Accumulator(layout, device)
+        self._accumulator.set_weights(self._steering.weights)
+        self._usage = UsageWatch(layout.main_slots)
 
     def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
-        steering, meter = self._steering, self._meter
-        batch = Batch(terms, steering.roster, steering.switched_on, meter.device)
+        steering, accumulator = self._steering, self._accumulator
+        batch = Batch(terms, steering.layout, steering.switched_on, accumulator.device)
         summed = batch.summed
         if not self.training or not torch.is_grad_enabled() or summed.is_meta:
             # The cast is made on the side that is sure to have the dtype.
-            weights = meter.weights.cpu() if summed.is_cpu else meter.weights
+            weights = accumulator.weights.cpu() if summed.is_cpu else accumulator.weights
             return batch, weights.to(summed, copy=True)
         if _torch.is_replica(self):
             self._record_replica(batch, at)
         else:
-            meter.move(summed.device)
-            record_gradients(steering, meter, batch, at)
-            meter.record_terms(batch)
+            accumulator.move(summed.device)
+            record_gradients(steering, accumulator, batch, at)
+            accumulator.record_terms(batch)
         if not torch.compiler.is_compiling():
             self._usage.called()
-        return batch, meter.weights.to(summed, copy=True)
+        return batch, accumulator.weights.to(summed, copy=True)
 
     def _record_replica(self, batch: Batch, at: At) -> None:
-        """Replicas share the meter. It takes the terms of all, and the gradients of its device."""
-        meter = self._meter
+        """The shared accumulator takes every replica's terms, and its own device's gradients."""
+        accumulator = self._accumulator
         with _REPLICA_LOCK:
-            if meter.device.type == "cpu":
-                meter.move(batch.summed.device)
-            if meter.device == batch.summed.device:
-                record_gradients(self._steering, meter, batch, at)
-            meter.record_terms(batch)
+            if accumulator.device.type == "cpu":
+                accumulator.move(batch.summed.device)
+            if accumulator.device == batch.summed.device:
+                record_gradients(self._steering, accumulator, batch, at)
+            accumulator.record_terms(batch)
 
     def extra_repr(self) -> str:
-        roster = self._steering.roster
+        layout = self._steering.layout
         return "\n".join(
-            f"{', '.join(repr(roster.names[slot]) for slot in slots)}: {rule!r}"
-            for rule, slots in roster.entries
+            f"{', '.join(repr(layout.names[slot]) for slot in slots)}: {rule!r}"
+            for rule, slots in layout.entries
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Objective":
         # Follow `.to(device)` and `.cuda()`, but no change of dtype.
-        device = fn(torch.empty(0, device=self._meter.device)).device
+        device = fn(torch.empty(0, device=self._accumulator.device)).device
         if device.type != "meta":
             with torch.inference_mode(False):
-                self._meter.move(device)
+                self._accumulator.move(device)
         return super()._apply(fn, recurse)
 
     def load_state_dict(
@@ -236,18 +235,20 @@ class Objective(nn.Module):
         as it does parameters: it loads those that match, and if strict, then raises for the rest.
         """
         if strict and isinstance(state_dict, Mapping) and state_dict:  # torch refuses the rest
-            _checkpoint.require_same_terms(self._steering, self._meter, _arrays_in(state_dict))
+            checkpoint.require_same_terms(
+                self._steering, self._accumulator, checkpoint.arrays_in(state_dict)
+            )
         return super().load_state_dict(state_dict, strict, assign)
 
     def get_extra_state(self) -> Tensor:
         """The whole state as one tensor, which is how a model's `state_dict()` holds it."""
-        return _checkpoint.save_packed(self._steering, self._meter)
+        return checkpoint.save_packed(self._steering, self._accumulator)
 
     def set_extra_state(self, state: Tensor) -> None:
         """Restore what `get_extra_state` returned."""
-        saved = _checkpoint.unpacked(state)
-        _checkpoint.require_same_terms(self._steering, self._meter, saved)
-        _checkpoint.load(self._steering, self._meter, saved)
+        saved = checkpoint.unpacked(state)
+        checkpoint.require_same_terms(self._steering, self._accumulator, saved)
+        checkpoint.load(self._steering, self._accumulator, saved)
 
     # Accelerate's FSDP2 loader reads each key of a model's state as an attribute. `from_pretrained`
     # assigns uninitialised memory to a key that its checkpoint lacks, which must change nothing.
@@ -257,9 +258,9 @@ class Objective(nn.Module):
         # `torch.distributed.checkpoint` and `from_pretrained` look each key of a model up as an
         # attribute. Besides parameters and buffers they know only the extra state.
         if prefix:
-            destination[prefix + PACKED] = self.get_extra_state()
+            destination[prefix + checkpoint.PACKED] = self.get_extra_state()
         else:
-            destination.update(_checkpoint.save(self._steering, self._meter))
+            destination.update(checkpoint.save(self._steering, self._accumulator))
 
     def _load_from_state_dict(
         self,
@@ -276,17 +277,23 @@ class Objective(nn.Module):
             missing_keys.extend(self.state_dict(prefix=prefix))
             return
         # `strict` is always True here. The caller's decides whether these keys are an error.
-        missing, unexpected = _checkpoint.load(self._steering, self._meter, _arrays_in(own))
+        missing, unexpected = checkpoint.load(
+            self._steering, self._accumulator, checkpoint.arrays_in(own)
+        )
         missing_keys.extend(prefix + key for key in missing)
         unexpected_keys.extend(prefix + key for key in unexpected)
 
     def __getstate__(self) -> dict[str, Any]:
         # Live tensors would be shared among the ranks that `torch.multiprocessing` sends them to.
         state = super().__getstate__() | {"process_group": None}
-        steering, meter, _ = map(state.pop, ("_steering", "_meter", "_usage"))
+        steering, accumulator, _ = map(state.pop, ("_steering", "_accumulator", "_usage"))
         # The weights only mark the device, so that `map_location` applies to it.
-        state["_saved"] = steering.roster.given, meter.weights, to_bytes(self.get_extra_state())
-        state["_changed_targets"] = steering.questions.changed
+        state["_saved"] = (
+            steering.layout.given,
+            accumulator.weights,
+            to_bytes(self.get_extra_state()),
+        )
+        state["_changed_targets"] = steering.evaluator.changed
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -294,7 +301,7 @@ class Objective(nn.Module):
         changed = state.pop("_changed_targets", {})
         super().__setstate__(state)
         self._allocate(pickled_rules(rules), marker.device)
-        self._steering.questions = Questions(self._steering.roster, changed)
+        self._steering.evaluator = Evaluator(self._steering.layout, changed)
         self.set_extra_state(to_tensor(packed))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Objective":
@@ -302,8 +309,3 @@ class Objective(nn.Module):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         twin.process_group = self.process_group
         return twin
-
-
-def _arrays_in(state: Mapping[str, Tensor]) -> _checkpoint.Arrays:
-    """From either form: an objective's own keys, or the one tensor that a model holds."""
-    return _checkpoint.unpacked(state[PACKED]) if PACKED in state else _checkpoint.as_arrays(state)

@@ -5,17 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from setpoint.objective._questions import SET_WEIGHT, TARGET, Questions
-from setpoint.objective._ramp import Ramp
-from setpoint.objective._roster import Roster
-from setpoint.objective._targets import Target
+from setpoint.objective._layout import Layout
 from setpoint.objective.law import STANDALONE, Constants, Law, Observation
-from setpoint.objective.measure._channels import gradient_norms
-from setpoint.objective.measure._meter import CHANNELS, FINITE, GRADIENTS, LOSS, VALUE, Parcel
-from setpoint.objective.measure._requests import Requests
+from setpoint.objective.measure._accumulator import (
+    CHANNELS,
+    FINITE,
+    GRADIENTS,
+    LOSS,
+    VALUE,
+    Transfer,
+)
+from setpoint.objective.measure._gradient_requests import Requests
+from setpoint.objective.measure._norm_channels import gradient_norms
 from setpoint.objective.report._history import History, new_history
 from setpoint.objective.rules._rule import Array, Reading, State, latest
 from setpoint.objective.rules._state import first_state, next_state
+from setpoint.objective.targets._evaluator import SET_WEIGHT, TARGET, Evaluator
+from setpoint.objective.targets._ramp import Ramp
+from setpoint.objective.targets._target import Target
 
 
 class Plan(NamedTuple):
@@ -33,8 +40,8 @@ class Steering:
     Arrays are by column. A step replaces them, and never writes into them.
 
     Attributes:
-        law: Runs all the goals, in the order of `roster.goal_columns`.
-        states: The state of each rule in `roster.stateful`, by its slots.
+        law: Runs all the goals, in the order of `layout.goal_columns`.
+        states: The state of each rule in `layout.stateful`, by its slots.
         last: The last that was measured of the channels `LOSS`, `VALUE` and `FINITE`.
         weights: What the next call applies.
         applied: What was applied to the measurements `in_flight`.
@@ -43,34 +50,34 @@ class Steering:
         warned: By slot, whether the goal has been called unreachable.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        size = roster.columns
-        self.roster = roster
-        self.questions = Questions(roster, {})
-        self.ramp = Ramp(roster)
+    def __init__(self, layout: Layout) -> None:
+        size = layout.columns
+        self.layout = layout
+        self.evaluator = Evaluator(layout, {})
+        self.ramp = Ramp(layout)
         self.steps = 0
-        self.law = new_law(roster)
-        self.requests = Requests(roster.vector_slots)
+        self.law = new_law(layout)
+        self.requests = Requests(layout.vector_slots)
         self.states = {
-            slots: first_state(rule, roster.names_of(slots)) for rule, slots in roster.stateful
+            slots: first_state(rule, layout.names_of(slots)) for rule, slots in layout.stateful
         }
-        self.in_flight = Parcel.empty(roster)
-        vectors = [span for span in roster.spans if isinstance(span, slice)]
+        self.in_flight = Transfer.empty(layout)
+        vectors = [span for span in layout.spans if isinstance(span, slice)]
         self.histories = [(span, new_history(span.stop - span.start)) for span in vectors]
-        if roster.scalars:
-            self.histories.insert(0, (slice(0, roster.scalars), History(roster.scalars)))
+        if layout.scalars:
+            self.histories.insert(0, (slice(0, layout.scalars), History(layout.scalars)))
         self.last = np.full((GRADIENTS, size), np.nan)
-        self.warned = np.zeros(len(roster.names), bool)
+        self.warned = np.zeros(len(layout.names), bool)
         self._unmeasured = np.full(size, np.nan)
         # Most steps measure every term and no gradient. Bytes are the quickest to compare.
         self._usual_gaps = np.repeat(np.arange(CHANNELS) >= GRADIENTS, size).tobytes()
-        self._goals = _as_index(roster.goal_columns)
-        self._goal_starts = roster.by_column(roster.starts)[roster.goal_columns]
-        slot_of_row = roster.by_column(range(len(roster.names)))[roster.goal_columns]
-        self._first_rows = np.searchsorted(slot_of_row, roster.goal_slots)
-        self._elements = roster.by_column(map(math.prod, roster.shapes))[roster.goal_columns]
-        self._last_start = max((start for start in roster.starts if start < math.inf), default=0)
-        self.final_targets, set_weights = self.questions.ask(-1, self.values)
+        self._goals = _as_index(layout.goal_columns)
+        self._goal_starts = layout.by_column(layout.starts)[layout.goal_columns]
+        slot_of_row = layout.by_column(range(len(layout.names)))[layout.goal_columns]
+        self._first_rows = np.searchsorted(slot_of_row, layout.goal_slots)
+        self._elements = layout.by_column(map(math.prod, layout.shapes))[layout.goal_columns]
+        self._last_start = max((start for start in layout.starts if start < math.inf), default=0)
+        self.final_targets, set_weights = self.evaluator.ask(-1, self.values)
         self.targets = self.final_targets
         self.refresh(set_weights)
         self.applied = self.weights
@@ -83,28 +90,28 @@ class Steering:
     def refresh(self, set_weights: Array) -> None:
         """Derive which terms are switched on, and the weights."""
         # A list, since compiled code branches on it.
-        self.switched_on = [self.steps >= start for start in self.roster.starts]
-        self._waiting = np.flatnonzero(self.roster.by_column(self.switched_on) == 0)
+        self.switched_on = [self.steps >= start for start in self.layout.starts]
+        self._waiting = np.flatnonzero(self.layout.by_column(self.switched_on) == 0)
         self._gather_weights(set_weights)
 
     def set_target(self, slot: int, target: Target) -> None:
         """Follow `target` from the measurements in flight on. If it fails, nothing moves."""
-        questions = Questions(self.roster, self.questions.changed | {slot: target})
+        evaluator = Evaluator(self.layout, self.evaluator.changed | {slot: target})
         step = max(self.steps - 1, 0)
-        final = questions.ask_one(slot, step, self.values, self.final_targets)
+        final = evaluator.ask_one(slot, step, self.values, self.final_targets)
         if not np.array_equal(final, self.final_targets, equal_nan=True):
-            self.ramp.begin_again(self.roster.spans[slot], step, self.targets)
+            self.ramp.begin_again(self.layout.spans[slot], step, self.targets)
             self.requests.hurry(slot)
             self.warned[slot] = False
-        self.questions, self.final_targets = questions, final
+        self.evaluator, self.final_targets = evaluator, final
         self.targets = self.ramp.targets(step, final)
 
     def shown(self, weights: Array) -> Array:
         """`weights` as the user knows them: a `Controller` gives a bound's size."""
-        return abs(weights) if self.roster.is_standalone and self.roster.rules[0].side else weights
+        return abs(weights) if self.layout.is_standalone and self.layout.rules[0].side else weights
 
     def reading(self, means: Array, sketches: Array, weights: Array) -> Reading:
-        """A meter's `means` and `sketches` as the rules see them."""
+        """An accumulator's `means` and `sketches` as the rules see them."""
         norms = gradient_norms(means[GRADIENTS:], sketches)
         return self._reading(means, means, weights, self.targets, norms)
 
@@ -112,7 +119,7 @@ class Steering:
         self, means: Array, last: Array, weights: Array, targets: Array, norms: tuple | None
     ) -> Reading:
         main = math.nan
-        for slot in self.roster.main_slots:
+        for slot in self.layout.main_slots:
             weight, loss = weights.item(slot), last.item(LOSS, slot)
             if weight and loss == loss:
                 main = main + weight * loss if main == main else weight * loss
@@ -121,38 +128,38 @@ class Steering:
         return Reading(self.steps - 1, main, *terms, weights, targets, *gradients)
 
     def plan(self) -> Plan:
-        """Open the parcel in flight, and ask the targets and rules. If one fails, nothing moves."""
+        """Read the means in flight, and ask the targets and rules. If one fails, nothing moves."""
         means = self.in_flight.array()
         last, norms = means[:GRADIENTS], None
         if np.isnan(means).tobytes() != self._usual_gaps:
             last = latest(last, self.last)
             norms = gradient_norms(means[GRADIENTS:], self.in_flight.sketches())
-        answers = self.questions.ask(self.steps, last[VALUE])
+        answers = self.evaluator.ask(self.steps, last[VALUE])
         reading = self._reading(means, last, self.applied, answers[TARGET], norms)
         states = self.states.copy()
-        for rule, slots in self.roster.stateful:
+        for rule, slots in self.layout.stateful:
             if reading.step >= rule.start:
-                names = self.roster.names_of(slots)
+                names = self.layout.names_of(slots)
                 states[slots] = next_state(rule, names, states[slots], reading.select(slots))
         return Plan(reading, last, answers[SET_WEIGHT], states)
 
-    def advance(self, plan: Plan, parcel: Parcel) -> None:
-        """Carry out `plan`, move the goals' weights, and hold `parcel` until the next step."""
+    def advance(self, plan: Plan, transfer: Transfer) -> None:
+        """Carry out `plan`, move the goals' weights, and hold `transfer` until the next step."""
         reading, self.last, set_weights, self.states = plan
         seen = reading
-        if self.roster.is_standalone:  # there is no device to wait for
-            newest = parcel.array()[VALUE]
+        if self.layout.is_standalone:  # there is no device to wait for
+            newest = transfer.array()[VALUE]
             seen = reading._replace(step=self.steps, value=newest, loss=newest)
         self.ramp.notice(seen.step, seen.value)
         targets = self.ramp.targets(self.steps, reading.target)
-        if self.roster.goals:
+        if self.layout.goals:
             self.law.update(self._observation(seen, targets))
         if self.steps:
-            then = self.targets if self.roster.is_standalone else targets
+            then = self.targets if self.layout.is_standalone else targets
             for span, history in self.histories:
                 history.append(reading.value[span], reading.weight[span], then[span])
         self.final_targets, self.targets = reading.target, targets
-        self.in_flight, self.applied = parcel, self.weights
+        self.in_flight, self.applied = transfer, self.weights
         self.steps += 1
         self._ask_for_gradients()
         if self.steps <= self._last_start:
@@ -166,7 +173,7 @@ class Steering:
         if reading.step < self._last_start:
             value = np.where(reading.step < self._goal_starts, np.nan, value)
         main: Any = reading.main
-        if self.roster.vector_slots:  # without gradients, the main loss is their common yardstick
+        if self.layout.vector_slots:  # without gradients, the main loss is their common yardstick
             main = main / self._elements
         if reading.term_norm is self._unmeasured:
             return Observation(value, target, loss, main, None, None, None)
@@ -176,7 +183,7 @@ class Steering:
     def _ask_for_gradients(self) -> None:
         wanted, slots = self.law.wants_gradients, []
         if np.count_nonzero(wanted):
-            slots = self.roster.goal_slots[
+            slots = self.layout.goal_slots[
                 np.logical_or.reduceat(wanted, self._first_rows)
             ].tolist()
         self.requests.ask(slots, self.steps)
@@ -199,12 +206,12 @@ def _as_index(columns: np.ndarray) -> slice | np.ndarray:
     return slice(int(columns[0]), int(columns[-1]) + 1) if is_run else columns
 
 
-def new_law(roster: Roster, constants: Constants | None = None) -> Law:
-    """A law for `roster`'s goals that has seen nothing."""
+def new_law(layout: Layout, constants: Constants | None = None) -> Law:
+    """A law for `layout`'s goals that has seen nothing."""
     side, initial, least, most = (
-        roster.option(name, 0)[roster.goal_columns]
+        layout.option(name, 0)[layout.goal_columns]
         for name in ("side", "initial_weight", "min_weight", "max_weight")
     )
     initial = np.where(side < 0, -initial, initial) + 0.0
-    usual = STANDALONE if roster.is_standalone else Constants()
+    usual = STANDALONE if layout.is_standalone else Constants()
     return Law(side, initial, most, (constants or usual).shared_by(len(side)), min_weight=least)

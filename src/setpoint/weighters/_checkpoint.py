@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
-from setpoint.objective._targets import ConstantTarget, RelativeTarget, Target
+from setpoint.objective.targets._target import ConstantTarget, RelativeTarget, Target
 
 FORMAT_VERSION = 1
 

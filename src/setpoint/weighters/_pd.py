@@ -10,7 +10,7 @@ from torch import Tensor
 
 from setpoint._messages import SetpointWarning
 from setpoint._validate import as_finite, as_float, in_range
-from setpoint.objective._targets import Target, as_target
+from setpoint.objective.targets._target import Target, as_target
 from setpoint.weighters._base import LossWeighter
 from setpoint.weighters._checkpoint import FORMAT_VERSION, check_state, load_target, save_target
 from setpoint.weighters._saturation import SaturationWatch

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainerCallback
 
 from setpoint._messages import SetpointWarning
-from setpoint.objective._usage import EMPTY_STEPS
+from setpoint.objective._usage_warnings import EMPTY_STEPS
 
 if TYPE_CHECKING:
     from setpoint.integrations.transformers import ObjectiveTrainer

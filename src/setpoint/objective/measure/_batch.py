@@ -1,4 +1,4 @@
-"""The terms of one call, checked and laid out in the roster's columns."""
+"""The terms of one call, checked and put in the layout's columns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from setpoint._counts import any_counted
-from setpoint.objective._elements import Shape, as_array
-from setpoint.objective._roster import Roster
+from setpoint.objective._layout import Layout
+from setpoint.objective._per_element import Shape, as_array
 from setpoint.objective._term import Default, Term, Terms, brought_count
-from setpoint.objective.measure._quotients import guard_quotients
+from setpoint.objective.measure._division_guard import guard_quotients
 
 # Compiled code cannot make a tensor that requires grad.
 _ZERO_WITH_GRAD = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
@@ -26,7 +26,7 @@ class Batch:
         losses: By slot, each loss, or None where it is absent. An absent element is 0.
         counted: By slot, whether each is present and switched on.
         summed: The counted losses, and 0 for the others, as one differentiable vector of columns.
-        values: What to record, detached: broadcasts to the meter's (LOSS to FINITE, columns).
+        values: What to record, detached: broadcasts to the accumulator's (LOSS to FINITE, columns).
         counts: How much each column counts, or None if all count once.
         unmeasured: The slots that have a loss, but no new measurement.
     """
@@ -36,10 +36,10 @@ class Batch:
     unmeasured: tuple[int, ...] = ()
 
     def __init__(
-        self, terms: Terms, roster: Roster, switched_on: list[bool], home: torch.device
+        self, terms: Terms, layout: Layout, switched_on: list[bool], home: torch.device
     ) -> None:
-        self._names, self._shapes, self._scalars = roster.names, roster.shapes, roster.scalars
-        self._spans = roster.spans
+        self._names, self._shapes, self._scalars = layout.names, layout.shapes, layout.scalars
+        self._spans = layout.spans
         if torch.compiler.is_compiling() or not self._stack_plain(terms, switched_on):
             self._stack_any(terms, switched_on, home)
             self._take_brought_counts(terms)

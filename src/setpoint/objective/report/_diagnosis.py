@@ -39,20 +39,20 @@ OBSTACLES = {  # what no weight can overcome
 def diagnose(steering: Steering) -> Report:
     """A row for every term."""
     rows = {row.name: row for row, _ in _rows(steering)}
-    roster = steering.roster
-    return Report(roster.in_given_order(rows).values(), steering.steps, not roster.is_standalone)
+    layout = steering.layout
+    return Report(layout.in_given_order(rows).values(), steering.steps, not layout.is_standalone)
 
 
 def new_warnings(steering: Steering) -> list[str]:
     """Messages about goals that have turned out to be unreachable, once for each goal."""
-    roster = steering.roster
-    if (steering.steps - 1) % (RECENT * (1 + roster.columns // COLUMNS_AT_A_LOOK)):
+    layout = steering.layout
+    if (steering.steps - 1) % (RECENT * (1 + layout.columns // COLUMNS_AT_A_LOOK)):
         return []
-    slots = roster.by_column(range(len(roster.names)))[roster.goal_columns].astype(int).tolist()
+    slots = layout.by_column(range(len(layout.names)))[layout.goal_columns].astype(int).tolist()
     suspects = {
         slot
         for slot, condition in zip(slots, steering.law.conditions(), strict=True)
-        if _is_stuck(roster.rules[slot], condition, steering.steps) and not steering.warned[slot]
+        if _is_stuck(layout.rules[slot], condition, steering.steps) and not steering.warned[slot]
     }
     messages = []
     for slot, (row, found) in enumerate(_rows(steering) if suspects else []):
@@ -68,17 +68,17 @@ def new_warnings(steering: Steering) -> list[str]:
 
 def _rows(steering: Steering) -> list[tuple[TermReport, Findings]]:
     """By slot, its row and the findings that the row rests on."""
-    roster, findings = steering.roster, examine(steering)
+    layout, findings = steering.layout, examine(steering)
     weights = steering.shown(steering.weights).tolist()
     sizes = np.fmax(*abs(np.array([(found.value, found.target) for found in findings]).T))
     pushes = {
-        roster.names[slot]: np.nansum((abs(steering.weights) * sizes)[roster.spans[slot]])
-        for slot in roster.goal_slots.tolist()
+        layout.names[slot]: np.nansum((abs(steering.weights) * sizes)[layout.spans[slot]])
+        for slot in layout.goal_slots.tolist()
     }
     hardest = heapq.nlargest(RIVALS + 1, pushes, key=pushes.__getitem__)
     rows = []
     for name, rule, span, shape in zip(
-        roster.names, roster.rules, roster.spans, roster.shapes, strict=True
+        layout.names, layout.rules, layout.spans, layout.shapes, strict=True
     ):
         columns = range(span, span + 1) if isinstance(span, int) else range(span.start, span.stop)
         verdicts = [_judge(rule, weights[i], findings[i], steering.steps) for i in columns]

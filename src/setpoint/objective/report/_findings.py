@@ -6,7 +6,7 @@ import numpy as np
 
 from setpoint.objective._steering import Steering
 from setpoint.objective.law import Condition
-from setpoint.objective.measure._meter import FINITE, VALUE
+from setpoint.objective.measure._accumulator import FINITE, VALUE
 from setpoint.objective.report import _symptoms
 from setpoint.objective.report._estimate import estimate
 from setpoint.objective.report._history import History, Mask, Series
@@ -33,8 +33,8 @@ class Findings(NamedTuple):
 
 def examine(steering: Steering) -> list[Findings]:
     """The findings for each column."""
-    conditions = [Condition(None, 0.0)] * steering.roster.columns  # of what the law does not steer
-    steered = zip(steering.roster.goal_columns.tolist(), steering.law.conditions(), strict=True)
+    conditions = [Condition(None, 0.0)] * steering.layout.columns  # of what the law does not steer
+    steered = zip(steering.layout.goal_columns.tolist(), steering.law.conditions(), strict=True)
     for column, condition in steered:
         conditions[column] = condition
     groups = (_examine(steering, *group, conditions[group[0]]) for group in steering.histories)
@@ -45,7 +45,7 @@ def examine(steering: Steering) -> list[Findings]:
 def _examine(
     steering: Steering, span: slice, history: History, conditions: list[Condition]
 ) -> list[Findings]:
-    roster, block = steering.roster, history.block_length
+    layout, block = steering.layout, history.block_length
     in_force, final = steering.targets[span], steering.final_targets[span]
     row = np.stack([steering.in_flight.array()[VALUE, span], steering.applied[span], in_force])
     values, weights, targets = history.series(row)
@@ -53,7 +53,7 @@ def _examine(
     steps_at_limit = np.array([condition.steps_at_limit for condition in conditions])
 
     # A constant target is the measure of the whole run, whatever was aimed at before.
-    is_constant = steering.questions.is_constant[span] & ~np.isnan(final)
+    is_constant = steering.evaluator.is_constant[span] & ~np.isnan(final)
     now = zip((final, final, values.measured), targets, strict=True)
     distance = values.minus(Series(*(np.where(is_constant, new, old) for new, old in now)))
     aimed = distance.measured > 0
@@ -73,7 +73,7 @@ def _examine(
         np.where(in_force == final, np.nan, in_force),
         uncertainty,
         latest(
-            roster.option("tolerance", np.nan)[span], _symptoms.tolerance(target, distance, block)
+            layout.option("tolerance", np.nan)[span], _symptoms.tolerance(target, distance, block)
         ),
         has_diverged(steering)[span],
         _symptoms.silence(values, block, steering.steps),
@@ -81,7 +81,7 @@ def _examine(
         _symptoms.has_stalled(gap, weights, block, steps_at_limit),
         _symptoms.futile_growth(gap, weights),
         np.concatenate([values.blocks, [value]])[closest, np.arange(len(value))],
-        roster.option("min_weight", 0)[span],
+        layout.option("min_weight", 0)[span],
     )
     return list(map(Findings, *(column.tolist() for column in columns), conditions))
 

@@ -5,37 +5,37 @@ from typing import Any
 import numpy as np
 
 from setpoint.objective._steering import Steering
-from setpoint.objective._targets import RelativeTarget
-from setpoint.objective.measure._meter import FINITE, GRADIENTS, Meter
+from setpoint.objective.measure._accumulator import FINITE, GRADIENTS, Accumulator
 from setpoint.objective.report._history import Mask
 from setpoint.objective.rules._rule import Array, latest
 from setpoint.objective.rules._state import extra_metrics
+from setpoint.objective.targets._target import RelativeTarget
 
 
-def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
+def latest_metrics(steering: Steering, accumulator: Accumulator) -> dict[str, float]:
     """The newest measurements, with the weights that were applied to them."""
-    roster, recorded, in_flight = steering.roster, meter.means(), steering.in_flight
+    layout, recorded, in_flight = steering.layout, accumulator.means(), steering.in_flight
     means = _newer(recorded.array(), in_flight.array())
     last = np.where(steering.last[FINITE] == 0, [[np.nan], [np.nan], [0.0]], steering.last)
     means[:GRADIENTS] = _newer(means[:GRADIENTS], last)
     diverged = means[FINITE] == 0
     called_since_step = not np.isnan(recorded.array()[FINITE]).all()
-    is_current = called_since_step or roster.is_standalone
+    is_current = called_since_step or layout.is_standalone
     weights = steering.shown(steering.weights if is_current else steering.applied)
     reading = steering.reading(means, latest(recorded.sketches(), in_flight.sketches()), weights)
 
-    values, questions = reading.value, steering.questions
+    values, evaluator = reading.value, steering.evaluator
     by_name: dict[str, dict[str, float]] = {}
-    for rule, slots in roster.entries:
+    for rule, slots in layout.entries:
         extras = {}
         if slots in steering.states:
             own = reading.select(slots)
-            extras = extra_metrics(rule, roster.names_of(slots), steering.states[slots], own)
+            extras = extra_metrics(rule, layout.names_of(slots), steering.states[slots], own)
         for row, slot in enumerate(slots):
             span, of, followed = (
-                roster.spans[slot],
-                questions.references[slot],
-                questions.followed[slot],
+                layout.spans[slot],
+                evaluator.references[slot],
+                evaluator.followed[slot],
             )
             keeps_nan = diverged[span].any() or (of is not None and diverged[of])
             target = steering.targets[span]
@@ -53,10 +53,10 @@ def latest_metrics(steering: Steering, meter: Meter) -> dict[str, float]:
                 if rule.target is not None:
                     entries |= {"target": target, "error": values[slot] - target}
             entries |= {key: column[row] for key, column in extras.items()}
-            by_name[roster.names[slot]] = {
+            by_name[layout.names[slot]] = {
                 k: float(x) for k, x in entries.items() if x == x or keeps_nan
             }
-    in_order = roster.in_given_order(by_name).items()
+    in_order = layout.in_given_order(by_name).items()
     return {f"{name}/{key}": x for name, entries in in_order for key, x in entries.items()}
 
 

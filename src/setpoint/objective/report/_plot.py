@@ -21,26 +21,26 @@ def plot_history(steering: Steering) -> "Figure":
     require_extra("plot", "Objective.plot()", "matplotlib")
     from matplotlib import pyplot
 
-    roster, diverged = steering.roster, has_diverged(steering)
+    layout, diverged = steering.layout, has_diverged(steering)
     blocks = [(span, *history.blocks()) for span, history in steering.histories]
-    slots = roster.in_given_order({name: slot for slot, name in enumerate(roster.names)})
+    slots = layout.in_given_order({name: slot for slot, name in enumerate(layout.names)})
     figure, grid = pyplot.subplots(
-        len(roster.names),
+        len(layout.names),
         2,
-        figsize=(10, 0.6 + 2.0 * len(roster.names)),
+        figsize=(10, 0.6 + 2.0 * len(layout.names)),
         sharex=True,
         squeeze=False,
         layout="constrained",
     )
     for slot, (left, right) in zip(slots.values(), grid, strict=True):
-        name, span = printable(roster.names[slot]), roster.spans[slot]
+        name, span = printable(layout.names[slot]), layout.spans[slot]
         steps, means = next((x for own, *x in blocks if own == span), blocks[0][1:])
         means = means.copy() if isinstance(span, slice) else means[..., span, None].copy()
         means[:, WEIGHT] = steering.shown(means[:, WEIGHT])
         if isinstance(span, slice):
             title = f"{name}: {_draw_vector(left, right, steps, means)}"
         else:
-            _draw_scalar(left, right, steps, means[..., 0], roster.rules[slot].target is not None)
+            _draw_scalar(left, right, steps, means[..., 0], layout.rules[slot].target is not None)
             title = name
         if has_nan := diverged[span].any():
             is_finite = ~np.isnan(means[:, VALUE, np.argmax(diverged[span])])

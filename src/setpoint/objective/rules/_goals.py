@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from setpoint._validate import as_finite, non_negative_number, positive_number, whole_number
-from setpoint.objective._elements import (
+from setpoint.objective._per_element import (
     PerElement,
     Shape,
     as_array,
@@ -16,8 +16,8 @@ from setpoint.objective._elements import (
     has_elements,
     per_element,
 )
-from setpoint.objective._targets import Target, TargetLike, as_followed
 from setpoint.objective.rules._rule import Rule
+from setpoint.objective.targets._target import Target, TargetLike, as_followed
 
 
 class Goal(Rule):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from setpoint._validate import whole_number
-from setpoint.objective._targets import Target
+from setpoint.objective.targets._target import Target
 
 Array = NDArray[np.float64]
 State = dict[str, Array]

@@ -1,7 +1,7 @@
 """Weights that are set, not steered."""
 
-from setpoint.objective._targets import RelativeTarget, TargetLike, as_followed
 from setpoint.objective.rules._rule import Rule
+from setpoint.objective.targets._target import RelativeTarget, TargetLike, as_followed
 
 
 class Weight(Rule):

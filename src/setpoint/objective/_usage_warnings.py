@@ -7,7 +7,7 @@ import numpy as np
 
 from setpoint._messages import SetpointWarning
 from setpoint.objective._steering import Steering
-from setpoint.objective.measure._meter import FINITE
+from setpoint.objective.measure._accumulator import FINITE
 from setpoint.objective.rules._rule import Reading
 
 PATIENCE = 200  # above any usual number of micro-batches or line-search calls in one step
@@ -59,7 +59,7 @@ class UsageWatch:
             if steps < EMPTY_STEPS and np.isnan(steering.last[FINITE, slot])
         }
         return [
-            f"The main term {steering.roster.names[slot]!r} has never been present in "
+            f"The main term {steering.layout.names[slot]!r} has never been present in "
             f"{EMPTY_STEPS} steps, so training goes on without it. Check that it is not None, as "
             "a model's outputs.loss is without labels. If it begins later, give its rule a start=."
             for slot, steps in self._absences.items()

@@ -8,36 +8,36 @@ import numpy as np
 import torch
 
 from setpoint._messages import SetpointWarning
-from setpoint.objective import _changed_targets
-from setpoint.objective._packing import archive, unarchive
-from setpoint.objective._questions import SET_WEIGHT, Questions, keeps_state
 from setpoint.objective._steering import Steering
-from setpoint.objective._targets import Target
-from setpoint.objective.measure._meter import (
+from setpoint.objective.checkpoint import _changed_targets
+from setpoint.objective.checkpoint._packing import archive, unarchive
+from setpoint.objective.measure._accumulator import (
     FINITE,
     LOSS,
     VALUE,
-    Meter,
-    Parcel,
+    Accumulator,
+    Transfer,
     channels_in,
     sketches_in,
 )
 from setpoint.objective.rules._rule import Array, State
 from setpoint.objective.rules._state import restored_state
+from setpoint.objective.targets._evaluator import SET_WEIGHT, Evaluator, keeps_state
+from setpoint.objective.targets._target import Target
 
 Arrays = dict[str, np.ndarray]
 ByTerm = dict[str, Arrays]  # each term's parts and fields
 LAST = {"last_loss": LOSS, "last_value": VALUE, "last_finite": FINITE}
 
 
-def gather(steering: Steering, meter: Meter) -> ByTerm:
+def gather(steering: Steering, accumulator: Accumulator) -> ByTerm:
     """The state by term. Its arrays may be views, and must not be written into."""
-    roster, tally = steering.roster, meter.tally.cpu().double().numpy()
-    terms: ByTerm = {name: steering.requests.state(slot) for slot, name in enumerate(roster.names)}
+    layout, tally = steering.layout, accumulator.tally.cpu().double().numpy()
+    terms: ByTerm = {name: steering.requests.state(slot) for slot, name in enumerate(layout.names)}
 
     def share_out(part: str, array: Array, first: int = 0) -> None:
         """Give each term its columns of `array`, which begins at the column `first`."""
-        for name, span, shape in zip(roster.names, roster.spans, roster.shapes, strict=True):
+        for name, span, shape in zip(layout.names, layout.spans, layout.shapes, strict=True):
             start = (span.start if isinstance(span, slice) else span) - first
             if 0 <= start < array.shape[-1]:
                 own = array[..., start : start + math.prod(shape)]
@@ -49,23 +49,23 @@ def gather(steering: Steering, meter: Meter) -> ByTerm:
         "ramp": steering.ramp.state,
         "applied_weight": steering.applied,
         "in_flight": steering.in_flight.array(),
-        "tally": channels_in(tally, roster.columns),
+        "tally": channels_in(tally, layout.columns),
     }
     for part, array in by_column.items():
         share_out(part, array)
     for span, history in steering.histories:
         share_out("history", history.tally, span.start)
         share_out("recent", history.latest, span.start)
-    for slot, name in enumerate(roster.names):
+    for slot, name in enumerate(layout.names):
         terms[name]["warned"] = np.array(steering.warned[slot], float)
-    for slot in (slot for _, slots in roster.gradient_entries for slot in slots):
-        terms[roster.names[slot]] |= {
+    for slot in (slot for _, slots in layout.gradient_entries for slot in slots):
+        terms[layout.names[slot]] |= {
             "sketch_in_flight": steering.in_flight.sketches()[:, slot],
-            "sketch_tally": sketches_in(tally, roster.columns)[..., slot],
+            "sketch_tally": sketches_in(tally, layout.columns)[..., slot],
         }
     for slot, state in _rule_states(steering):
-        kind = roster.rules[slot].kind
-        terms[roster.names[slot]] |= {f"{kind}.{field}": array for field, array in state.items()}
+        kind = layout.rules[slot].kind
+        terms[layout.names[slot]] |= {f"{kind}.{field}": array for field, array in state.items()}
     for name, target in _stateful_targets(steering):
         terms[name]["target"] = archive(target.state_dict())
     return terms
@@ -73,11 +73,11 @@ def gather(steering: Steering, meter: Meter) -> ByTerm:
 
 def _rule_states(steering: Steering) -> Iterator[tuple[int, State]]:
     """Each slot's part of its rule's state."""
-    roster, law, row = steering.roster, steering.law.state_dict(), 0
-    for slot in roster.set_slots:
+    layout, law, row = steering.layout, steering.law.state_dict(), 0
+    for slot in layout.set_slots:
         yield slot, {"weight": steering.set_weights[slot, ...]}
-    for slot in roster.goal_slots.tolist():
-        shape = roster.shapes[slot]
+    for slot in layout.goal_slots.tolist():
+        shape = layout.shapes[slot]
         rows = slice(row, row := row + math.prod(shape))
         yield slot, {field: x[rows].reshape(shape + x.shape[1:]) for field, x in law.items()}
     for slots, state in steering.states.items():
@@ -85,19 +85,19 @@ def _rule_states(steering: Steering) -> Iterator[tuple[int, State]]:
             yield slot, {field: array[row, ...] for field, array in state.items()}
 
 
-def restore(steering: Steering, meter: Meter, steps: int, by_name: ByTerm) -> None:
+def restore(steering: Steering, accumulator: Accumulator, steps: int, by_name: ByTerm) -> None:
     """The inverse of `gather`. If a rule or a target raises, nothing changes."""
-    roster = steering.roster
-    terms = [by_name[name] for name in roster.names]
+    layout = steering.layout
+    terms = [by_name[name] for name in layout.names]
 
     def joined(part: str, slots: Iterable[int] = range(len(terms))) -> Array:
         """The inverse of sharing `part` out."""
-        arrays = ((terms[slot][part], roster.shapes[slot]) for slot in slots)
+        arrays = ((terms[slot][part], layout.shapes[slot]) for slot in slots)
         flat = [x.reshape(*x.shape[: x.ndim - len(shape)], -1) for x, shape in arrays]
         return np.concatenate(flat, axis=-1)
 
     def fields(slots: Iterable[int], like: State) -> State:
-        own = [(terms[slot], roster.rules[slot].kind) for slot in slots]
+        own = [(terms[slot], layout.rules[slot].kind) for slot in slots]
         return {
             field: np.concatenate(
                 [x[f"{kind}.{field}"].reshape(-1, *old.shape[1:]) for x, kind in own]
@@ -106,8 +106,8 @@ def restore(steering: Steering, meter: Meter, steps: int, by_name: ByTerm) -> No
         }
 
     states = {
-        slots: restored_state(rule, roster.names_of(slots), fields(slots, steering.states[slots]))
-        for rule, slots in roster.stateful
+        slots: restored_state(rule, layout.names_of(slots), fields(slots, steering.states[slots]))
+        for rule, slots in layout.stateful
     }
     target_states = [
         (target, unarchive(by_name[name]["target"].tobytes()))
@@ -116,42 +116,45 @@ def restore(steering: Steering, meter: Meter, steps: int, by_name: ByTerm) -> No
     ]
     last = np.stack([joined(part) for part in LAST])
     answers = np.stack([joined("last_target"), steering.set_weights])
-    for slot in roster.set_slots:
-        answers[SET_WEIGHT, slot] = terms[slot][f"{roster.rules[slot].kind}.weight"]
+    for slot in layout.set_slots:
+        answers[SET_WEIGHT, slot] = terms[slot][f"{layout.rules[slot].kind}.weight"]
     changed, messages = _changed_targets.from_array(steering, joined("changed_target"))
-    questions = Questions(roster, changed)
-    targets, set_weights = questions.ask(steps - 1, last[VALUE], saved=answers)
-    in_flight, tally = np.full(meter.tally.shape[1], np.nan), np.zeros(meter.tally.shape)
+    evaluator = Evaluator(layout, changed)
+    targets, set_weights = evaluator.ask(steps - 1, last[VALUE], saved=answers)
+    in_flight, tally = (
+        np.full(accumulator.tally.shape[1], np.nan),
+        np.zeros(accumulator.tally.shape),
+    )
     for part, cells in (("in_flight", in_flight), ("tally", tally)):
-        channels_in(cells, roster.columns)[...] = joined(part)
-        for slot in (slot for _, slots in roster.gradient_entries for slot in slots):
-            sketches_in(cells, roster.columns)[..., slot] = terms[slot][f"sketch_{part}"]
+        channels_in(cells, layout.columns)[...] = joined(part)
+        for slot in (slot for _, slots in layout.gradient_entries for slot in slots):
+            sketches_in(cells, layout.columns)[..., slot] = terms[slot][f"sketch_{part}"]
 
     for target, target_state in target_states:
         if target_state:
             target.load_state_dict(target_state)
-    if roster.goals:
-        steering.law.load_state_dict(fields(roster.goal_slots.tolist(), steering.law.state_dict()))
+    if layout.goals:
+        steering.law.load_state_dict(fields(layout.goal_slots.tolist(), steering.law.state_dict()))
     steering.steps, steering.last, steering.states = steps, last, states
     steering.ramp.restore(joined("ramp"))
-    steering.questions, steering.final_targets = questions, targets
+    steering.evaluator, steering.final_targets = evaluator, targets
     steering.targets = steering.ramp.targets(steps - 1, targets)
     steering.applied = joined("applied_weight")
     steering.warned = np.array([term["warned"] > 0 for term in terms])
     for slot, term in enumerate(terms):
         steering.requests.restore(slot, term)
-    steering.in_flight = Parcel(torch.from_numpy(in_flight), roster.columns)
-    groups = [range(roster.scalars)] * bool(roster.scalars) + [[x] for x in roster.vector_slots]
+    steering.in_flight = Transfer(torch.from_numpy(in_flight), layout.columns)
+    groups = [range(layout.scalars)] * bool(layout.scalars) + [[x] for x in layout.vector_slots]
     for (_, history), slots in zip(steering.histories, groups, strict=True):
         history.restore(max(steps - 1, 0), joined("history", slots), joined("recent", slots))
     steering.refresh(set_weights)
-    meter.set_tally(tally)
-    meter.set_weights(steering.weights)
+    accumulator.set_tally(tally)
+    accumulator.set_weights(steering.weights)
     for message in messages:
         warnings.warn(message, SetpointWarning, stacklevel=2)
 
 
 def _stateful_targets(steering: Steering) -> Iterator[tuple[str, Target]]:
-    for name, target in zip(steering.roster.names, steering.roster.followed, strict=True):
+    for name, target in zip(steering.layout.names, steering.layout.followed, strict=True):
         if target is not None and keeps_state(target):
             yield name, target

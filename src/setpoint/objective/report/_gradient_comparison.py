@@ -7,28 +7,28 @@ import torch
 from torch import Tensor
 
 from setpoint import _torch
-from setpoint.objective._roster import Roster
+from setpoint.objective._layout import Layout
 from setpoint.objective.measure._at_argument import AtOrModules
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._products import inner_products
+from setpoint.objective.measure._inner_products import inner_products
 from setpoint.objective.report._gradient_view import GradientView, TermGradient
 
 
 @_torch.never_compiled
 def compare_gradients(
-    roster: Roster, weights: Mapping[str, float | Tensor], batch: Batch, at: AtOrModules
+    layout: Layout, weights: Mapping[str, float | Tensor], batch: Batch, at: AtOrModules
 ) -> GradientView:
     if not torch.is_grad_enabled():
         raise RuntimeError(
             "gradients() needs autograd, but grad is disabled. Compute the terms and call it "
             "outside torch.no_grad() and torch.inference_mode(), or within torch.enable_grad()."
         )
-    slots = list(map(roster.names.index, weights))  # by row, in the user's order
+    slots = list(map(layout.names.index, weights))  # by row, in the user's order
     losses, size = [batch.losses[slot] for slot in slots], len(slots)
     sizes, pulls = np.zeros(size), {}
     for row, (weight, loss) in enumerate(zip(weights.values(), losses, strict=True)):
         if loss is not None and loss.requires_grad:
-            sizes[row], direction = _split(weight, roster.rules[slots[row]].side)
+            sizes[row], direction = _split(weight, layout.rules[slots[row]].side)
             pulls[row] = loss, direction.to(loss.dtype).to(loss.device)
     products, reaches = np.zeros((size, size)), np.zeros(size, bool)
     live = np.array(list(pulls), int)

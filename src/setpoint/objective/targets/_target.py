@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from setpoint._validate import as_finite, as_float
-from setpoint.objective._elements import Shape, has_elements, per_element
+from setpoint.objective._per_element import Shape, has_elements, per_element
 
 
 class Target(ABC):

@@ -8,10 +8,10 @@ import math
 
 import numpy as np
 
-from setpoint.objective._questions import is_constant
 from setpoint.objective._steering import Steering
-from setpoint.objective._targets import LinearTrajectoryTarget, Target, as_followed
 from setpoint.objective.rules._rule import Array
+from setpoint.objective.targets._evaluator import is_constant
+from setpoint.objective.targets._target import LinearTrajectoryTarget, Target, as_followed
 
 BUILT, FINAL, INITIAL, LENGTH = range(4)
 CONSTANT, CODE = 0, -1  # in place of a line's length. Of code, only the last value can be saved.
@@ -19,11 +19,11 @@ CONSTANT, CODE = 0, -1  # in place of a line's length. Of code, only the last va
 
 def to_array(steering: Steering) -> Array:
     """Shape (4, columns), with NaN for a term whose target is its rule's."""
-    roster = steering.roster
-    array = np.full((4, roster.columns), np.nan)
-    for slot, target in steering.questions.changed.items():
-        span = roster.spans[slot]
-        array[BUILT, np.r_[span]] = _value(roster.followed[slot])
+    layout = steering.layout
+    array = np.full((4, layout.columns), np.nan)
+    for slot, target in steering.evaluator.changed.items():
+        span = layout.spans[slot]
+        array[BUILT, np.r_[span]] = _value(layout.followed[slot])
         if type(target) is LinearTrajectoryTarget:
             array[FINAL, span], array[INITIAL, span] = target.final, target.initial
             array[LENGTH, span] = target.num_steps
@@ -35,12 +35,12 @@ def to_array(steering: Steering) -> Array:
 
 def from_array(steering: Steering, array: Array) -> tuple[dict[int, Target], list[str]]:
     """The changed targets to go on with, by slot, and a warning for each that is lost."""
-    roster, own = steering.roster, steering.questions.changed
+    layout, own = steering.layout, steering.evaluator.changed
     # A target that was set before the first step is part of how the objective was built.
     changed, messages = {} if steering.steps else dict(own), []
-    for slot, name in enumerate(roster.names):
-        built, final, initial, length = array[:, roster.spans[slot]].reshape(4, -1)
-        as_built = np.broadcast_to(_value(roster.followed[slot]), built.shape)
+    for slot, name in enumerate(layout.names):
+        built, final, initial, length = array[:, layout.spans[slot]].reshape(4, -1)
+        as_built = np.broadcast_to(_value(layout.followed[slot]), built.shape)
         if np.isnan(length[0]) or not np.array_equal(built, as_built, equal_nan=True):
             continue
         if length[0] > 0:
@@ -49,7 +49,7 @@ def from_array(steering: Steering, array: Array) -> tuple[dict[int, Target], lis
             changed[slot] = own[slot]
         else:
             if np.isfinite(final).all():
-                shape = roster.shapes[slot]
+                shape = layout.shapes[slot]
                 changed[slot] = as_followed(final.reshape(shape), "target", shape)
             if length[0] == CODE:
                 messages.append(

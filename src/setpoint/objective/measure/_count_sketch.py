@@ -1,4 +1,4 @@
-"""Pools gradient norms over micro-batches and ranks, using only the meter's means.
+"""Pools gradient norms over micro-batches and ranks, using only the accumulator's means.
 
 At a model's output each call holds different samples, so squared norms add up to the joined
 batch's. At parameters the gradients themselves add up, and their noise partly cancels. To find by

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from setpoint.objective._roster import Roster, Span
+from setpoint.objective._layout import Layout, Span
 from setpoint.objective.rules._rule import Array
 
 ORIGIN, SINCE = 0, 1
@@ -18,10 +18,10 @@ class Ramp:
         state: Where each path begins, and at which step. NaN until it has begun.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        self._lengths, self._sides = roster.option("over", 0), roster.option("side", 0)
-        self._starts = roster.by_column(roster.starts)
-        self.restore(np.full((2, roster.columns), np.nan))
+    def __init__(self, layout: Layout) -> None:
+        self._lengths, self._sides = layout.option("over", 0), layout.option("side", 0)
+        self._starts = layout.by_column(layout.starts)
+        self.restore(np.full((2, layout.columns), np.nan))
 
     def restore(self, state: Array) -> None:
         has_ramp = self._lengths > 0

@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from setpoint.objective._packing import damaged
-from setpoint.objective._roster import Roster, Rules
-from setpoint.objective._snapshot import Arrays
+from setpoint.objective._layout import Layout, Rules
 from setpoint.objective._steering import new_law
+from setpoint.objective.checkpoint._by_term import Arrays
+from setpoint.objective.checkpoint._packing import damaged
 from setpoint.objective.law import Law
-from setpoint.objective.measure._meter import CHANNELS, FINITE, LOSS, VALUE
+from setpoint.objective.measure._accumulator import CHANNELS, FINITE, LOSS, VALUE
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Rule
 from setpoint.objective.rules._weight import Fixed, Weight
 
 PACKED_SIGNATURE = b"PK"  # inside a model, format 1 was a `torch.save` archive
 
-# The modules that a pickle names, and where their classes are now.
+# The modules of this package that a pickle names, and where their classes are now.
+PACKAGE = "setpoint.objective"
 MOVED = {
     "_balancing": "rules",
     **{f"_{name}": f"rules._{name}" for name in ("goals", "rule", "share", "weight")},
@@ -27,13 +28,16 @@ MOVED = {
         for name in ("dwa", "famo", "gradnorm", "relobralo", "softadapt", "uncertainty")
     },
     "_report": "report._report",
+    "_roster": "checkpoint._migration",
+    "_targets": "targets._target",
+    "_usage": "_usage_warnings",
 }
 
 # Format 1 kept a rule's state as a vector. For each of today's kinds: its name then, and the fields
 # in order. A pair also gives the number that stood for "not measured".
 _RATE = "rate", ["weight", ("last_mean", 0), "total", "count"]
 _GOAL = "goal", ["weight"]
-LAYOUTS: dict[str, tuple[str, list[Any]]] = {
+VECTORS: dict[str, tuple[str, list[Any]]] = {
     "Weight": ("weight", ["weight"]),
     "Hold": _GOAL,
     "AtMost": _GOAL,
@@ -54,13 +58,20 @@ RESUMED = [0, 1, 7]  # where a goal had its weight, its age and the scale of its
 LAST = ("last_loss", "last_value", "last_target", "applied_weight", "warned")
 
 
+class Roster:
+    """What version 0.1 pickled in place of the rules."""
+
+    names: tuple[str, ...]
+    entries: list[tuple[Rule, range]]
+
+
 def register_moved_modules() -> None:
     for old, new in MOVED.items():
-        sys.modules[f"{__package__}.{old}"] = importlib.import_module(f"{__package__}.{new}")
+        sys.modules[f"{PACKAGE}.{old}"] = importlib.import_module(f"{PACKAGE}.{new}")
 
 
 def pickled_rules(pickled: Rules | Roster) -> Rules:
-    """The rules in a pickle. Version 0.1 pickled its whole roster."""
+    """The rules in a pickle."""
     if not isinstance(pickled, Roster):
         return pickled
     rules = {}
@@ -79,11 +90,11 @@ def steps_of(saved: Arrays) -> int:
 
 
 def upgrade(
-    version: int, found: dict[str, Arrays], own: dict[str, Arrays], roster: Roster
+    version: int, found: dict[str, Arrays], own: dict[str, Arrays], layout: Layout
 ) -> dict[str, Arrays]:
     """Each term's parts, `found` in an earlier format, in the layout of its `own`."""
     upgraded = dict(found)
-    for name, rule, shape in zip(roster.names, roster.rules, roster.shapes, strict=True):
+    for name, rule, shape in zip(layout.names, layout.rules, layout.shapes, strict=True):
         if name in found and not shape:
             convert = _from_format_1 if version == 1 else _from_format_2
             unused = {
@@ -109,16 +120,16 @@ def _from_format_2(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
 
 def _from_format_1(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
     parts = _common_parts(saved, own)
-    kind, layout = LAYOUTS.get(rule.kind, (None, []))
-    known = sorted({old for old, _ in LAYOUTS.values() if old in saved})
+    kind, order = VECTORS.get(rule.kind, (None, []))
+    known = sorted({old for old, _ in VECTORS.values() if old in saved})
     if known and known != [kind]:
         other = "Weight" if known == ["weight"] else f"a {known[0]!r} rule"
         return parts | {f"{other}.weight": saved[known[0]][0, ...]}
-    vector = _entry(saved, str(kind), (LENGTHS.get(str(kind), len(layout)),))
+    vector = _entry(saved, str(kind), (LENGTHS.get(str(kind), len(order)),))
     if rule.side * vector[0] < 0:  # format 1 tells the goals apart only by this
         return parts | {f"a goal with the weight {vector[0]:.3g}.weight": vector[0, ...]}
     if isinstance(rule, Goal):
-        law = new_law(Roster({"goal": rule}))
+        law = new_law(Layout({"goal": rule}))
         law.resume(*vector[RESUMED, None])
         fields = {field: array[0] for field, array in law.state_dict().items()}
     else:
@@ -128,14 +139,12 @@ def _from_format_1(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
 
 def _rule_fields(kind: str, vector: np.ndarray) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    layout = LAYOUTS[kind][1]
-    for entry, number in zip(layout, vector, strict=False):
+    order = VECTORS[kind][1]
+    for entry, number in zip(order, vector, strict=False):
         field, absent = (entry, None) if isinstance(entry, str) else entry
         fields[field] = np.nan if number == absent else number
     if kind == "Share":
-        fields["levels"], fields["trends"], fields["errors"] = (
-            vector[len(layout) :].reshape(-1, 3).T
-        )
+        fields["levels"], fields["trends"], fields["errors"] = vector[len(order) :].reshape(-1, 3).T
         if np.isnan(fields["measured_at"]):
             fields["log_ratio"] = fields["peak"] = np.nan
         fields["largest_norms"] = fields["last_main"] = np.full(2, np.nan)

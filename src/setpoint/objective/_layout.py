@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from setpoint._validate import as_finite, whole_number
-from setpoint.objective._elements import Shape
-from setpoint.objective._targets import Target, as_followed
+from setpoint.objective._per_element import Shape
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Array, Rule
 from setpoint.objective.rules._weight import Fixed, Weight
+from setpoint.objective.targets._target import Target, as_followed
 
 # Keys are names or tuples of names; `Mapping` is invariant in its key type, hence `Any`.
 Rules = Mapping[Any, float | Rule]
@@ -20,7 +20,7 @@ Span = int | slice
 T = TypeVar("T")
 
 
-class Roster:
+class Layout:
     """Which rule governs which slots. Nothing here changes during a run.
 
     Scalar terms come first, so that the slot of each is also its column. The vector goals follow.

@@ -6,23 +6,23 @@ from operator import attrgetter
 
 import numpy as np
 
-from setpoint.objective._elements import PerElement, per_element
-from setpoint.objective._roster import Roster
-from setpoint.objective._targets import (
+from setpoint.objective._layout import Layout
+from setpoint.objective._per_element import PerElement, per_element
+from setpoint.objective.rules._rule import Array
+from setpoint.objective.rules._weight import Weight
+from setpoint.objective.targets._target import (
     ConstantTarget,
     ElementTargets,
     LinearTrajectoryTarget,
     RelativeTarget,
     Target,
 )
-from setpoint.objective.rules._rule import Array
-from setpoint.objective.rules._weight import Weight
 
 TARGET, SET_WEIGHT = 0, 1  # the rows of the answers, and how many steps ahead each is asked for
 _constant_value = attrgetter("target")
 
 
-class Questions:
+class Evaluator:
     """Which `Target` answers for which slots. One that several terms share is asked once.
 
     Attributes:
@@ -32,22 +32,22 @@ class Questions:
         is_constant: By column, whether the answer is the same at every step.
     """
 
-    def __init__(self, roster: Roster, changed: Mapping[int, Target]) -> None:
-        self._roster, self.changed = roster, dict(changed)
-        self.followed = [changed.get(slot, own) for slot, own in enumerate(roster.followed)]
-        self.references = list(map(self._reference, roster.names, self.followed))
-        self.is_constant = roster.by_column(map(is_constant, self.followed)) > 0
-        self._blank = np.full((2, roster.columns), np.nan)
+    def __init__(self, layout: Layout, changed: Mapping[int, Target]) -> None:
+        self._layout, self.changed = layout, dict(changed)
+        self.followed = [changed.get(slot, own) for slot, own in enumerate(layout.followed)]
+        self.references = list(map(self._reference, layout.names, self.followed))
+        self.is_constant = layout.by_column(map(is_constant, self.followed)) > 0
+        self._blank = np.full((2, layout.columns), np.nan)
         self._constants: list[Target] = []
         places: list[int] = []
         shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
-        for slot, (rule, target) in enumerate(zip(roster.rules, self.followed, strict=True)):
+        for slot, (rule, target) in enumerate(zip(layout.rules, self.followed, strict=True)):
             row = SET_WEIGHT if isinstance(rule, Weight) else TARGET
             if type(target) is ElementTargets:
-                self._blank[row, roster.spans[slot]] = target.target.ravel()
-            elif type(target) is ConstantTarget and slot < roster.scalars:
+                self._blank[row, layout.spans[slot]] = target.target.ravel()
+            elif type(target) is ConstantTarget and slot < layout.scalars:
                 self._constants.append(target)
-                places.append(row * roster.columns + slot)
+                places.append(row * layout.columns + slot)
             elif target is not None:
                 shared.setdefault((id(target), row), (target, row, []))[2].append(slot)
         self._constant_places = np.array(places, int)
@@ -61,10 +61,10 @@ class Questions:
             saved: A checkpoint's answers. They stand for the targets that keep state, which would
                 take a second question for a new step.
         """
-        answers, spans = self._blank.copy(), self._roster.spans
+        answers, spans = self._blank.copy(), self._layout.spans
         answers.put(self._constant_places, list(map(_constant_value, self._constants)))
         for target, row, slots in self._moving:
-            if saved is not None and _counts_questions(target):
+            if saved is not None and _advances_when_asked(target):
                 for slot in slots:
                     answers[row, spans[slot]] = saved[row, spans[slot]]
                 if not np.isnan(answers[row, spans[slots[0]]]).any():
@@ -80,7 +80,7 @@ class Questions:
         return targets
 
     def _answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
-        target, spans = self.followed[slots[0]], self._roster.spans
+        target, spans = self.followed[slots[0]], self._layout.spans
         assert target is not None
         answer, is_known = math.nan, True
         if (of := self.references[slots[0]]) is None:
@@ -92,16 +92,16 @@ class Questions:
             answers[spans[slot]] = answer if is_sound else self._checked(answer, slot)
 
     def _checked(self, answer: object, slot: int) -> PerElement:
-        roster = self._roster
-        attribute = "schedule" if isinstance(roster.rules[slot], Weight) else "target"
-        argument = f"rules[{roster.names[slot]!r}].{attribute}"
-        checked = per_element(answer, argument, roster.shapes[slot])
+        layout = self._layout
+        attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
+        argument = f"rules[{layout.names[slot]!r}].{attribute}"
+        checked = per_element(answer, argument, layout.shapes[slot])
         return checked if isinstance(checked, float) else checked.ravel()
 
     def _reference(self, name: str, target: Target | None) -> int | None:
         if not isinstance(target, RelativeTarget):
             return None
-        names = self._roster.names[: self._roster.scalars]
+        names = self._layout.names[: self._layout.scalars]
         others = [other for other in names if other != name]
         if target.of not in others:
             raise ValueError(
@@ -119,6 +119,6 @@ def keeps_state(target: Target) -> bool:
     return type(target).state_dict is not Target.state_dict
 
 
-def _counts_questions(target: Target) -> bool:
+def _advances_when_asked(target: Target) -> bool:
     # A ramp's state moves only when it is asked without a step, as a two-loss weighter does.
     return keeps_state(target) and type(target).state_dict is not LinearTrajectoryTarget.state_dict

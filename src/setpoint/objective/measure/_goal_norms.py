@@ -20,6 +20,7 @@ from setpoint.objective.measure._backward import (
     upstream,
     without_autocast,
 )
+from setpoint.objective.measure._division_guard import call_guarded
 from setpoint.objective.measure._nodes import (
     Edge,
     Node,
@@ -30,7 +31,6 @@ from setpoint.objective.measure._nodes import (
     original_of,
     unrepeatable,
 )
-from setpoint.objective.measure._quotients import call_guarded
 
 Number = Tensor | float
 UNSEEN = (math.nan, math.nan)

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from setpoint.objective import _migration
-from setpoint.objective._packing import damaged, pack, to_bytes, unarchive, unpack
-from setpoint.objective._roster import Roster
-from setpoint.objective._snapshot import LAST, Arrays, ByTerm, gather, restore
+from setpoint.objective._layout import Layout
 from setpoint.objective._steering import Steering
-from setpoint.objective.measure._meter import Meter
+from setpoint.objective.checkpoint import _migration
+from setpoint.objective.checkpoint._by_term import LAST, Arrays, ByTerm, gather, restore
+from setpoint.objective.checkpoint._packing import damaged, pack, to_bytes, unarchive, unpack
+from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.rules._rule import Array
 
 FORMAT = 3
+PACKED = "_extra_state"  # the key under which a model holds the packed form
 
 # NaN and infinity would make equal checkpoints compare unequal, and sound ones look diverged.
 UNMEASURED = float(torch.finfo(torch.float32).min)
@@ -25,18 +26,20 @@ UNCHECKED = ("/tally", "/sketch_tally", "/gradient_request", "/target")
 COURSE = (*LAST, "history", "recent")  # what is kept of a term that was only watched
 
 
-def save(steering: Steering, meter: Meter) -> dict[str, Tensor]:
+def save(steering: Steering, accumulator: Accumulator) -> dict[str, Tensor]:
     """A copy of the state, on the CPU."""
-    return {key: torch.from_numpy(x.copy()) for key, x in _flat(steering, meter).items()}
+    return {key: torch.from_numpy(x.copy()) for key, x in _flat(steering, accumulator).items()}
 
 
-def save_packed(steering: Steering, meter: Meter) -> Tensor:
+def save_packed(steering: Steering, accumulator: Accumulator) -> Tensor:
     """The same as one tensor of bytes."""
-    return pack(_flat(steering, meter))
+    return pack(_flat(steering, accumulator))
 
 
-def as_arrays(state: Mapping[str, Tensor]) -> Arrays:
-    """What `save` gave, for `load`."""
+def arrays_in(state: Mapping[str, Tensor]) -> Arrays:
+    """For `load`, from what `save` gave, or from the one entry that a model holds."""
+    if PACKED in state:
+        return unpacked(state[PACKED])
     for key, tensor in state.items():
         if getattr(tensor, "dtype", None) not in (torch.float64, torch.int64, torch.uint8):
             raise damaged(f"{key!r} is {getattr(tensor, 'dtype', type(tensor).__name__)}")
@@ -47,13 +50,13 @@ def unpacked(packed: Tensor) -> Arrays:
     """What `save_packed` gave, for `load`."""
     data = to_bytes(packed)
     is_archive = data.startswith(_migration.PACKED_SIGNATURE)
-    return as_arrays(unarchive(data)) if is_archive else unpack(data)
+    return arrays_in(unarchive(data)) if is_archive else unpack(data)
 
 
-def require_same_terms(steering: Steering, meter: Meter, saved: Arrays) -> None:
+def require_same_terms(steering: Steering, accumulator: Accumulator, saved: Arrays) -> None:
     """Raise unless `load` would use all of `saved`, and start no term afresh."""
-    own = gather(steering, meter)
-    found = _by_term(saved, own, steering.roster)
+    own = gather(steering, accumulator)
+    found = _by_term(saved, own, steering.layout)
     if found.keys() != own.keys():
         raise ValueError(
             f"state_dict is for the terms {sorted(found)}, but this objective has {sorted(own)}. "
@@ -64,25 +67,27 @@ def require_same_terms(steering: Steering, meter: Meter, saved: Arrays) -> None:
             raise ValueError(misfit)
 
 
-def load(steering: Steering, meter: Meter, saved: Arrays) -> tuple[list[str], list[str]]:
+def load(
+    steering: Steering, accumulator: Accumulator, saved: Arrays
+) -> tuple[list[str], list[str]]:
     """Restore the terms that match. If `saved` is damaged, raise before anything changes.
 
     Returns:
         As `<term>/<kind>`, the terms that start afresh, and the saved ones that were not used.
     """
-    roster, own = steering.roster, gather(steering, meter)
-    found = _by_term(saved, own, roster)
+    layout, own = steering.layout, gather(steering, accumulator)
+    found = _by_term(saved, own, layout)
     misfits = [name for name in own if _misfit(name, found.get(name, {}), own[name])]
     terms = {name: found[name] for name in own if name not in misfits}
     if misfits:
-        fresh = gather(Steering(roster), Meter(roster, torch.device("cpu")))
+        fresh = gather(Steering(layout), Accumulator(layout, torch.device("cpu")))
         terms |= {name: _afresh(fresh[name], found.get(name, {})) for name in misfits}
-    restore(steering, meter, _migration.steps_of(saved), terms)
+    restore(steering, accumulator, _migration.steps_of(saved), terms)
     unused = (name for name in found if name in misfits or name not in own)
     return [f"{x}/{_kind(own[x])}" for x in misfits], [f"{x}/{_kind(found[x])}" for x in unused]
 
 
-def _by_term(saved: Arrays, own: ByTerm, roster: Roster) -> ByTerm:
+def _by_term(saved: Arrays, own: ByTerm, layout: Layout) -> ByTerm:
     """`saved`, in today's format."""
     version = _version(saved)
     found: ByTerm = {}
@@ -90,13 +95,13 @@ def _by_term(saved: Arrays, own: ByTerm, roster: Roster) -> ByTerm:
         name, _, part = key.rpartition("/")
         if name:
             found.setdefault(name, {})[part] = _decode(array)
-    return _migration.upgrade(version, found, own, roster) if version < FORMAT else found
+    return _migration.upgrade(version, found, own, layout) if version < FORMAT else found
 
 
-def _flat(steering: Steering, meter: Meter) -> Arrays:
+def _flat(steering: Steering, accumulator: Accumulator) -> Arrays:
     saved: Arrays = {"format": np.array(FORMAT, np.int64)}
     saved["steps"] = np.array(steering.steps, np.int64)
-    for name, parts in gather(steering, meter).items():
+    for name, parts in gather(steering, accumulator).items():
         saved |= {f"{name}/{part}": _encode(array) for part, array in parts.items()}
     return saved | {"checksum": _checksum(saved)}
 

@@ -21,6 +21,8 @@ from setpoint.objective.measure._backward import (
     upstream,
     without_autocast,
 )
+from setpoint.objective.measure._count_sketch import sketch
+from setpoint.objective.measure._division_guard import call_guarded, is_division
 from setpoint.objective.measure._nodes import (
     Edge,
     Node,
@@ -30,13 +32,11 @@ from setpoint.objective.measure._nodes import (
     is_repeatable_kind,
     original_of,
 )
-from setpoint.objective.measure._quotients import call_guarded, is_division
-from setpoint.objective.measure._sketch import sketch
 
 T = TypeVar("T")
 
 
-class Probe:
+class ExtraPasses:
     """Measures gradients at `tensors`. Building it refuses a graph that this would damage."""
 
     def __init__(self, tensors: list[Tensor], losses: list[Tensor], step: int) -> None:

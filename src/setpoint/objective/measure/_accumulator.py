@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from setpoint.objective._roster import Roster
+from setpoint.objective._layout import Layout
+from setpoint.objective.measure._all_reduce import Ranks
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._channels import NORMS, SKETCHES
-from setpoint.objective.measure._ranks import Ranks
+from setpoint.objective.measure._norm_channels import NORMS, SKETCHES
 from setpoint.objective.rules._rule import Array
 
 # The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
@@ -20,9 +20,9 @@ CHANNELS = GRADIENTS + NORMS
 Cells = TypeVar("Cells", Tensor, np.ndarray)
 
 
-def cell_count(roster: Roster) -> int:
+def cell_count(layout: Layout) -> int:
     """The cells are the channels of every column, and then the scalars' sketches, if any."""
-    return CHANNELS * roster.columns + SKETCHES * roster.scalars * roster.measures_gradients
+    return CHANNELS * layout.columns + SKETCHES * layout.scalars * layout.measures_gradients
 
 
 def channels_in(cells: Cells, columns: int) -> Cells:
@@ -36,7 +36,7 @@ def sketches_in(cells: Cells, columns: int) -> Cells:
     return rest.reshape(*cells.shape[:-1], SKETCHES, rest.shape[-1] // SKETCHES)
 
 
-class Meter:
+class Accumulator:
     """The weights that a call reads, and the running sums that it adds to.
 
     These are not buffers, so casts, FSDP and DDP's buffer broadcast cannot reach them. They are
@@ -46,17 +46,17 @@ class Meter:
         tally: The sums, and the counts: (2, cells).
     """
 
-    def __init__(self, roster: Roster, device: torch.device) -> None:
-        self._ranks, self._columns, self._spans = Ranks(), roster.columns, roster.spans
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._ranks, self._columns, self._spans = Ranks(), layout.columns, layout.spans
         # Ranks pool by name: rules that were built from a set have another order on each.
-        places = np.argsort(sorted(range(len(roster.names)), key=roster.names.__getitem__))
-        by_name = np.argsort(roster.by_column(places), kind="stable")
-        cells = np.arange(cell_count(roster))
-        channels, sketches = channels_in(cells, roster.columns), sketches_in(cells, roster.columns)
+        places = np.argsort(sorted(range(len(layout.names)), key=layout.names.__getitem__))
+        by_name = np.argsort(layout.by_column(places), kind="stable")
+        cells = np.arange(cell_count(layout))
+        channels, sketches = channels_in(cells, layout.columns), sketches_in(cells, layout.columns)
         parts = channels[:, by_name], sketches[:, by_name[by_name < sketches.shape[1]]]
         self._order = np.concatenate([part.ravel() for part in parts])
         blank = torch.zeros(2, len(cells), dtype=torch.float64, device="cpu")
-        self._place(blank[0, : roster.columns], blank, device)
+        self._place(blank[0, : layout.columns], blank, device)
 
     def move(self, device: torch.device) -> None:
         """Go on, with the same contents, on `device`."""
@@ -88,18 +88,18 @@ class Meter:
         sample = _sample(self._is_count, self._is_sum, values, None)
         sketches_in(self.tally, self._columns).add_(sample)
 
-    def means(self) -> "Parcel":
+    def means(self) -> "Transfer":
         """What this process has recorded since the last `send`, with NaN for nothing."""
-        return Parcel(torch.div(self._sums, self._counts), self._columns)
+        return Transfer(torch.div(self._sums, self._counts), self._columns)
 
-    def send(self, group: "dist.ProcessGroup | None") -> "Parcel":
+    def send(self, group: "dist.ProcessGroup | None") -> "Transfer":
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
             pooled = self._ranks.add_up(self.tally.index_select(1, self._by_name), group)
             self.tally.index_copy_(1, self._by_name, pooled)
-        parcel = self.means()
+        transfer = self.means()
         self.tally.zero_()
-        return parcel
+        return transfer
 
     def set_weights(self, weights: Array) -> None:
         staged = torch.from_numpy(weights)
@@ -132,8 +132,8 @@ class Meter:
         self._attempt = constant([0, 0, 0], [0, 0, 1])
 
 
-class Parcel:
-    """Means on their way to the host. Opening it a step later does not stall an accelerator."""
+class Transfer:
+    """Means on their way to the host. Reading them a step later does not stall an accelerator."""
 
     def __init__(self, means: Tensor, columns: int) -> None:
         self._columns = columns
@@ -146,8 +146,8 @@ class Parcel:
         self._means = means.numpy()
 
     @classmethod
-    def empty(cls, roster: Roster) -> "Parcel":
-        return cls(torch.from_numpy(np.full(cell_count(roster), np.nan)), roster.columns)
+    def empty(cls, layout: Layout) -> "Transfer":
+        return cls(torch.from_numpy(np.full(cell_count(layout), np.nan)), layout.columns)
 
     def array(self) -> Array:
         """Shape (CHANNELS, columns)."""

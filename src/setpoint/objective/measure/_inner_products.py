@@ -11,8 +11,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from setpoint import _torch
 from setpoint.objective.measure._at_argument import AtOrModules, tensors_for_comparison
 from setpoint.objective.measure._backward import Graph, Leaves, upstream, without_autocast
+from setpoint.objective.measure._extra_passes import ExtraPasses
 from setpoint.objective.measure._nodes import Edge, edge_of
-from setpoint.objective.measure._probe import Probe
 from setpoint.objective.rules._rule import Array
 
 PIECE = 2**18  # elements of each gradient that are held in float64 at a time
@@ -36,8 +36,8 @@ def inner_products(
             "Under FSDP, pass the model's output as `at`."
         )
     try:
-        probe = Probe(tensors, losses, step=0)
-        gradients = [probe.gradients(*term) for term in terms]
+        passes = ExtraPasses(tensors, losses, step=0)
+        gradients = [passes.gradients(*term) for term in terms]
     except RuntimeError as error:
         if "a second time" not in str(error):
             raise
