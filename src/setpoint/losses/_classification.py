@@ -25,6 +25,7 @@ from setpoint.losses._mean_cross_entropy import can_fuse_mean, mean_cross_entrop
 _LEAST_DOUBT = 1e-12
 # Beyond this, softplus is a straight line even in float64.
 _STRAIGHT_FROM = 40.0
+_NO_LABEL = -(2**31)
 
 
 def cross_entropy(
@@ -219,7 +220,12 @@ def _discount(doubt: Tensor, gamma: float) -> Tensor:
 
 def _from_logs(logs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     """The label's log probability, mixed with the mean of them all."""
-    picked = logs.gather(1, labels)
+    if torch.compiler.is_compiling():
+        # The backward of `gather` would write a tensor of zeros, where this one fuses.
+        picked = -functional.nll_loss(logs, labels[:, 0], ignore_index=_NO_LABEL, reduction="none")
+        picked = picked.unsqueeze(1)
+    else:
+        picked = logs.gather(1, labels)
     return picked.lerp(logs.mean(1, keepdim=True), smoothing) if smoothing else picked
 
 

@@ -17,7 +17,7 @@ from setpoint.losses._core.arguments import (
     constant,
     upcast,
 )
-from setpoint.losses._core.masks import compared
+from setpoint.losses._core.masks import compared, gate, stored
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
@@ -71,7 +71,10 @@ def labelled(
         return Labelled(logits, labels, pixels)
     counted = labels != ignore_index
     counted = counted if mask is None else counted & mask
-    pixels = select(_one_channel(logits.detach()), counted, weight, reduction, pooled=pooled)
+    like = _one_channel(logits.detach())
+    # A compiler is slow to store booleans, as it would for a mask that it has computed itself.
+    valid = stored(counted.to(like)) if torch.compiler.is_compiling() else gate(counted, like)
+    pixels = select(like, None, weight, reduction, valid=valid, pooled=pooled)
     labels = labels * counted
     if logits.shape[1] == 1:
         # Unlike a cast, a look-up refuses the 255 that marks the foreground in many image files.
