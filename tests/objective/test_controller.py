@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+import re
+import warnings
 
 import numpy as np
 import pytest
@@ -85,6 +87,34 @@ def test_no_measurement_leaves_the_coefficient_alone(nothing):
     assert run(controller, lambda _: nothing, 60) == [weight] * 60
     assert controller.metrics()["controller/value"] == value
     assert controller.report()["controller"].status != "diverged"
+
+
+@pytest.mark.parametrize(
+    ("plant", "status", "advice"),
+    [
+        (lambda _: 2.0, "unreachable", "had no effect. Check that each new weight is put to use"),
+        (lambda weight: 1 + weight, "unreachable", "its sign is wrong"),
+        (lambda _: math.inf, "diverged", "It is infinite"),
+        (lambda _: None, "approaching", "It has had no finite value"),
+    ],
+)
+def test_its_advice_has_no_word_of_a_loss_or_a_gradient(plant, status, advice):
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run(controller, plant, 700)
+    row = controller.report()["controller"]
+    assert row.status == status and advice in row.advice
+    assert len(caught) == (status == "unreachable")
+    said = " ".join([str(controller.report()), *(str(x.message) for x in caught)])
+    assert not re.search(r"loss|gradient|objective|sp\.check|reference", said)
+
+
+@pytest.mark.filterwarnings("ignore::setpoint.SetpointWarning")
+def test_the_most_weight_that_it_tries_goes_with_the_initial_weight():
+    small, large = (sp.Controller(sp.AtMost(1.0, initial_weight=x)) for x in (1.0, 10.0))
+    reached = [run(controller, lambda _: 2.0, 700)[-1] for controller in (small, large)]
+    assert reached[1] == pytest.approx(10 * reached[0])
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):

@@ -8,6 +8,13 @@ import numpy as np
 
 from setpoint.objective._steering import Steering
 from setpoint.objective.law import Condition
+from setpoint.objective.report._advice import (
+    FOR_CONTROLLER,
+    FOR_OBJECTIVE,
+    LIMITS,
+    OBSTACLES,
+    Wording,
+)
 from setpoint.objective.report._findings import Findings, examine
 from setpoint.objective.report._history import RECENT
 from setpoint.objective.report._report import Report, Status, TermReport
@@ -19,21 +26,6 @@ STEPS_WITHOUT_GRADIENT = 1200  # from its start; a warm-up may freeze layers for
 RIVALS = 3  # the most that are named
 COLUMNS_AT_A_LOOK = 512  # more are examined that much less often, which bounds the cost of a step
 SEVERITY = {"diverged": 3, "unreachable": 2, "oscillating": 1, "approaching": 1}  # the rest are met
-
-LIMITS = {  # what the weight has reached, and the remedy
-    "max_weight": ("max_weight", "Relax the target or raise max_weight."),
-    "gradient": ("the most that leaves the main loss a say", "Relax the target."),
-    "stability": (
-        "the most that keeps training stable",
-        "Relax the target or lower the learning rate.",
-    ),
-}
-OBSTACLES = {  # what no weight can overcome
-    "no gradient": "It has no gradient, so its weight has no effect. Unless its parameters are "
-    "frozen on purpose, look for a detach(), or try sp.check on it.",
-    "standstill": "The parameters are not moving, so its weight has no effect. Check the learning "
-    "rate, and that the optimizer holds them.",
-}
 
 
 def diagnose(steering: Steering) -> Report:
@@ -76,12 +68,13 @@ def _rows(steering: Steering) -> list[tuple[TermReport, Findings]]:
         for slot in layout.goal_slots.tolist()
     }
     hardest = heapq.nlargest(RIVALS + 1, pushes, key=pushes.__getitem__)
+    wording = FOR_CONTROLLER if layout.is_standalone else FOR_OBJECTIVE
     rows = []
     for name, rule, span, shape in zip(
         layout.names, layout.rules, layout.spans, layout.shapes, strict=True
     ):
         columns = range(span, span + 1) if isinstance(span, int) else range(span.start, span.stop)
-        verdicts = [_judge(rule, weights[i], findings[i], steering.steps) for i in columns]
+        verdicts = [_judge(rule, weights[i], findings[i], steering.steps, wording) for i in columns]
         ranks = [
             _rank(rule, status, findings[i])
             for i, (status, _) in zip(columns, verdicts, strict=True)
@@ -123,16 +116,16 @@ def _is_stuck(rule: Rule, condition: Condition, steps_run: int) -> bool:
     return limit in LIMITS and steps >= STEPS_AT_LIMIT * (1 + math.log(elements))
 
 
-def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Status | None, str]:
+def _judge(
+    rule: Rule, weight: float, found: Findings, steps: int, wording: Wording
+) -> tuple[Status | None, str]:
     if found.diverged:
-        return "diverged", "It is NaN or infinite. Try sp.check on it, or a lower learning rate."
+        return "diverged", wording.diverged
     if rule.target is None:
         return None, ""
     gap, limit = found.value - found.target, found.condition.limit
     if math.isnan(gap):
-        return "approaching", "It, or its target's reference, has had no finite value yet." * (
-            steps > 0
-        )
+        return "approaching", wording.unmeasured if steps else ""
     if found.swing > found.tolerance:
         return "oscillating", (
             f"It oscillates about its target by {found.swing:.2g}. Try a lower learning rate or "
@@ -152,16 +145,16 @@ def _judge(rule: Rule, weight: float, found: Findings, steps: int) -> tuple[Stat
     if limit in OBSTACLES:
         return "unreachable" if is_out_of_reach else "approaching", OBSTACLES[limit]
     if limit is not None and is_out_of_reach:
-        reached, remedy = LIMITS[limit]
+        reached, remedy = wording.limits[limit]
         return "unreachable", (
             f"The best value seen is {found.best_value:.4g}, and the weight has reached {reached} "
-            f"({weight:.3g}). {remedy} {_no_effect(found.futile_growth)}"
+            f"({weight:.3g}). {remedy} {_no_effect(found.futile_growth, wording)}"
         ).strip()
     if not math.isnan(found.interim_target):
         return "approaching", f"On the way there, its target is now {found.interim_target:.4g}."
     if abs(gap) < 2 * found.uncertainty:
         return "approaching", f"Noise leaves its mean uncertain by {found.uncertainty:.2g}."
-    return "approaching", _no_effect(found.futile_growth)
+    return "approaching", _no_effect(found.futile_growth, wording)
 
 
 def _conflict(rivals: list[str]) -> str:
@@ -171,11 +164,8 @@ def _conflict(rivals: list[str]) -> str:
     return f" It may conflict with {names}, which pushes as hard: relax one of these goals."
 
 
-def _no_effect(growth: float) -> str:
+def _no_effect(growth: float, wording: Wording) -> str:
     if not growth:
         return ""
-    return (
-        f"Raising the weight {float(f'{growth:.2g}'):.0f}-fold had no effect. Check that the term "
-        "has a gradient that reaches the optimizer's parameters. If no other term reaches them, "
-        "Adam cancels the weight: change their learning rate instead."
-    )
+    factor = float(f"{growth:.2g}")
+    return f"Raising the weight {factor:.0f}-fold had no effect. {wording.no_effect}"

@@ -1,0 +1,48 @@
+"""The report's advice. A `Controller` has its own, with no word of a loss or a gradient."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+LIMITS = {  # what the weight has reached, and the remedy
+    "max_weight": ("max_weight", "Relax the target or raise max_weight."),
+    "gradient": ("the most that leaves the main loss a say", "Relax the target."),
+    "stability": (
+        "the most that keeps training stable",
+        "Relax the target or lower the learning rate.",
+    ),
+}
+OBSTACLES = {  # what no weight can overcome
+    "no gradient": "It has no gradient, so its weight has no effect. Unless its parameters are "
+    "frozen on purpose, look for a detach(), or try sp.check on it.",
+    "standstill": "The parameters are not moving, so its weight has no effect. Check the learning "
+    "rate, and that the optimizer holds them.",
+}
+
+
+class Wording(NamedTuple):
+    limits: Mapping[str, tuple[str, str]]
+    diverged: str
+    unmeasured: str
+    no_effect: str
+
+
+FOR_OBJECTIVE = Wording(
+    LIMITS,
+    diverged="It is NaN or infinite. Try sp.check on it, or a lower learning rate.",
+    unmeasured="It, or its target's reference, has had no finite value yet.",
+    no_effect="Check that the term has a gradient that reaches the optimizer's parameters. If no "
+    "other term reaches them, Adam cancels the weight: change their learning rate instead.",
+)
+FOR_CONTROLLER = Wording(
+    LIMITS
+    | {
+        "gradient": (
+            "the most that its initial_weight allows",
+            "If a larger weight does move the value towards the target, raise initial_weight or "
+            "relax the target. If it moves it away, its sign is wrong where it is applied.",
+        )
+    },
+    diverged="It is infinite. Check how it is measured, or try a lower learning rate.",
+    unmeasured="It has had no finite value yet.",
+    no_effect="Check that each new weight is put to use.",
+)
