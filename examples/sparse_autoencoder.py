@@ -56,7 +56,7 @@ class L0Tuner:
 
 ARMS = {
     "setpoint": lambda steps: sp.Objective(
-        {"error": 1.0, "L0": sp.AtMost(TARGET, over=steps * 4 // 5)}
+        {"error": 1.0, "L0": sp.AtMost(TARGET, over=steps * 3 // 4)}
     ),
     "L0 tuner": lambda steps: L0Tuner(steps // 3),
     "constant": lambda steps: L0Tuner(steps // 3, gain=0),

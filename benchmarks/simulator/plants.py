@@ -9,7 +9,7 @@ import numpy as np
 
 from setpoint.objective.law import Constants, Law, Observation
 
-POWER, SATURATING, DRIFTING = range(3)
+POWER, SATURATING, DRIFTING, WANDERING = range(4)
 
 
 @np.errstate(all="ignore")
@@ -23,9 +23,9 @@ def shortfalls(constants: Constants, copies: int, count: int, steps: int, seed: 
     def sometimes(chance):
         return (rng.random(count) < chance).repeat(copies)
 
-    kind = rng.integers(3, size=count).repeat(copies)
+    kind = rng.integers(4 if steps > 100 else 3, size=count).repeat(copies)
     elasticity, knee = between(0.3, 2), between(0.05, 2)
-    lag = np.where(sometimes(0.3) & (kind != DRIFTING), 1, between(steps / 70, steps / 8))
+    lag = np.where(sometimes(0.3) & (kind < DRIFTING), 1, between(steps / 70, steps / 8))
     noise = sometimes(0.6) * between(0.02, 0.25)
     first = np.where(sometimes(0.6), np.where(sometimes(0.5), 30, 1 / 30), between(0.1, 10))
     side = np.where(sometimes(0.2), 0.0, 1.0)
@@ -36,16 +36,22 @@ def shortfalls(constants: Constants, copies: int, count: int, steps: int, seed: 
         return np.where(kind == POWER, np.maximum(weight, 1e-4) ** -elasticity, saturating)
 
     value = np.where(sometimes(0.5) | (kind == DRIFTING), 0.01, settled(first))
-    late, peak = [], first
+    late, peak, right = [], first, 1.0
     for step in range(steps):
         weight = law.weight
         # A KL in fine-tuning: the reward pushes it up, and the penalty back in proportion.
         drifted = value * np.exp((np.maximum(value, 0.05) ** -0.5 - weight).clip(-lag, lag) / lag)
-        value = np.where(kind == DRIFTING, drifted, value + (settled(weight) - value) / lag)
+        # A policy's cost: it moves by the imbalance, and by chance.
+        right = right * np.exp(0.015 * rng.standard_normal(count).repeat(copies))
+        chance = 0.04 * rng.standard_normal(count).repeat(copies)
+        wandered = value * np.exp(np.tanh(right * value**-0.2 - weight) / 12 + chance)
+        followed = value + (settled(weight) - value) / lag
+        value = np.choose(kind, [followed, followed, drifted, wandered.clip(0.05, 5)])
         measured = value * (1 + noise * rng.standard_normal(count).repeat(copies))
         law.update(Observation(measured, np.ones(len(side)), measured, np.nan))
         peak = np.maximum(peak, weight)
         if step >= 0.9 * steps:
-            late.append((abs(value - 1), abs(weight - 1) * (lag < steps / 20) * (noise < 0.05)))
+            is_plain = (lag < steps / 20) & (noise < 0.05) & (kind != WANDERING)
+            late.append((value - 1, abs(value - 1) * (kind != WANDERING), (weight - 1) * is_plain))
     harm = np.log(peak / np.maximum(first, 1)) / np.log(20)  # 20 times too much counts as a miss
-    return np.nan_to_num(np.maximum(np.mean(late, 0).max(0) / 0.1, harm), nan=1e3, posinf=1e3)
+    return np.nan_to_num(np.maximum(abs(np.mean(late, 0)).max(0) / 0.1, harm), nan=1e3, posinf=1e3)

@@ -175,3 +175,17 @@ def test_start_delays_the_weight():
     assert not any(run.weights[:99])
     assert run.values[99] == pytest.approx(bowl(2.0, 0)["goal"], rel=1e-3)
     assert run.values[-1] == pytest.approx(1, rel=0.02)
+
+
+@pytest.mark.parametrize("shape", [(), (4,)])
+@pytest.mark.parametrize("lr", [0.02, 0.05, 0.1])
+def test_goal_that_joins_a_model_that_has_converged_to_the_last_bit(lr, shape):
+    x = torch.zeros(shape, requires_grad=True)
+    optimizer = torch.optim.SGD([x], lr)
+    objective = sp.Objective({"main": 1.0, "goal": sp.AtMost(2.0, shape=shape, start=500)})
+    for _ in range(1500):
+        optimizer.zero_grad()
+        objective({"main": (x - 2).square().sum(), "goal": x**2}).backward()
+        optimizer.step()
+        objective.step()
+    torch.testing.assert_close(x.detach() ** 2, torch.full(shape, 2.0), rtol=0.02, atol=0)

@@ -12,12 +12,12 @@ SETTLING = 8  # measurements that may be wild with nothing yet to tell so
 LONGEST_SPIKE = 12  # more outliers in a row than this are a real change
 LASTING = 25  # steps at the limit, after which that is no passing touch
 LONGEST_BLOCKED = 50  # steps between measurements, so that the end of a freeze is soon noticed
-SLOWEST = 2000.0  # the longest time scale: a long run must still follow a drift
 BACK_OFF = 3.0  # the factor by which a weight is cut when training becomes unstable
 STEADY = 0.1  # with less noise than this, unstable steps stand out
 SUDDEN = 30.0  # outlier thresholds: a wild batch gets that far at once, and unstable steps do not
 SIGNIFICANT = 3.0  # a weight or a gradient that changes by this factor is looked at again
 LEAST_SHARED_ALLOWANCE = 2.0  # ratios: above 1, the ratio rises with the weight of a missed goal
+RESIDUE = 30.0  # a pull this many times the rounding residue moves a converged model
 QUIET = 1e-4  # less than this share of a term's size is next to nothing
 
 
@@ -43,6 +43,7 @@ class Constants:
     # The pace.
     first_time_scale: float = 30.0  # steps in which a missed goal's weight changes e-fold
     quickest: float = 21.0  # the shortest time scale
+    slowest: float = 2000.0  # the longest: a long run must still follow a drift
     growth: float = 0.67  # of the time scale in a step, so the gain falls as 1 / time
     shrinkage: float = 0.3  # its fall in a step, while the error stays on one side
     persistent: float = 19.0  # the error, in bands, at which it falls half as fast
@@ -102,23 +103,29 @@ class Constants:
 # For a `Controller`. It gets few measurements, and nothing but its first weight gives a scale.
 STANDALONE = Constants(
     given_ratio=100.0,
+    given_floor=1e-9,
     most_allowance=50.0,
     give=0.03,
     pull=1.0,
     wild=math.inf,  # a leap in a cost is no reason to drop its penalty
     # A small unit makes the coefficient move by factors, from far above as from far below.
     given_unit=0.05,
-    unit_share=0.3,
+    unit_share=0.2,
     unit_memory=3.0,
     # Just quick enough to mend a start that is 30 times off within 100 measurements.
     first_time_scale=12.0,
     quickest=10.0,
-    baseline_lag=0.085,
-    haste=1.3,
+    shrinkage=0.7,
+    baseline_lag=0.055,
+    horizon=5.0,
+    haste=1.2,
+    # A policy keeps wandering, so only a swing lowers the gain, and not the run's age.
+    slowest=18.0,
+    swing_band=15.0,
+    band=0.01,  # a slow learner needs small moves for small errors
+    # A cost integrates its penalty's error, which takes a strong proportional part to damp.
+    proportional=1.4,
     lead=10.0,
-    # The value may answer at once, and the coefficient would then chatter.
-    proportional=0.35,
-    held_damping=0.003,
-    band=0.001,
-    given_floor=1e-9,
+    noise_damping=7.0,
+    held_damping=0.004,
 )

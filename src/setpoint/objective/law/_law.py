@@ -11,7 +11,6 @@ from setpoint.objective.law._constants import (
     HUGE,
     RETUNE,
     SETTLING,
-    SLOWEST,
     STEADY,
     SUDDEN,
     Constants,
@@ -143,7 +142,7 @@ class Law:
         """Go on from the weights that another law had reached, with its scale for the errors."""
         c, was_acting = self._c, weight != 0
         self.filter.count, self.filter.span = was_acting * (SETTLING + 1.0), was_acting * scale
-        self.pace.time_scale = np.clip(was_acting * measurements / 2, c.first_time_scale, SLOWEST)
+        self.pace.time_scale = np.clip(was_acting * measurements / 2, c.first_time_scale, c.slowest)
         self.pace.half_period = was_acting * (RETUNE + c.baseline_lag * self.pace.time_scale)
         self.yardstick.ratio = abs(weight)
         self.limit.allowance = where(was_acting, c.most_allowance, c.least_allowance)
@@ -178,6 +177,7 @@ class Law:
         obstacle = self.yardstick.obstacle
         term = self.filter
         was_empty = self.yardstick.read_gradients(seen, abs(self.weight), term.level, term.scale)
+        self.yardstick.discount_residue(seen, term)
         self.schedule.repeat(was_empty & (self.limit.at_limit > 0))
         self.limit.at_limit = self.limit.at_limit * (self.yardstick.obstacle == obstacle)
 

@@ -10,7 +10,7 @@ from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._signals import Array, Mask, Period
 from setpoint.objective.law._stage import Stage
-from setpoint.objective.law._yardstick import Yardstick
+from setpoint.objective.law._yardstick import STANDSTILL, Yardstick
 
 
 @dataclass(slots=True)
@@ -123,7 +123,8 @@ class Limit(Stage):
         slack = c.budget + c.budget_noise * term.noise * (self.ceiling == np.inf)
         slack = where(yardstick.term_norm < 0.8 * yardstick.term_peak, slack, np.inf)
         spans = (term.span + term.scale / 5) / (abs(term.level) + TINY)
-        return yardstick.main_peak / yardstick.term_peak * spans * minimum(slack, c.most_allowance)
+        slack = where(yardstick.obstacle == STANDSTILL, np.inf, minimum(slack, c.most_allowance))
+        return yardstick.main_peak / yardstick.term_peak * spans * slack
 
     def size(self, pressed: Mask, ratio: Array, budget: Array, c: Constants) -> Array:
         """The limit, before the user's options and the ceiling."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import RETUNE, SLOWEST, TINY, Constants
+from setpoint.objective.law._constants import RETUNE, TINY, Constants
 from setpoint.objective.law._signals import Array, Mask, Period
 from setpoint.objective.law._stage import Stage
 
@@ -75,7 +75,7 @@ class Pace(Stage):
         self.below = self.below - (minimum(error, 0) + self.below) * share
         # With hysteresis, so that noise on top of a slow swing is not taken for a crossing.
         crossed = np.sign(self.since_crossing) * baseline < -0.2 * maximum(self.above, self.below)
-        lasted = minimum(abs(self.since_crossing), SLOWEST)
+        lasted = minimum(abs(self.since_crossing), c.slowest)
         self.half_period = self.half_period + 0.3 * crossed * (lasted - self.half_period)
         since = self.since_crossing * ~crossed
         self.since_crossing = since + np.sign(since + np.sign(baseline) / 2) * acting * is_free
@@ -83,7 +83,7 @@ class Pace(Stage):
         missed = abs(baseline) / (c.persistent * gains.band + abs(baseline))
         stuck = missed * maximum(self._urgency(error, gains, c), 0)
         change = c.growth - c.shrinkage * stuck * (self.time_scale - c.quickest)
-        self.time_scale = minimum(maximum(self.time_scale + change * acting, c.quickest), SLOWEST)
+        self.time_scale = minimum(maximum(self.time_scale + change * acting, c.quickest), c.slowest)
 
     def spacing(self, c: Constants) -> Array:
         """How many steps a measurement counts for."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import QUIET, SETTLING, SIGNIFICANT, TINY, Constants
+from setpoint.objective.law._constants import QUIET, RESIDUE, SETTLING, SIGNIFICANT, TINY, Constants
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._signals import Array, Mask, Observation
 from setpoint.objective.law._stage import Stage
@@ -66,6 +66,18 @@ class Yardstick(Stage):
         self.term_norm = where(good, term, self.term_norm)
         self.term_peak = where(good, _raised(self.term_peak, term, rise), self.term_peak)
         return (term == term) & (trust <= QUIET)
+
+    def discount_residue(self, seen: Observation, term: Filter) -> None:
+        """Raise the ratio where a model may have converged to the last bit.
+
+        Its gradient is then rounding residue, and a pull of that size cannot move it. The signs are
+        a standstill, and a gap that has neither noise nor ever narrowed.
+        """
+        assert seen.main_norm is not None and seen.term_norm is not None
+        is_untouched = abs(abs(seen.value - seen.target) - term.span) <= QUIET * term.span
+        is_residue = (self.obstacle == STANDSTILL) & is_untouched & (term.noise < QUIET)
+        raised = np.fmax(self.ratio, RESIDUE * seen.main_norm / seen.term_norm)
+        self.ratio = where(is_residue & (seen.term_norm > 0), raised, self.ratio)
 
     def read_main(self, main: Array | float, count: Array) -> Array:
         """Widen the main loss's range. Returns where it stood in it, from 0 at the low end to 1."""
