@@ -32,7 +32,7 @@ def severities(report, code):
         ("tensor_of_terms", "error", "torch.tensor(", "torch.stack"),
         ("through_numpy", "error", "pred.detach()", "torch operations"),
         ("rounded_dice", "error", "pred.round()", "straight_through"),
-        ("entropy_plus_hard_dice", "warning", "argmax", "softmax"),
+        ("entropy_plus_hard_dice", "error", "argmax", "softmax"),
         ("item_term", "error", ".item()", "tensor"),
         ("FrozenFeatures", "error", "self.features(sr)", "requires_grad_(False)"),
         ("backward_without_incoming", "error", "def backward", "grad_output"),

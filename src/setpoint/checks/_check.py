@@ -97,8 +97,8 @@ def _with_doubt(report: CheckReport, subject: Subject) -> CheckReport:
     if not (subject.unsure and report.ran and (report.errors or report.warnings)):
         return report
     subject.terms = [name for name in subject.terms if name not in subject.unsure]
-    sure = {(item.code, item.severity) for item in _report(report.name, subject).findings}
-    findings = [f if (f.code, f.severity) in sure else milder(f) for f in report.findings]
+    sure = {item.code: rank(item) for item in _report(report.name, subject).findings[::-1]}
+    findings = [f if sure.get(f.code, (3,)) <= rank(f) else milder(f) for f in report.findings]
     return CheckReport(report.name, sorted(findings, key=rank), report.skipped)
 
 

@@ -113,12 +113,8 @@ class CheckReport(str):
         report = super().__new__(cls, "\n\n".join(map(str, parts)).rstrip())
         report.name, report.findings, report.skipped = name, findings, skipped
         report.errors, report.warnings = groups["error"], groups["warning"]
-        report.ok, report.passed, report.ignored, report.ran = (
-            verdict == "ok",
-            passed,
-            [*ignored],
-            ran,
-        )
+        report.ok, report.ran = verdict == "ok", ran
+        report.passed, report.ignored = passed, [*ignored]
         return report
 
     def ignore(self, *codes: str) -> "CheckReport":

@@ -26,13 +26,19 @@ class Mask:
     ignored: float | None = None  # In labels or a target, the value of an invalid one.
     certain: bool = False  # Whether it is meant as a mask, whatever the loss does with it.
     governs: frozenset[str] = frozenset()  # The predictions that it is seen to silence.
+    cuts: tuple[str, int] | None = None  # If it holds lengths, a prediction and the axis they cut.
 
     @property
     def off(self) -> str:
+        if self.cuts:
+            return f"`{self.name}` has ended"
         return f"`{self.name}` is {not self.keeps if self.ignored is None else self.ignored}"
 
     def valid(self, inputs: Inputs) -> Tensor:
         tensor = inputs[self.name]
+        if self.cuts:
+            steps = torch.arange(inputs[self.cuts[0]].shape[self.cuts[1]], device=tensor.device)
+            tensor = steps < tensor[:, None]
         if self.ignored is None:
             return tensor.bool() == self.keeps
         return ~tensor.isnan() if math.isnan(self.ignored) else tensor.float() != self.ignored
@@ -45,7 +51,8 @@ class Mask:
         tensor, now = inputs[self.name], self.valid(inputs)
         valid = torch.full_like(now, valid) if isinstance(valid, bool) else valid
         if self.ignored is None:
-            return {**inputs, self.name: (valid == self.keeps).to(tensor.dtype)}
+            on = valid == self.keeps
+            return {**inputs, self.name: (on.sum(1) if self.cuts else on).to(tensor.dtype)}
         filled = tensor.where(now, tensor[now][0] if now.any() else tensor.new_ones(()))
         return {**inputs, self.name: filled.masked_fill(~valid, self.ignored)}
 
@@ -61,13 +68,16 @@ class Mask:
         is_table = on.ndim == 2 and on.shape[1] > 4 and not on.all()
         return is_table and bool(((on[:, 1:] & ~on[:, :-1]).sum(1) + on[:, 0] <= 1).all())
 
+    def is_tail(self, inputs: Inputs) -> bool:
+        """Whether it pads rows on the right to the longest, as the mask of a prompt does not."""
+        on = self.valid(inputs)
+        return self.is_padding(inputs) and bool(on[:, 0].all() and on[:, -1].any())
+
     def has_holes(self, inputs: Inputs, name: str) -> bool:
         """Whether the input `name` holds one filler under the mask, and other values elsewhere."""
         valid, tensor = self.over(inputs, name), inputs[name]
         hidden = tensor[:0] if valid is None else tensor[~valid].nan_to_num(0, 0, 0)
-        return (
-            len(hidden) > 1 and not values.is_binary(tensor) and bool((hidden == hidden[0]).all())
-        )
+        return len(hidden) > 1 and not values.is_binary(tensor) and len(hidden.unique()) == 1
 
     def filled(self, inputs: Inputs, predictions: list[str]) -> Inputs:
         """`inputs` with harmless values under the mask."""
@@ -88,8 +98,18 @@ def possible_masks(subject: Subject, sample: Sample) -> Iterator[Mask]:
         elif name not in subject.predictions and tensor.numel() > 1 and role != "data":
             if not values.is_binary(tensor):
                 yield from _marked_values(subject, sample, name)
+                yield from () if role else _lengths(subject, sample.inputs, name)
             elif not role and not (tensor.is_floating_point() and values.simplex_axis(tensor)):
                 yield from (Mask(name, keeps) for keeps in (True, False))
+
+
+def _lengths(subject: Subject, inputs: Inputs, name: str) -> Iterator[Mask]:
+    low, high = values.bounds(tensor := inputs[name])
+    if tensor.ndim == 1 and not tensor.is_floating_point() and 0 < low < high:
+        for other in (n for n in subject.predictions if n not in subject.parameters):
+            shape = inputs[other].shape
+            axes = {1, len(shape) - 1} if shape[1:] and shape[0] == len(tensor) else ()
+            yield from (Mask(name, cuts=(other, d)) for d in axes if shape[d] >= max(high, 5))
 
 
 def _marked_values(subject: Subject, sample: Sample, name: str) -> Iterator[Mask]:
@@ -101,9 +121,7 @@ def _marked_values(subject: Subject, sample: Sample, name: str) -> Iterator[Mask
     # Every `cross_entropy` passes -100 on, so that counts only where the labels hold it.
     indices = [value for value in told if isinstance(value, int) and value != -100]
     # The labels' type may be too narrow to hold it.
-    indices = [
-        value for value in indices if torch.tensor(value, device="cpu").to(tensor).item() == value
-    ]
+    indices = [i for i in indices if torch.tensor(i, device="cpu").to(tensor).item() == i]
     for value in dict.fromkeys((*_IGNORE_INDICES, *indices, *_HOLES)):
         valid = (mask := Mask(name, ignored=value)).valid(sample.inputs)
         if valid.any() and (value in indices or not valid.all()):
@@ -118,9 +136,7 @@ def _marked_values(subject: Subject, sample: Sample, name: str) -> Iterator[Mask
 def by_gradient(mask: Mask, sample: Sample, predictions: list[str]) -> Mask:
     """`mask` with the predictions that have a gradient where it is on, and none where it is off."""
     governs = set()
-    is_read = not sample.trace.is_complete or any(
-        mask.name in c.sources for c in sample.trace.calls
-    )
+    is_read = not sample.trace.is_complete or sample.trace.reading(mask.name)
     for name in predictions if is_read else ():
         if (valid := mask.over(sample.inputs, name)) is not None and not valid.all():
             moves = sample.outcome.gradients[name].nan_to_num(0, 0, 0) != 0
@@ -149,10 +165,8 @@ def scores_ignored(trace: Trace, mask: Mask) -> bool:
     """Whether a term is meant for the unlabelled elements, as in semi-supervised learning."""
     picks = (c for c in trace.calls if c.name in ("mul", "getitem") and c.live)
     for history in (value.history() for call in picks for value in call.operands):
-        steps = [
-            (step.name, step.arguments.get(1)) for step in history if step.name not in RESHAPES
-        ]
-        if steps == [("eq", mask.ignored)]:
+        steps = (step for step in history if step.name not in RESHAPES)
+        if [(step.name, step.arguments.get(1)) for step in steps] == [("eq", mask.ignored)]:
             return True
     return False
 

@@ -14,7 +14,7 @@ from setpoint.checks.running._tensors import distance
 class Roles(NamedTuple):
     predictions: list[Prediction]  # But for a model's parameters.
     masks: list[Mask]
-    unused: list[str]  # Inputs that look like a mask and have no effect.
+    unused: list[Mask]  # Inputs that look like a mask and switch nothing off.
 
     @property
     def targets(self) -> set[str]:
@@ -26,11 +26,12 @@ def find_roles(subject: Subject, whole: Sample, small: Sample) -> Roles:
     names = [name for name in subject.predictions if name not in subject.parameters]
     possible = [by_gradient(mask, whole, names) for mask in possible_masks(subject, whole)]
     # One that keeps both sides chooses between two terms, as in inpainting or a loss of pairs.
-    possible = [
-        m
-        for m in possible
-        if m.ignored is not None or m.certain or len(selections(whole.trace, m.name)[1]) < 2
-    ]
+    both = {m.name for m in possible if len(selections(whole.trace, m.name)[1]) == 2}
+    possible = [m for m in possible if m.ignored is not None or m.certain or m.name not in both]
+    # Lengths add nothing to a mask, and labels differ from them in never reaching the axis's end.
+    masked = any(m.certain or (m.governs and m.ignored is None and not m.cuts) for m in possible)
+    lengths = [m for m in possible if m.cuts and (m.governs or m.valid(whole.inputs)[:, -1].any())]
+    possible = [m for m in possible if not m.cuts] + ([] if masked else lengths)
     plain = sorted((m for m in possible if m.certain or m.governs), key=lambda m: m.certain)
     masks = {mask.name: mask for mask in plain}
     roles = Roles(_pair_all(subject, small, list(masks.values()), names), [], [])
@@ -40,7 +41,7 @@ def find_roles(subject: Subject, whole: Sample, small: Sample) -> Roles:
         if seen := _acting(subject, small, mask, roles):
             masks[mask.name] = seen
         elif mask.keeps and mask.ignored is None and _is_unused(subject, small, mask, names):
-            roles.unused.append(mask.name)
+            roles.unused.append(mask)
     switches = [mask for mask in masks.values() if mask.ignored is None]
     for mask in masks.values():
         # A value that only stands where another input is the mask is a filler.
@@ -63,9 +64,8 @@ def _pair_all(
         alone = Prediction.of(name, sample.inputs[name])
         barred = {name, *(role.name for role in found if role.target)}
         barred |= {mask.name for mask in masks if mask.ignored is None and name in mask.governs}
-        told, rest = (
-            [n for n in kinds if kinds[n] == k and n not in barred] for k in ("target", "")
-        )
+        free = [n for n in kinds if n not in barred]
+        told, rest = ([n for n in free if kinds[n] == k] for k in ("target", ""))
         if (role := pair(subject, sample, masks, alone, told)).target:
             role = replace(role, pull=role.pull or 1)
         # Of two predictions that are compared with each other, one stands as the target.
@@ -85,7 +85,7 @@ def _acting(subject: Subject, sample: Sample, mask: Mask, roles: Roles) -> Mask 
         return mask if mask.ignored in told else None
     selected, sides = selections(sample.trace, mask.name)
     names = {role.name for role in roles.predictions}
-    opposite = Mask(mask.name, not mask.keeps)
+    opposite = replace(mask, keeps=not mask.keeps, governs=frozenset())
     silenced = {
         name
         for name in [name for name in subject.originals if name in selected | names][:8]
@@ -93,13 +93,16 @@ def _acting(subject: Subject, sample: Sample, mask: Mask, roles: Roles) -> Mask 
         and not is_silenced(subject, opposite, sample.inputs, name)
     }
     is_label = selected <= names and any(role.target == mask.name for role in roles.predictions)
-    acts = silenced or (sides == {mask.keeps} and not is_label)
+    compares = any(c.name in ("lt", "le", "gt", "ge") for c in sample.trace.reading(mask.name))
+    acts = silenced or (sides and compares if mask.cuts else sides == {mask.keeps} and not is_label)
     return replace(mask, governs=frozenset(silenced & names)) if acts else None
 
 
 def _is_unused(subject: Subject, sample: Sample, mask: Mask, names: list[str]) -> bool:
     fits = any(mask.over(sample.inputs, name) is not None for name in names)
-    if not fits or any(mask.name in call.sources for call in sample.trace.calls):
-        return False
+    if not fits or sample.trace.reading(mask.name):
+        # Lengths may only divide a sum that runs over the padding too.
+        joins = (c.name for c in sample.trace.reading(mask.name) if c.sources != {mask.name})
+        return fits and bool(mask.cuts) and next(joins, None) == "div"
     flipped = {**sample.inputs, mask.name: other_values(sample.inputs[mask.name])}
     return distance(sample.outcome.terms, subject.run(flipped, backward=False).terms) == 0

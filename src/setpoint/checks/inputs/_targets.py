@@ -30,9 +30,8 @@ class Prediction:
     @classmethod
     def of(cls, name: str, pred: Tensor) -> "Prediction":
         of_exp = values.simplex_axis(pred.exp())
-        return cls(
-            name, values.in_unit_range(pred), of_exp or values.simplex_axis(pred), bool(of_exp)
-        )
+        simplex = of_exp or values.simplex_axis(pred)
+        return cls(name, values.in_unit_range(pred), simplex, bool(of_exp))
 
     def truth(self, inputs: Inputs, masks: list[Mask]) -> tuple[Tensor, Tensor]:
         """The target, laid out as the prediction, and where it is known."""
@@ -57,16 +56,12 @@ def pair(
     subject: Subject, sample: Sample, masks: list[Mask], alone: Prediction, others: list[str]
 ) -> Prediction:
     """Find the target of `alone` among `others`. Without a pull, it is the first that fits."""
+    calls, is_unseen = sample.trace.reading(alone.name), not sample.trace.is_complete
 
     def meeting(name: str) -> float:
-        calls = enumerate(sample.trace.calls)
-        return next((i for i, call in calls if {name, alone.name} <= call.sources), math.inf)
+        return next((i for i, call in enumerate(calls) if name in call.sources), math.inf)
 
-    met = [
-        n
-        for n in sorted(others, key=meeting)
-        if meeting(n) < math.inf or not sample.trace.is_complete
-    ]
+    met = sorted((n for n in others if meeting(n) < math.inf or is_unseen), key=meeting)
     readings = [r for name in met for r in _readings(sample, masks, replace(alone, target=name))]
     tried: dict[Prediction, float] = {}
     for role in readings[:6]:
@@ -86,7 +81,9 @@ def _readings(sample: Sample, masks: list[Mask], role: Prediction) -> Iterator[P
         classes, chances = values.is_binary(truth[known]), values.in_unit_range(truth[known])
         logs = role.logarithmic or (not classes and values.simplex_axis(truth) is not None)
         linked = [replace(role, link="log" if logs else "logit")] * (chances and not role.bounded)
-        yield from [*linked, role] if classes or logs else [role, *linked]
+        firsts = (c.name for c in sample.trace.calls if c.live and c.live[0].name == role.name)
+        is_logit = linked and classes and any("sigmoid" in n or "logits" in n for n in firsts)
+        yield from linked if is_logit else [*linked, role] if classes or logs else [role, *linked]
     elif target.numel() and values.is_whole(target):
         # Scores within 1 of 0 are probabilities or cosines.
         link = "log" if role.logarithmic else "logit" if pred.abs().max() > 1 else None
@@ -132,11 +129,11 @@ def _pull(
 def _by_signs(right: Tensor, wrong: Tensor, one_hot: bool) -> int:
     """A loss of classes raises the scores of the right ones, and lowers the others."""
     for pull in (1, -1):
-        raises, lowers = (
-            g.relu().sum() >= 0.9 * g.abs().sum() for g in (-pull * right, pull * wrong)
-        )
-        # A softmax can raise a wrong class at the cost of a worse one.
-        stands_out = pull * wrong.sum() >= 0 and right.abs().mean() > 0.9 * wrong.abs().mean()
+        up, down = -pull * right, pull * wrong
+        raises, lowers = (g.relu().sum() >= 0.9 * g.abs().sum() for g in (up, down))
+        # A softmax can raise a wrong class at the cost of a worse one. An ordinal loss raises half.
+        agrees = down.sum() >= (pull < 0) * down.abs().sum() / 2
+        stands_out = agrees and right.abs().mean() > 0.9 * wrong.abs().mean()
         if right.any() and raises and (stands_out if one_hot else lowers and wrong.any()):
             return pull
     return 0

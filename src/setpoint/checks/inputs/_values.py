@@ -38,13 +38,14 @@ def in_unit_range(tensor: Tensor) -> bool:
     return low >= 0 and high <= 1
 
 
+def sums_to_one(tensor: Tensor, axis: int) -> bool:
+    is_axis = 0 <= axis < tensor.ndim and tensor.shape[axis] > 1 and in_unit_range(tensor)
+    return is_axis and bool(((tensor.sum(axis).float() - 1).abs() < 1e-3).all())
+
+
 def simplex_axis(tensor: Tensor) -> int | None:
     """The axis along which `tensor` is a probability distribution."""
-    for axis in (1, tensor.ndim - 1) if in_unit_range(tensor) else ():
-        is_axis = 0 <= axis < tensor.ndim and tensor.shape[axis] > 1
-        if is_axis and ((tensor.sum(axis).float() - 1).abs() < 1e-3).all():
-            return axis
-    return None
+    return next((axis for axis in (1, tensor.ndim - 1) if sums_to_one(tensor, axis)), None)
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -82,4 +83,5 @@ def spread(mask: Tensor, shape: torch.Size) -> Tensor | None:
     for layout in (*layouts, (*ones, *mask.shape)):
         if all(size in (1, full) for size, full in zip(layout, shape, strict=True)):
             return mask.reshape(layout).expand(shape)
-    return None
+    # The logits of tokens often come with the batch and the sequence in one axis.
+    return spread(mask.flatten(), shape) if mask.ndim == 2 and mask.numel() == shape[0] else None

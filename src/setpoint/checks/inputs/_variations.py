@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from setpoint.checks.inputs._values import bounds, is_whole, magnitude, simplex_
 from setpoint.checks.running._subject import Sample
 from setpoint.checks.running._tensors import Inputs
 
-PERFECT, LARGE, NEGATIVE = (f"a {kind} prediction" for kind in ("perfect", "large", "negative"))
+PERFECT, LARGE = "a perfect prediction", "a large prediction"
 _LARGE = 100.0  # Its `exp` overflows float32.
 
 
@@ -22,6 +23,7 @@ class Variation(NamedTuple):
     inputs: Inputs
     usual: bool = True  # If not, a loss may well refuse it as outside its domain.
     empty: bool = False  # Whether it leaves something without a valid element.
+    remote: bool = False  # Whether training is unlikely to meet it.
 
 
 def each(roles: Roles, inputs: Inputs, change: Callable[[Tensor, Prediction], Tensor]) -> Inputs:
@@ -31,12 +33,15 @@ def each(roles: Roles, inputs: Inputs, change: Callable[[Tensor, Prediction], Te
 def perfect(roles: Roles, inputs: Inputs, *, in_range: bool = False) -> Inputs:
     """With `in_range`, a target that leaves its prediction's range is moved to the prediction."""
     result = dict(inputs)
-    for role in (role for role in roles.predictions if role.pull):
-        pred, target, best = (
-            inputs[role.name],
-            inputs[role.target],
-            role.perfect(inputs, roles.masks),
-        )
+    for role in (role for role in roles.predictions if role.target):
+        pred, target = inputs[role.name], inputs[role.target]
+        if not role.pull:
+            # Labels that index no axis group embeddings, and each group becomes one point.
+            if role.class_axis and target.shape == pred.shape[:1]:
+                groups, index = target.unique(return_inverse=True)
+                result[role.name] = pred[: len(groups)][index]
+            continue
+        best = role.perfect(inputs, roles.masks)
         # A depth or a variance is positive, and a target of 0 or less does not make it otherwise.
         (low, high), (least, most) = bounds(pred), bounds(best)
         leaves = (low > 0 >= least) or (high < 0 <= most) or (role.bounded and most > 1)
@@ -65,6 +70,8 @@ def zero(pred: Tensor, role: Prediction) -> Tensor:
 def _large(pred: Tensor, role: Prediction) -> Tensor:
     if role.simplex is not None:
         return _distribution(pred * 100 * _LARGE / magnitude(pred), role)
+    if pred.ndim > 1 and ((pred.norm(dim=-1) - 1).abs() < 1e-3).all():
+        return pred  # Embeddings that were normalised stay so.
     return pred.round() if role.bounded else pred * max(_LARGE / magnitude(pred), 1)
 
 
@@ -74,8 +81,8 @@ def zero_targets(roles: Roles, inputs: Inputs) -> Inputs:
     for role in (role for role in roles.predictions if role.target):
         target = inputs[role.target]
         is_free = not simplex_axis(target) and not role.simplex
-        fits = bounds(target)[0] <= 0 or (role.pull and not roles.masks)
-        if role.class_axis or (is_free and fits):
+        fits = bounds(target)[0] <= 0 or (role.pull > 0 and (role.class_axis or not roles.masks))
+        if fits and (role.class_axis or is_free):
             zeros[role.target] = torch.zeros_like(target)
     return {**inputs, **zeros}
 
@@ -89,10 +96,10 @@ def of_predictions(roles: Roles, inputs: Inputs) -> Iterator[Variation]:
     yield Variation(PERFECT, best)
     yield Variation("a zero prediction", each(roles, inputs, zero))
     yield Variation("a constant prediction", each(roles, inputs, constant))
-    yield Variation(
-        "a saturated prediction" if bounded else LARGE, each(roles, inputs, _large), False
-    )
-    yield Variation(NEGATIVE, inputs | {name: -inputs[name].abs() for name in free}, False)
+    large = each(roles, inputs, _large)
+    yield Variation("a saturated prediction" if bounded else LARGE, large, False)
+    negative = {name: -inputs[name].abs() for name in free}
+    yield Variation("a negative prediction", inputs | negative, False, remote=True)
     opposite = {role.name: sum(bounds(best[role.name])) - best[role.name] for role in plain}
     yield Variation("the opposite of the target", inputs | opposite, False)
     yield Variation("a multiple of the target", inputs | {n: 4 * best[n] for n in free}, False)
@@ -102,23 +109,30 @@ def of_predictions(roles: Roles, inputs: Inputs) -> Iterator[Variation]:
 
 
 def of_masks(roles: Roles, inputs: Inputs) -> Iterator[Variation]:
-    for mask in roles.masks:
+    for mask in (mask for mask in roles.masks if not mask.cuts):
         what = f"{'valid element' if mask.ignored is None else 'label'} in `{mask.name}`"
         single = torch.zeros_like(valid := mask.valid(inputs))
-        yield Variation(f"no {what}", mask.replaced(inputs, False), empty=True)
+        # A model's input is never all padding, though a completion can be dropped whole.
+        has_features = all(inputs[role.name].shape != valid.shape for role in roles.predictions)
+        remote = mask.ignored is None and has_features and mask.is_tail(inputs)
+        remote |= mask.ignored is not None and valid.ndim == 1 and bool(valid.all())
+        vary = partial(Variation, remote=remote)
+        yield vary(f"no {what}", mask.replaced(inputs, False), empty=True)
         if valid.any():
             single[tuple(valid.nonzero()[int(valid.sum()) // 2])] = True
-            yield Variation(f"one {what}", mask.replaced(inputs, single))
+            yield vary(f"one {what}", mask.replaced(inputs, single))
         if valid.ndim > 1 and len(valid) > 1:
             valid[0] = False
-            yield Variation(f"a sample with no {what}", mask.replaced(inputs, valid), empty=True)
+            yield vary(f"a sample with no {what}", mask.replaced(inputs, valid), empty=True)
 
 
 def of_data(roles: Roles, sample: Sample, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Other labels, or equal rewards, in the input `name`."""
+    """Other labels, equal rewards or no weights in the input `name`."""
     tensor, own = sample.inputs[name], [c for c in sample.trace.calls if c.sources == {name}]
     grouped = any(call.name in ("eq", "ne") and call.operands[1:] for call in own)
     indexes = any(r.target == name and r.class_axis and r.pull for r in roles.predictions)
+    is_other = name not in roles.targets and all(mask.name != name for mask in roles.masks)
+    is_weight = is_other and tensor.ndim and bounds(tensor)[0] >= 0
     if (grouped or indexes) and is_whole(tensor) and len(classes := tensor[tensor >= 0].unique()):
         common, rare = classes[0], classes[-1]
         yield "labels with an absent class", (absent := tensor.where(tensor != rare, common))
@@ -130,3 +144,6 @@ def of_data(roles: Roles, sample: Sample, name: str) -> Iterator[tuple[str, Tens
             yield "labels that all differ", order.view(tensor.shape).to(tensor)
     elif tensor.ndim < 3 and any(call.name.startswith(("std", "var")) for call in own):
         yield "equal values", torch.ones_like(tensor)
+    elif any(call.name == "to_bool" for call in own) and is_weight:
+        # A shortcut for nothing to score is a branch that is seldom tested.
+        yield "only zeros", torch.zeros_like(tensor)

@@ -44,11 +44,11 @@ def probe(case: Case) -> Iterator[Finding]:
 def _judge(
     case: Case, inputs: Inputs, whole: Outcome, parts: list[Outcome]
 ) -> tuple[Severity, str, str]:
-    if all(values := [p.value for p in parts]) and math.isclose(
-        whole.value, sum(values), rel_tol=2e-5
-    ):
-        # It may be a penalty on weights, or be divided by a count that the caller passes.
-        counts = [a for a in case.subject.arguments.values() if isinstance(a, int | float)]
+    values = [part.value for part in parts]
+    if all(values) and math.isclose(whole.value, sum(values), rel_tol=2e-5):
+        # It may be a penalty on weights, or be divided by a count that the caller passes, or by
+        # that count's default of 1.
+        counts = [1, *(a for a in case.subject.arguments.values() if isinstance(a, int | float))]
         numbers = {name for name, tensor in inputs.items() if tensor.numel() == 1}
         is_divided = any(
             call.arguments.get(1) in counts or set() < call.operands[-1].sources <= numbers
@@ -63,6 +63,7 @@ def _judge(
     low, high = map(float, torch.where(before > 0, after / before, 1).aminmax())
     # A maximum or a top-k over the batch chooses other elements in its parts.
     interact = max(high - 1, 1 - low) < 1e-6 or not torch.equal(gradient != 0, accumulated != 0)
+    interact |= gradient.shape == (len(gradient),) * 2 and len(inputs) == 1  # A table of pairs.
     halves = slice(len(pieces[0])), slice(len(pieces[0]), None)
     for changed, kept in (halves, halves[::-1]):
         other = case.run(_changed(case, inputs, changed)).gradients.get(case.lead, gradient)

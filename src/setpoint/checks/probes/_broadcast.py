@@ -39,16 +39,13 @@ def probe(case: Case) -> Iterator[Finding]:
             # The target without the prediction's axis of length 1, or a vector as a column.
             axes = [d for d in (1, -1) if target.ndim > 1 and target.shape[d] == 1]
             for near in [target[:, None]] if target.ndim == 1 else map(target.squeeze, axes[:1]):
-                tries[f"`{role.target}` of shape {tuple(near.shape)}"] = inputs | {
-                    role.target: near
-                }
+                name = f"`{role.target}` of shape {tuple(near.shape)}"
+                tries[name] = inputs | {role.target: near}
         for name, changed in tries.items():
             _, outcome, trace = case.sample(changed, backward=False)
             if outcome.error is None and (fault := _first_fault(case, trace)):
-                message = (
-                    "A near miss in shape is accepted: " * (changed is not inputs) + fault.message
-                )
-                yield replace(fault, severity="note", message=message, input=name)
+                start = "A near miss in shape is accepted: " * (changed is not inputs)
+                yield replace(fault, severity="note", message=start + fault.message, input=name)
                 return
 
 
@@ -56,9 +53,8 @@ def _first_fault(case: Case, trace: Trace) -> Finding | None:
     found = []
     for call in (call for call in trace.calls if call.name in _ELEMENTWISE):
         data = {v.shape: v for v in call.operands if v.sources and math.prod(v.shape) > 1}
-        if len(pair := list(data.values())[:2]) == 2 and (
-            verdict := _judge(case, trace, call, *pair)
-        ):
+        pair = list(data.values())[:2]
+        if len(pair) == 2 and (verdict := _judge(case, trace, call, *pair)):
             a, b = (f"`{v.name}` {v.shape}" if v.name else str(v.shape) for v in pair)
             message = f"`{call.name}` expands {a} against {b} to {_joint(*pair)}, {verdict[1]}."
             found.append(finding(verdict[0], message, _MATCH, call.place))
@@ -75,7 +71,8 @@ def _judge(case: Case, trace: Trace, call: Call, a: Value, b: Value) -> tuple[Se
         misaligned = len(a.shape) != len(b.shape) and a.shape[0] == b.shape[0] > 1
         is_given = any(joint == tensor.shape for tensor in case.given.inputs.values())
         if misaligned and not is_given and not _is_pairwise(trace, call):
-            if not any(map(_is_reshaped, (a, b))) or _pair_up(case, trace, a, b):
+            is_plain = not any(map(_is_reshaped, (a, b))) or _weighs(case, call)
+            if is_plain or _pair_up(case, trace, a, b):
                 return "error", mixes
             return ("warning", mixes) if differ else None
     elif len(a.shape) == len(b.shape) + 1 and _lost_an_axis(a, b):
@@ -83,6 +80,16 @@ def _judge(case: Case, trace: Trace, call: Call, a: Value, b: Value) -> tuple[Se
     elif call.name in _LOSSES and math.prod(a.shape) != math.prod(b.shape):
         return "error" if raw else "warning", "so one target serves several predictions"
     return None
+
+
+def _weighs(case: Case, call: Call) -> bool:
+    """Whether constants multiply each sample's error, which no table of pairs would hold."""
+    if call.name != "mul" or len(call.live) != 1:
+        return False
+    # A product of two vectors of labels marks the pairs of a ranking.
+    error, is_map = call.live[0].sources, len(call.outputs[0].shape) > 2
+    is_error = any({role.name, role.target} <= error for role in case.roles.predictions)
+    return is_error and (is_map or call.sources != error)
 
 
 def _pair_up(case: Case, trace: Trace, a: Value, b: Value) -> bool:
@@ -123,8 +130,7 @@ def _lost_an_axis(full: Value, part: Value) -> bool:
     if (call := _shaped_by(part)) is None:
         is_map = len(part.shape) > 2 and part.shape[0] > 1
         return is_map and part.shape == (full.shape[0], *full.shape[2:])
-    axis = call.arguments.get("dim", call.arguments.get(2 if "norm" in call.name else 1))
-    is_inner = call.name in _REDUCTIONS and isinstance(axis, int) and axis % len(full.shape) > 0
+    is_inner = call.name in _REDUCTIONS and bool(call.axis)
     is_own = any(full in step.operands for step in part.history())
     return is_inner and is_own and call.operands[0].shape == full.shape
 

@@ -41,12 +41,10 @@ def check_backward(function: Any, args: tuple[Any, ...]) -> Finding | None:
     where = GIVEN + f", with the input of `{name}` times {scale}" * (scale != 1)
     if y.shape == x.shape and (flat | (y == x)).all():
         message = f"`{name}` passes values through and alters their gradient: {gap}."
-        return finding(
-            "warning", message, "Only reversal, scaling or clipping should.", place, where
-        )
-    once, thrice = (
-        torch.autograd.grad((k * output(x)).sum(), x, materialize_grads=True) for k in (1, 3)
-    )
+        fix = "Only reversal, scaling or clipping should."
+        return finding("warning", message, fix, place, where)
+    totals = ((k * output(x)).sum() for k in (1, 3))
+    once, thrice = (torch.autograd.grad(total, x, materialize_grads=True) for total in totals)
     if once[0].any() and torch.equal(once[0], thrice[0]):
         message = f"`{name}.backward` ignores its incoming gradient, and so any weight or scaler."
         return finding("error", message, "Multiply its result by its `grad_output`.", place, where)

@@ -94,10 +94,8 @@ def find_cuts(case: Case, *, flat: bool | None = None, of: str | None = None) ->
             is_lost = distance(base.gradients, other.gradients) < min(1e-6, change / 1000)
             spelling, fix = _CUTS.get(first.name, (f"`{first.name}` under `no_grad`", _FREEZE))
             spelling, fix = (f"`{first.name}`", _SMOOTH) if _is_flat(first) else (spelling, fix)
-            deliberate, is_lost = (
-                first.name == "detach" or fix is _FREEZE,
-                is_lost and _is_added(trace, first),
-            )
+            deliberate = first.name == "detach" or fix is _FREEZE
+            is_lost = is_lost and _is_added(trace, first)
             yield Cut(first, spelling, fix, _is_flat(first), deliberate, change, is_lost)
         del other  # A model's gradients are large.
 

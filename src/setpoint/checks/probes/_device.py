@@ -14,7 +14,8 @@ from setpoint.checks.running._trace import HOST_READS, Call, Value
 
 _MOVES = {"to", "type_as", "cpu", "cuda", "type"}
 # These accept CPU tensors beside a first argument that is on a GPU.
-_MIXES = _MOVES | {"getitem", "setitem", "copy", "expand_as", "view_as", "reshape_as", "ctc_loss"}
+_MIXES = _MOVES | {"getitem", "setitem", "copy", "expand_as", "view_as", "reshape_as"}
+_TAKE_LENGTHS = ("ctc_loss", "pack_padded_sequence")
 _BUFFER = "Hold it in an `nn.Module` with `register_buffer`, or as an `nn.Parameter`."
 _FOLLOW = "Take the device from an input: `device=pred.device` or `pred.new_tensor(...)`."
 
@@ -30,10 +31,8 @@ def probe(case: Case) -> Iterator[Finding]:
         elif value := _stray(call, moved):
             while value.call and (parents := [v for v in value.call.inputs if v not in moved]):
                 value = max(parents, key=lambda parent: bool(parent.shape))
-            what, place = (
-                f"`{value.name}`" if value.name else "A tensor",
-                (value.call or call).place,
-            )
+            what = f"`{value.name}`" if value.name else "A tensor"
+            place = (value.call or call).place
             message = f"{what} stays on the CPU, so on a GPU `{call.name}` fails."
             fix = _BUFFER if what.startswith("`self.") else _FOLLOW
             found.setdefault(value.name or place, finding("warning", message, fix, place, "a GPU"))
@@ -93,7 +92,7 @@ def _stray(call: Call, moved: set[Value]) -> Value | None:
     if call.name in ("getitem", "setitem") and (first := call.inputs[0]) not in moved:
         indices = call.inputs[1 : -1 if call.name == "setitem" else None]
         return first if any(value in moved and value.shape for value in indices) else None
-    mixes = call.name in _MIXES or call.name.startswith("new")
+    mixes = call.name in _MIXES or call.name.startswith(("new", *_TAKE_LENGTHS))
     # A CPU scalar may meet a GPU tensor, but can neither receive one nor be stacked with one.
     strict = call.inputs if call.name in ("stack", "cat") else call.inputs[: call.in_place]
     strays = (v for v in call.inputs if v not in moved and (v.shape or v in strict))

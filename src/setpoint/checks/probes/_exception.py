@@ -7,7 +7,7 @@ from setpoint.checks._case import Case
 from setpoint.checks._report import Finding, Severity, describe, finding
 from setpoint.checks.inputs._resize import narrow
 from setpoint.checks.running._blame import is_deliberate, where_raised
-from setpoint.checks.running._tensors import Inputs
+from setpoint.checks.running._tensors import Inputs, distance
 
 # Phrases of torch's error messages that point to a more telling code.
 _PHRASES = {
@@ -26,6 +26,7 @@ _FIXES = {
     "wrong-gradient": "A `backward` returns one gradient per input of `forward`, of that shape.",
     "exception": "Check that the inputs have the order, shapes and types that the loss expects.",
 }
+_COPIES = "`reshape` may copy, so a write to its result is lost. Call `.contiguous()` first."
 
 
 def on_given_inputs(case: Case) -> Finding | None:
@@ -34,9 +35,8 @@ def on_given_inputs(case: Case) -> Finding | None:
     in_backward, text = bool(case.given.outcome.terms), str(error).lower()
     known = (code for code, phrases in _PHRASES.items() if any(p in text for p in phrases))
     code = next(known, "wrong-gradient" if in_backward else "exception")
-    writes = [
-        c.place for c in case.given.trace.calls if c.in_place and c.live and code == "mutation"
-    ]
+    calls = case.given.trace.calls if code == "mutation" else []
+    writes = [call.place for call in calls if call.in_place and call.live]
     message = f"The {'backward pass' if in_backward else 'loss'} raised {describe(error)}."
     place = where_raised(error) or next(reversed(writes), None)
     return replace(finding("error", message, _FIXES[code], place), code=code)
@@ -44,7 +44,7 @@ def on_given_inputs(case: Case) -> Finding | None:
 
 def probe(case: Case) -> Iterator[Finding]:
     """Other layouts and batches. Other values are tried under `nonfinite`."""
-    inputs, strided = case.small.inputs, {}
+    (inputs, given, _), strided = case.small, {}
     for name, original in case.subject.originals.items():
         # The two parts of a complex number stay together.
         axes = (*reversed(range(original.ndim)), *range(original.ndim, inputs[name].ndim))
@@ -60,6 +60,12 @@ def probe(case: Case) -> Iterator[Finding]:
         fix = "Give `squeeze` its axis, and guard what needs two samples."
         tries.append(("a batch of one", narrow(inputs, case.lead, 0, 0, 1), "note", fix))
     for name, changed, severity, fix in tries:
-        if changed and (error := case.run(inputs | changed).error) and not is_deliberate(error):
+        outcome = case.run(inputs | changed) if changed else given
+        if (error := outcome.error) and not is_deliberate(error):
             message = f"The loss raised {describe(error)}."
             yield finding(severity, message, fix, where_raised(error), name)
+        elif changed is strided and given.healthy and not error:
+            differs = distance(given.terms, outcome.terms) > 0.02
+            if differs and not case.subject.random.advanced() and case.repeatable:
+                message = f"The loss is {outcome.value:.6g}, and {given.value:.6g} if contiguous."
+                yield finding("warning", message, _COPIES, case.last_line, name)

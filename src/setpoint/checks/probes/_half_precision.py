@@ -11,12 +11,13 @@ from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._report import GIVEN, Finding, Severity, Skipped, describe, finding
 from setpoint.checks.inputs import _variations as variations
 from setpoint.checks.inputs._resize import fixed_axes, tile
-from setpoint.checks.inputs._values import bounds, in_unit_range
+from setpoint.checks.inputs._roles import Roles
+from setpoint.checks.inputs._values import bounds, in_unit_range, is_whole
 from setpoint.checks.running._blame import where_raised
 from setpoint.checks.running._origin import origin
 from setpoint.checks.running._outcome import Outcome
 from setpoint.checks.running._precision import HALF, HalfKernels, cast, is_overflow
-from setpoint.checks.running._tensors import Inputs, exact
+from setpoint.checks.running._tensors import Inputs, distance, exact
 from setpoint.checks.running._trace import Call, Trace
 
 _MANY = 2**18  # Elements of 0.25 or more then add up to inf in float16.
@@ -43,7 +44,8 @@ def probe(case: Case) -> Iterator[Finding | Skipped]:
     if not fits:
         yield Skipped("", "float16", "the inputs themselves do not fit")
     settings = [(d, auto) for auto in (False, True)[: 1 + bool(lowered)] for d in HALF[not fits :]]
-    for name, varied, severity, is_large in _variations(case, inputs):
+    tries = sorted(_variations(case, inputs), key=lambda entry: entry[2] == "note")
+    for name, varied, severity, is_large in tries:
         # Rounding the inputs first keeps their own rounding error out of the comparison.
         coarse = cast(varied, torch.bfloat16)
         rounded = cast(cast(coarse, torch.float16), torch.float32)
@@ -63,10 +65,8 @@ def probe(case: Case) -> Iterator[Finding | Skipped]:
                 symptom = not outcome.error and _symptom(case, reference, outcome, dtype, drifts)
                 call = lowered if autocast or not symptom else origin(case.subject, half, outcome)
             if symptom:
-                message, fix = (
-                    f"In {setting}{_at(call)}, {symptom}.",
-                    _NO_AUTOCAST if autocast else _UPCAST,
-                )
+                message = f"In {setting}{_at(call)}, {symptom}."
+                fix = _NO_AUTOCAST if autocast else _UPCAST
                 yield finding(severity, message, fix, call.place if call else None, name)
                 return
             if (error := outcome.error) and is_overflow(error):
@@ -85,41 +85,55 @@ def _variations(case: Case, inputs: Inputs) -> Iterator[tuple[str, Inputs, Sever
     adds_up = _casts_to_half(trace) or any(map(_TOTALS.search, words))
     if whole is not inputs and adds_up and sum(_sizes(whole_trace)) < _MOST_WORK:
         yield GIVEN, whole, "warning", True
+    best = variations.perfect(roles, inputs, in_range=True)
     if roles.targets:
-        yield variations.PERFECT, variations.perfect(roles, inputs, in_range=True), "warning", False
+        yield variations.PERFECT, _partly(roles, inputs, best), "warning", False
     flat = variations.each(roles, inputs, variations.constant)
     plain = [r for r in roles.predictions if r.pull and not r.link and not r.class_axis]
-    if near := {r.target: 0.9 * flat[r.name].reshape_as(inputs[r.target]) for r in plain}:
-        yield "a constant prediction and target", flat | near, "warning", False
-    # Exact zeros are common only in images and segmentations, and large sums only at other shapes.
+    # Flat regions and exact zeros are common only in images and segmentations.
     rare: Severity = "warning" if case.given.inputs[case.lead].dtype in HALF else "note"
+    if near := {r.target: 0.9 * flat[r.name].reshape_as(inputs[r.target]) for r in plain}:
+        usual: Severity = "warning" if inputs[case.lead].ndim > 3 else rare
+        yield "a constant prediction and target", flat | near, usual, False
     unit = roles.targets and all(in_unit_range(inputs[name]) for name in roles.targets)
     silent = variations.zero_targets(roles, inputs)
     both = variations.each(roles, silent, variations.zero)
     yield "an all-zero target", silent, "warning" if unit else rare, False
     yield "a zero prediction and target", both, "warning" if unit else rare, False
+    if plain:
+        yield variations.PERFECT, best, rare, False
     if adds_up and case.has_batch and (large := _tiled(case)):
         yield case.describe(large), large, "note", True
 
 
+def _partly(roles: Roles, inputs: Inputs, best: Inputs) -> Inputs:
+    """Rounding makes single values exact, but never a whole signal. Classes saturate anyway."""
+    result = dict(best)
+    for role in roles.predictions:
+        if role.pull and not (role.link or role.simplex or is_whole(inputs[role.target])):
+            for name in (role.name, role.target):
+                result[name] = best[name].clone(memory_format=torch.contiguous_format)
+                result[name].view(-1)[1::2] = inputs[name].flatten()[1::2]
+    return result
+
+
 def _tiled(case: Case) -> Inputs | None:
     """The given inputs, tiled until a sum can overflow, if that is affordable."""
-    inputs, sizes, before = (
-        case.working.inputs,
-        _sizes(case.working.trace),
-        _sizes(case.small.trace),
-    )
+    inputs, sizes = case.working.inputs, _sizes(case.working.trace)
+    before = _sizes(case.small.trace)
     # Only valid elements are summed and counted, and labels are fewer than their logits.
     pred, counts = inputs[case.lead], [int(m.valid(inputs).sum()) for m in case.roles.masks]
     fewest = min([pred.numel(), *counts, *(inputs[name].numel() for name in case.roles.targets)])
     affordable = _MOST_WORK // (1 + sum(sizes)), _LARGEST // max([pred.numel(), *sizes])
-    times, last = min(1 + _MANY // (1 + fewest), *affordable), pred.ndim - 1
+    last = pred.ndim - 1
     # The last axis of a map or a signal can be longer, and that of an embedding cannot.
     stretches = (last > 2 or pred.shape[-1] > 999) and last not in fixed_axes(inputs, case.lead)
-    for axis in [last] * stretches + [0] if times > 1 else ():
-        after = _sizes(
-            case.sample(tile(case.small.inputs, case.lead, axis, 2), backward=False).trace
-        )
+    for axis in [last] * stretches + [0]:
+        # A sum may run over one sample alone.
+        if (times := min(1 + _MANY // (1 + fewest // (len(pred) if axis else 1)), *affordable)) < 2:
+            continue
+        doubled = tile(case.small.inputs, case.lead, axis, 2)
+        after = _sizes(case.sample(doubled, backward=False).trace)
         is_linear = all(b < 3 * a or b < 64 for a, b in zip(before, after, strict=False))
         if is_linear and len(before) == len(after):
             return tile(inputs, case.lead, axis, times)
@@ -148,9 +162,7 @@ def _symptom(case: Case, full: Outcome, half: Outcome, dtype: torch.dtype, drift
         half = replace(half, gradients={})  # No implementation could return it in that type.
     if half.defect:
         return half.defect + ", where float32 gives a finite one" * full.healthy
-    if not drifts or any(
-        half.terms.get(n, t[None]).shape != t.shape for n, t in full.terms.items()
-    ):
+    if not drifts or distance(full.terms, half.terms) == math.inf:
         return ""
     error = _norm({name: exact(t) - exact(half.terms[name]) for name, t in full.terms.items()})
     is_rounding = error <= 4 * limits.eps and _norm(half.terms)

@@ -16,13 +16,12 @@ _SELECT = "Keep the shape fixed: `torch.where(mask, x, 0).sum() / mask.sum().cla
 _SIZE = "Give it the size of its result (`num_classes`, `output_size`), so that it need not count."
 _GUARDS = {"isnan", "isinf", "isfinite", "any", "all", "is_all_true"}
 _READS = ("item", "tolist", "numpy", "cpu", "to_float", "to_int", "array", "repr", "format")
+_SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "bincount")
+_BRANCHES = ("to_bool", "equal", "allclose")
 _SYNCS = {
     **dict.fromkeys(_READS, ("Reading a tensor's value", _READ)),
-    **dict.fromkeys(("to_bool", "equal", "allclose"), ("Branching on a tensor", _BRANCH)),
-    **{
-        n: (f"`{n}`", _SELECT)
-        for n in ("nonzero", "argwhere", "masked_select", "unique", "bincount")
-    },
+    **dict.fromkeys(_BRANCHES, ("Branching on a tensor", _BRANCH)),
+    **{name: (f"`{name}`", _SELECT) for name in _SELECTS},
     "index": ("A tensor used as a Python integer", _READ),
 }
 
@@ -43,10 +42,11 @@ def _is_routine(case: Case, call: Call) -> bool:
     values = call.operands[1:] if call.name in ("getitem", "setitem") else call.operands
     sources = {name for value in values for name in value.sources}
     is_guard = any(step.name in _GUARDS for value in values for step in value.history())
-    if call.name in ("to_bool", "equal", "allclose") and (
-        is_guard or sources.isdisjoint(outcome.gradients)
-    ):
+    if call.name in _BRANCHES and (is_guard or sources.isdisjoint(outcome.gradients)):
         return True
+    if call.name in ("getitem", "setitem") and all(v.shape in ((), (1,)) for v in values[:1]):
+        # It guards one statistic, or slices by lengths.
+        return bool(values) or any(mask.cuts for mask in case.roles.masks)
     masks = {mask.name for mask in case.roles.masks}
     by_labels = call.name != "bincount" and any(n in masks or is_whole(inputs[n]) for n in sources)
     return by_labels or (call.name in _READS and outcome.returned is not torch.Tensor)

@@ -26,32 +26,34 @@ _WINDOWS = ("conv", "pool", "unfold", "interpolate", "fft", "roll", "mm", "matmu
 
 
 def probe(case: Case) -> Iterator[Finding]:
-    given, outcome, _ = case.given
+    given, outcome, trace = case.given
     if isinstance(case.repair, Mask):
         call = origin(case.subject, given, outcome)
         message = f"Masked-out elements reach the result: {outcome.defect}."
         yield finding("error", message, _FIRST, call.place if call else None)
     elif case.roles.masks:
-        yield from sorted((f for mask in case.roles.masks for f in _faults(case, mask)), key=rank)[
-            :1
-        ]
+        faults = [fault for mask in case.roles.masks for fault in _faults(case, mask)]
+        # Only one is shown, and a leak of ordinary values matters more than one of NaN.
+        yield from sorted(faults, key=lambda f: (rank(f), f.fix is _FIRST))[:1]
     elif case.roles.unused:
         # A batch can hold masks for other losses, and zeros and ones can be anything.
-        name = case.roles.unused[0]
-        is_mask = given[name].dtype == torch.bool or Mask(name).is_padding(given)
-        severity: Severity = "error" if is_mask and name in case.subject.arguments else "warning"
-        yield finding(
-            severity, f"`{name}` looks like a mask and has no effect.", _ALL, case.last_line
-        )
+        name = (mask := case.roles.unused[0]).name
+        is_mask = given[name].dtype == torch.bool or mask.is_padding(given)
+        is_sure = is_mask and name in case.subject.arguments and not trace.reading(name)
+        message = f"`{name}` looks like {'lengths' if mask.cuts else 'a mask'} and masks nothing."
+        yield finding("error" if is_sure else "warning", message, _ALL, case.last_line)
     else:
         raise CannotProbe("no input is a mask")
 
 
 def _faults(case: Case, mask: Mask) -> Iterator[Finding]:
-    inputs, share = case.comparable().inputs, mask.valid(case.given.inputs).float().mean()
-    if not mask.keeps and not mask.certain and share < 0.4 and inputs[mask.name].ndim > 1:
-        message = f"The loss counts only the {share:.0%} of elements where `{mask.name}` is False."
-        yield finding("warning", message, _INVERT)
+    inputs, given = case.comparable().inputs, case.given.inputs
+    if not mask.keeps and not mask.certain and inputs[mask.name].ndim > 1:
+        share, meant = mask.valid(given).float().mean(), Mask(mask.name)
+        fillers = (meant.has_holes(given, name) for name in case.roles.targets)
+        if (is_sure := meant.is_tail(given) and any(fillers)) or share < 0.4:
+            message = f"The loss counts only the {share:.0%} where `{mask.name}` is False."
+            yield finding("error" if is_sure else "warning", message, _INVERT)
     base = case.sample(inputs := mask.thinned(inputs) if mask.valid(inputs).all() else inputs)
     off, masks = ~mask.valid(inputs), case.roles.masks
     # What another mask keeps may be that mask's business.
@@ -90,16 +92,15 @@ def _effect(base: Outcome, outcome: Outcome) -> str | None:
 
 def _leaks(case: Case, mask: Mask, base: Sample, name: str, off: Tensor) -> Iterator[Finding]:
     tensor, tries = base.inputs[name], dict[float | None, Severity | None]({None: None})
+    # Real data has holes, element by element, and the user's may show what fills them. NaN in a
+    # prediction reaches the model's weights whatever the loss does.
+    is_fine = mask.ignored is None and off.shape[-1] == tensor.shape[-1]
+    is_open = is_fine and not mask.has_holes(case.given.inputs, name)
+    dirty: Severity = "warning" if is_open and name not in case.subject.predictions else "note"
     if name in case.roles.targets and not is_whole(tensor):
-        # Real targets have holes, element by element. The user's may show what fills them.
-        is_fine = mask.ignored is None and off.shape[-1] == tensor.shape[-1]
-        is_open = is_fine and not mask.has_holes(case.given.inputs, name)
-        tries |= {
-            0: "error",
-            **dict.fromkeys((math.nan, math.inf), "warning" if is_open else "note"),
-        }
+        tries |= {0: "error", math.nan: dirty, math.inf: dirty}
     elif tensor.is_floating_point() and mask.ignored is None:
-        tries[math.nan] = "note"
+        tries[math.nan] = "note" if is_whole(tensor) else dirty
     for value, severity in tries.items():
         poisoned = _poisoned(base.inputs, name, off, value)
         if effect := _effect(base.outcome, outcome := case.run(poisoned)):
@@ -110,9 +111,8 @@ def _leaks(case: Case, mask: Mask, base: Sample, name: str, off: Tensor) -> Iter
                 severity = _severity_of_shift(case, mask, name)
             elif value is None or not outcome.defect:
                 severity = _severity(case, mask, base.inputs, name, trace, changed)
-            pooled = (
-                c for c in changed if all(math.prod(v.shape) < off.numel() / 4 for v in c.outputs)
-            )
+            few = off.numel() / 4
+            pooled = (c for c in changed if all(math.prod(v.shape) < few for v in c.outputs))
             call = origin(case.subject, poisoned, outcome) if outcome.defect else next(pooled, None)
             message = f"Masked-out elements of `{name}` reach the result: {effect}."
             what = "other values" if value is None else str(value).replace("nan", "NaN")
@@ -141,22 +141,20 @@ def _severity(
     case: Case, mask: Mask, inputs: Inputs, name: str, trace: Trace, changed: list[Call]
 ) -> Severity | None:
     """How bad it is that finite values of the input `name` reach the result, if it is at all."""
-    shape, predictions = inputs[mask.name].shape, set(case.subject.predictions)
+    shape, predictions = mask.valid(inputs).shape, set(case.subject.predictions)
     padding, holes = mask.is_padding(case.given.inputs), mask.has_holes(case.given.inputs, name)
     is_target = name in case.roles.targets
     paired = [role for role in case.roles.predictions if role.name == name]
     if scores_ignored(trace, mask):
         return None
+    terms = (v for v in trace.summands(scalars=True) if v.call in changed)
+    supervision = {source for term in terms for source in term.sources - predictions}
     if mask.certain:
-        supervised = {v.call for v in trace.summands(scalars=True) if v.sources - predictions}
-        if name in predictions and not supervised.intersection(changed):
+        if name in predictions and not supervision:
             return "warning" if padding else "note"
         if mask.ignored is None or any(role.target == mask.name for role in paired):
-            return (
-                "error"
-                if len(shape) > 1 or is_target or mask.name in case.roles.targets
-                else "warning"
-            )
+            is_sure = len(shape) > 1 or is_target or mask.name in case.roles.targets
+            return "error" if is_sure else "warning"
     silenced = is_silenced(case.subject, mask, inputs, name)
     own = {name, *(role.target for role in paired if role.pull)}
     if not silenced and not own & selections(trace, mask.name)[0]:
@@ -164,7 +162,8 @@ def _severity(
     if len(shape) < 2:  # Samples may interact on purpose.
         return "warning" if silenced and is_target else "note"
     if not silenced and name in predictions:  # A regulariser needs no mask.
-        return "warning" if padding else "note"
+        is_taught = supervision and mask.name not in supervision and mask.is_tail(case.given.inputs)
+        return "error" if is_taught else "warning" if padding else "note"
     # A window or a table of pairs may look past the mask on purpose, unless it finds holes.
     windowed = any(word in call.name for call in changed for word in _WINDOWS)
     is_plain = (is_target or padding) and not windowed if silenced else is_target and padding
@@ -182,7 +181,7 @@ def _severity_of_shift(case: Case, mask: Mask, name: str) -> Severity | None:
 
 def _leak_from_tail(case: Case, mask: Mask, inputs: Inputs, name: str) -> list[Inputs]:
     """Two inputs that show a leak from the end of a sequence, which no shift explains."""
-    valid, start = mask.valid(inputs), inputs[mask.name].shape[1] // 2
+    valid, start = mask.valid(inputs), mask.valid(inputs).shape[1] // 2
     off, row = torch.zeros_like(valid), int(valid[:, :start].sum(1).argmax())
     valid[row, start:], off[row, start + 1 :] = False, True
     base = case.run(shorter := mask.replaced(inputs, valid))
@@ -194,12 +193,12 @@ def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
     """Masked-out elements that are zeroed still count in a mean or a median."""
     axes, valid = [d for d, n in enumerate(inputs[case.lead].shape) if n > 1], mask.valid(inputs)
     tiled = (tile(inputs, case.lead, axis, 3) for axis in reversed(axes) if case.has_batch)
-    padded = next((each for each in tiled if each[mask.name].shape != valid.shape), None)
+    padded = next((each for each in tiled if mask.valid(each).shape != valid.shape), None)
     silenced = (is_silenced(case.subject, mask, inputs, n) for n in case.small.outcome.connected)
     if padded is None or not all(silenced):
         return
     # With the border off, a loss that pads the image sees the same windows at both sizes.
-    sizes = zip(valid.shape, padded[mask.name].shape, strict=True)
+    sizes = zip(valid.shape, mask.valid(padded).shape, strict=True)
     inner, sums = tuple(slice(size - (size != full)) for size, full in sizes), []
     for variant in (inputs, padded):
         kept = torch.zeros_like(mask.valid(variant))
@@ -209,11 +208,8 @@ def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
     before, after = sums
     if math.isfinite(before + after) and not math.isclose(before, after, rel_tol=0.1, abs_tol=1e-6):
         # A mean over all pixels is a convention in flow and in rendering.
-        usual = (
-            valid.ndim > 2 and not mask.certain and math.isclose(before, 3 * after, rel_tol=0.15)
-        )
-        message = (
-            f"The number of masked-out elements moves the loss from {before:.6g} to {after:.6g}."
-        )
+        is_map = valid.ndim > 2 and not mask.certain
+        usual = is_map and math.isclose(before, 3 * after, rel_tol=0.15)
+        message = f"More masked-out elements move the loss from {before:.6g} to {after:.6g}."
         where = f"more elements where {mask.off}"
         yield finding("note" if usual else "warning", message, _COUNT, case.last_line, where)

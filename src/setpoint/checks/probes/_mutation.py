@@ -41,10 +41,7 @@ def _between_calls(case: Case) -> Iterator[tuple[Severity, str, str]]:
     elif distance(first.terms, second.terms) > 1e-5:
         buffers = {id(buffer) for module in state.modules.values() for buffer in module.buffers()}
         is_meant = any(state.tensors[key][0] in changed for key in buffers & state.tensors.keys())
-        yield (
-            "note" if is_meant else "warning",
-            f"Equal calls give different results.{kept}",
-            _STATE,
-        )
+        message = f"Equal calls give different results.{kept}"
+        yield "note" if is_meant else "warning", message, _STATE
     elif holders:
         yield "warning", f"`{holders[0]}` keeps every call's graph, so memory grows.", _DETACH

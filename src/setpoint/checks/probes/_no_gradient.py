@@ -11,7 +11,7 @@ from setpoint.checks.probes._cuts import KEEP_GRAPH, Cut, find_cuts, straight_th
 from setpoint.checks.running._outcome import Outcome
 from setpoint.checks.running._tensors import Inputs, distance
 from setpoint.checks.running._terms import depth, is_total, key_words
-from setpoint.checks.running._trace import RESHAPES
+from setpoint.checks.running._trace import RESHAPES, Call
 
 _CLAMPS = {"clamp", "clamp_min", "clip", "relu", "max", "maximum", "hardtanh"}
 _STUCK = "The gradient is zero although the loss is not, so training cannot recover from here."
@@ -26,10 +26,8 @@ def probe(case: Case) -> Iterator[Finding]:
         fix = "Add `loss.parameters()` to the optimizer, or call `loss.requires_grad_(False)`."
         yield finding("note", f"The loss has trainable parameters, such as `{name}`.", fix)
     if not outcome.terms:
-        message, cut = (
-            f"The loss returned a {outcome.returned.__name__}, not a tensor.",
-            _culprit(case),
-        )
+        message = f"The loss returned a {outcome.returned.__name__}, not a tensor."
+        cut = _culprit(case)
         yield finding("error", message, KEEP_GRAPH, cut.call.place if cut else None)
     elif not outcome.connected:
         yield _disconnected(case)
@@ -37,16 +35,19 @@ def probe(case: Case) -> Iterator[Finding]:
         yield _flat(case)
     else:
         case.comparable()
-        names = [
-            n for n in case.subject.declared if n not in outcome.connected and inputs[n].numel()
-        ]
+        names = [n for n in case.subject.declared if n not in outcome.connected]
+        names = [name for name in names if inputs[name].numel()]
         yield from sorted((_unreached(case, name) for name in names), key=rank)[:1]
         yield from _detached_results(case)
         yield from _dead_below_zero(case)
+        yield from _constant_terms(case)
         cuts = () if straight_through(trace) or trace.forwards else find_cuts(case, flat=True)
         for cut in [cut for cut in cuts if cut.is_lost_term][:1]:
             message = f"One term adds to the loss but not to its gradient: {cut.spelling} is flat."
-            yield finding("warning", message, cut.fix, cut.call.place)
+            # A step inside an elementwise formula may only join two pieces of it.
+            terms = (v for v in case.small.trace.summands(scalars=True) if not v.requires_grad)
+            is_term = any(cut.call in v.history() and v.sources & case.roles.targets for v in terms)
+            yield finding("error" if is_term else "warning", message, cut.fix, cut.call.place)
 
 
 def _has_slope(inputs: Inputs, outcome: Outcome) -> bool:
@@ -65,9 +66,7 @@ def _disconnected(case: Case) -> Finding:
         return finding("error", message, "With nothing to score, return `pred.sum() * 0`.")
     # A critic's loss detaches its inputs, and trains the network that it holds.
     held, name = case.subject.state.tensors.values(), case.subject.predictions[0]
-    trains = any(
-        id(tensor) in case.working.outcome.leaves and tensor.ndim > 1 for _, tensor in held
-    )
+    trains = any(id(t) in case.working.outcome.leaves and t.ndim > 1 for _, t in held)
     severity: Severity = "warning" if trains else "error"
     if cut := _culprit(case):
         message = f"No gradient reaches `{name}`: {cut.spelling} cuts the graph."
@@ -78,7 +77,7 @@ def _disconnected(case: Case) -> Finding:
 def _unreached(case: Case, name: str) -> Finding:
     """One of several predictions has no gradient. That is right for a teacher or a baseline."""
     trace, cut = case.small.trace, _culprit(case, name)
-    uses = [call for call in trace.calls if name in call.sources and call.name not in RESHAPES]
+    uses = [call for call in trace.reading(name) if call.name not in RESHAPES]
     if cut is None or not cut.loss_change:
         # A model's output holds more than any one loss reads, but a list holds things of one kind.
         is_expected = uses or name in case.subject.arguments or name[-2:-1].isdigit()
@@ -128,7 +127,25 @@ def _flat(case: Case) -> Finding:
         return finding("error", message, cut.fix, cut.call.place)
     message = f"The gradient is zero for every `{case.lead}` that was tried."
     fix = "Look for a step function, or for what cancels it, such as a softmax over one element."
-    return finding("warning" if at_zero and not varies else "error", message, fix)
+    # A loss can be 0 because this batch has nothing to score.
+    is_idle = at_zero and not varies and not any(map(_has_one_class, case.small.trace.calls))
+    return finding("warning" if is_idle else "error", message, fix)
+
+
+def _has_one_class(call: Call) -> bool:
+    axis = call.axis if call.live and call.name.endswith(("softmax", "cross_entropy")) else None
+    shape = call.operands[0].shape if axis else (0,)
+    return shape[0] > 1 and shape[axis or 0] == 1
+
+
+def _constant_terms(case: Case) -> Iterator[Finding]:
+    """A term that compares an input with itself, and trains nothing, has a wrong variable."""
+    for term in case.small.trace.summands(scalars=True) if case.subject.declared else ():
+        if len(term.sources) == 1 and term.sources.isdisjoint(case.subject.predictions):
+            calls = (c for c in term.history() if c.name.endswith(("_loss", "kl_div")))
+            for call in [c for c in calls if sum(bool(v.sources) for v in c.operands) == 2][:1]:
+                message = f"`{call.name}` compares `{min(call.sources)}` with itself."
+                yield finding("warning", message, _USE, call.place)
 
 
 def _dead_below_zero(case: Case) -> Iterator[Finding]:
@@ -138,12 +155,8 @@ def _dead_below_zero(case: Case) -> Iterator[Finding]:
         if role.pull and not role.bounded and bounds(inputs[role.name])[0] >= 0:
             _, outcome, trace = case.sample({**inputs, role.name: -inputs[role.name]})
             clamps = [c for c in trace.calls if c.name in _CLAMPS and c.sources == {role.name}]
-            if (
-                clamps
-                and outcome.healthy
-                and outcome.total > given.total
-                and not outcome.has_gradient
-            ):
+            is_worse = outcome.healthy and outcome.total > given.total
+            if clamps and is_worse and not outcome.has_gradient:
                 yield finding("warning", _STUCK, _UNCLAMP, clamps[0].place, "a negative prediction")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from setpoint.checks._case import Case
 from setpoint.checks._report import GIVEN, Finding, Severity, Skipped, describe, finding, rank
 from setpoint.checks.inputs import _variations as variations
-from setpoint.checks.inputs._variations import LARGE, NEGATIVE, PERFECT, Variation
+from setpoint.checks.inputs._variations import LARGE, PERFECT, Variation
 from setpoint.checks.running._blame import is_deliberate, where_raised
 from setpoint.checks.running._origin import origin
 from setpoint.checks.running._outcome import Outcome
@@ -90,15 +90,13 @@ def _judge(case: Case, variation: Variation) -> Finding | Skipped | None:
             fix = "Give each loop a greatest number of steps."
         elif not variation.usual or is_deliberate(error):
             return Skipped("", name, f"the loss raised {describe(error)}")
-        return replace(
-            finding("warning", message, fix, where_raised(error), name), code="exception"
-        )
+        return Finding("exception", "warning", message, fix, name, *where_raised(error) or ())
     if not outcome.defect:
         message = "The result is not attached to the graph, so `backward()` fails or DDP hangs."
         lost = variation.usual and case.working.outcome.connected and not outcome.connected
         return Finding("no-gradient", "warning", message, _ATTACHED, name) if lost else None
     call = origin(case.subject, variation.inputs, outcome)
-    is_far = name == NEGATIVE or (name == LARGE and _is_truly_large(case, outcome, call))
+    is_far = variation.remote or (name == LARGE and _is_truly_large(case, outcome, call))
     item = _finding(case, "note" if is_far else "warning", outcome, call, name)
     if name == PERFECT and all(role.pull >= 0 for role in case.roles.predictions):
         confirmed = case.run(variations.perfect(case.roles, case.working.inputs, in_range=True))

@@ -37,6 +37,7 @@ def probe(case: Case) -> Iterator[Finding]:
             # Samples of different sizes, and recurrences over constants, leave little choice.
             inside = [call for call in many if call.place in growing]
             needed = not any(call.live for call in inside) or any(map(_is_ragged, inside))
+            needed |= any(mask.cuts for mask in case.roles.masks)
             yield finding("note" if needed else "warning", message, _FIX, growing[0], "two sizes")
             return
 

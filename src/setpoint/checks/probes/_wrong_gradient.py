@@ -41,10 +41,8 @@ def probe(case: Case) -> Iterator[Finding]:
         found.append(finding("warning", f"The gradient is not that of the loss: {gap}.", fix))
     with contextlib.suppress(CannotProbe):
         if functions and not found and (gap := disagreement(case.subject, inputs, order=2)):
-            message, place = (
-                f"The second derivative is wrong: {gap}.",
-                where_defined(next(iter(functions)).backward),
-            )
+            place = where_defined(next(iter(functions)).backward)
+            message = f"The second derivative is wrong: {gap}."
             found.append(finding("warning", message, _TWICE, place))
     yield from (replace(item, input=case.describe(inputs, item.input)) for item in found)
 

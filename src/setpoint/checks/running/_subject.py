@@ -51,10 +51,7 @@ class Subject:
 
     def __init__(self, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.loss, self.place, self._count = loss, where_defined(loss), len(args)
-        arguments = {
-            **dict(zip(_positional_names(loss, args, kwargs), args, strict=True)),
-            **kwargs,
-        }
+        arguments = dict(zip(_positional_names(loss, args, kwargs), args, strict=True)) | kwargs
         # A generator such as `model.parameters()` would be spent after one run.
         self.arguments = {n: list(a) if inspect.isgenerator(a) else a for n, a in arguments.items()}
         groups = {name: _dense_tensors({name: item}) for name, item in self.arguments.items()}
@@ -134,10 +131,8 @@ class Subject:
         versions, inputs = {n: version_counter(t) for n, t in copies.items()}, leaves | copies
         inputs |= {name: torch.view_as_complex(inputs[name]) for name in self._complex}
         arguments = {n: map_tensors(inputs.get, item, n) for n, item in self.arguments.items()}
-        args, kwargs = (
-            [*arguments.values()][: self._count],
-            dict([*arguments.items()][self._count :]),
-        )
+        args = [*arguments.values()][: self._count]
+        kwargs = dict([*arguments.items()][self._count :])
 
         def call() -> Any:
             with trace if trace and self.watchable else contextlib.nullcontext():
@@ -155,9 +150,7 @@ class Subject:
                 outcome.written[name] = changed
         outcome.returned, results = type(result), named_tensors(result, "result")
         if not self.terms:
-            self.terms, self.unsure = choose_terms(
-                results, map(leaves.__getitem__, self.predictions)
-            )
+            self.terms, self.unsure = choose_terms(results, (leaves[n] for n in self.predictions))
         terms = {name: results[name] for name in self.terms if name in results} or results
         if trace is not None:
             trace.finish(results, terms)

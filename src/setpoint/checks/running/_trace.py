@@ -86,6 +86,13 @@ class Call:
     device: torch.device | None = None  # What a read of `.device` returned.
     outputs: list[Value] = field(default_factory=list)
 
+    @property
+    def axis(self) -> int | None:
+        """The axis that a softmax or a reduction runs along."""
+        axis = self.arguments.get("dim", self.arguments.get(2 if "norm" in self.name else 1))
+        axis = 1 if self.name == "cross_entropy" else axis
+        return axis % max(1, len(self.operands[0].shape)) if isinstance(axis, int) else None
+
 
 class Trace(TorchFunctionMode):
     """Records up to `limit` calls. What `observe(call, result)` returns replaces each result."""
@@ -117,6 +124,10 @@ class Trace(TorchFunctionMode):
         values = [*self.terms, *(value for call in self.calls for value in call.operands)]
         return bool(self.calls) and not any(value.is_unseen for value in values)
 
+    def reading(self, name: str) -> list[Call]:
+        """The calls that depend on the input `name`."""
+        return [call for call in self.calls if name in call.sources]
+
     def descendants(self, call: Call) -> Iterator[Call]:
         """The later calls that read what `call` produced, directly or not."""
         reached = set(call.outputs)
@@ -128,16 +139,13 @@ class Trace(TorchFunctionMode):
     def summands(self, *, scalars: bool = False) -> set[Value]:
         """What the loss adds up, found through sums and constant factors, or only of `scalars`."""
         parts: dict[Value, list[Value]] = {}
-        pending = list(self.terms)
+        pending, predictions = list(self.terms), self._predictions
         while pending:
             if (value := pending.pop()) not in parts:
                 name, operands = (value.call.name, value.call.operands) if value.call else ("", [])
-                data = [
-                    v for v in operands if v.sources & (v.sources if scalars else self._predictions)
-                ]
-                scales = (
-                    name in _LINEAR and len(data) == 1 and (name != "div" or data == operands[:1])
-                )
+                data = [v for v in operands if v.sources & (v.sources if scalars else predictions)]
+                is_first = name != "div" or data == operands[:1]
+                scales = name in _LINEAR and len(data) == 1 and is_first
                 is_whole = not value.requires_grad or (scalars and any(v.shape for v in data))
                 parts[value] = data if (scales or name in SUMS) and not is_whole else []
                 pending += parts[value]
