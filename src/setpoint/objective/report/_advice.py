@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 LIMITS = {  # what the weight has reached, and the remedy
     "max_weight": ("max_weight", "Relax the target or raise max_weight."),
-    "gradient": ("the most that leaves the main loss a say", "Relax the target."),
+    "gradient": (
+        "the most that leaves the main loss a say",
+        "Relax the target. If the model collapsed early, start again with a larger initial_weight.",
+    ),
     "stability": (
         "the most that keeps training stable",
         "Relax the target or lower the learning rate.",
@@ -29,7 +32,8 @@ class Wording(NamedTuple):
 FOR_OBJECTIVE = Wording(
     LIMITS,
     diverged="It is NaN or infinite. Try sp.check on it, or a lower learning rate.",
-    unmeasured="It, or its target's reference, has had no finite value yet.",
+    unmeasured="It has had no finite value yet. Pass it, and any term that its target refers to, "
+    "in a training call: nothing is recorded in eval() or without grad.",
     no_effect="Check that the term has a gradient that reaches the optimizer's parameters. If no "
     "other term reaches them, Adam cancels the weight: change their learning rate instead.",
 )
