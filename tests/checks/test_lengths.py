@@ -66,3 +66,10 @@ def test_labels_are_not_lengths(loss):
     torch.manual_seed(0)
     report = sp.check(loss, randn(16, 6), torch.arange(16) % 6 + 1)
     assert report.ok and not report.warnings, report
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda p, t, n: F.l1_loss(p, t), lambda p, t, n: ((p - t).abs().mean(1) / n).mean()]
+)
+def test_numbers_that_only_look_like_lengths_are_no_error(loss):
+    assert sp.check(loss, randn(4, 6), randn(4, 6), torch.tensor([6, 3, 5, 1])).ok

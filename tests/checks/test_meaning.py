@@ -166,8 +166,10 @@ def test_warning(code, loss, inputs):
         (lambda x, sky: F.binary_cross_entropy_with_logits(x, 1 - sky), binary),
         (lambda x, sky: 1 - overlap(x, 1 - sky), binary),
         (lambda x, t: F.cosine_similarity(x, t, dim=2).mean(), teacher),
+        (lambda x, t: 1 / (F.l1_loss(x, t) + 1e-5), teacher),
+        (lambda x, y, reward: reward * F.cross_entropy(x, y), lambda: (*classes(), -1.0)),
     ],
-    ids=["unlikelihood", "opposite labels", "background", "embeddings"],
+    ids=["unlikelihood", "opposite labels", "background", "embeddings", "diversity", "reward"],
 )
 def test_repelling_on_purpose_is_no_error(loss, inputs):
     assert all(severity != "error" for severity, _ in verdicts(loss, inputs))

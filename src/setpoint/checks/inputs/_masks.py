@@ -77,7 +77,8 @@ class Mask:
         """Whether the input `name` holds one filler under the mask, and other values elsewhere."""
         valid, tensor = self.over(inputs, name), inputs[name]
         hidden = tensor[:0] if valid is None else tensor[~valid].nan_to_num(0, 0, 0)
-        return len(hidden) > 1 and not values.is_binary(tensor) and len(hidden.unique()) == 1
+        is_filler = len(hidden) > 1 and bool((hidden == hidden[0]).all())
+        return is_filler and not values.is_binary(tensor)
 
     def filled(self, inputs: Inputs, predictions: list[str]) -> Inputs:
         """`inputs` with harmless values under the mask."""

@@ -79,11 +79,14 @@ def _pair_all(
 
 def _acting(subject: Subject, sample: Sample, mask: Mask, roles: Roles) -> Mask | None:
     """`mask`, if it silences an input entirely when it is all off, or else in one term."""
+    trace = sample.trace
     if mask.ignored is not None:
         # A shift hides an ignored class from the pattern of the gradient.
-        told = (call.arguments.get("ignore_index") for call in sample.trace.calls)
+        told = (call.arguments.get("ignore_index") for call in trace.calls)
         return mask if mask.ignored in told else None
-    selected, sides = selections(sample.trace, mask.name)
+    if mask.cuts and not any(c.name in ("lt", "le", "gt", "ge") for c in trace.reading(mask.name)):
+        return None
+    selected, sides = selections(trace, mask.name)
     names = {role.name for role in roles.predictions}
     opposite = replace(mask, keeps=not mask.keeps, governs=frozenset())
     silenced = {
@@ -93,8 +96,7 @@ def _acting(subject: Subject, sample: Sample, mask: Mask, roles: Roles) -> Mask 
         and not is_silenced(subject, opposite, sample.inputs, name)
     }
     is_label = selected <= names and any(role.target == mask.name for role in roles.predictions)
-    compares = any(c.name in ("lt", "le", "gt", "ge") for c in sample.trace.reading(mask.name))
-    acts = silenced or (sides and compares if mask.cuts else sides == {mask.keeps} and not is_label)
+    acts = silenced or (sides if mask.cuts else sides == {mask.keeps} and not is_label)
     return replace(mask, governs=frozenset(silenced & names)) if acts else None
 
 

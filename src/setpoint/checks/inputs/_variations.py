@@ -39,7 +39,7 @@ def perfect(roles: Roles, inputs: Inputs, *, in_range: bool = False) -> Inputs:
             # Labels that index no axis group embeddings, and each group becomes one point.
             if role.class_axis and target.shape == pred.shape[:1]:
                 groups, index = target.unique(return_inverse=True)
-                result[role.name] = pred[: len(groups)][index]
+                result[role.name] = pred[index] if len(groups) > 1 else pred
             continue
         best = role.perfect(inputs, roles.masks)
         # A depth or a variance is positive, and a target of 0 or less does not make it otherwise.

@@ -26,7 +26,7 @@ _WINDOWS = ("conv", "pool", "unfold", "interpolate", "fft", "roll", "mm", "matmu
 
 
 def probe(case: Case) -> Iterator[Finding]:
-    given, outcome, trace = case.given
+    given, outcome, _ = case.given
     if isinstance(case.repair, Mask):
         call = origin(case.subject, given, outcome)
         message = f"Masked-out elements reach the result: {outcome.defect}."
@@ -39,7 +39,8 @@ def probe(case: Case) -> Iterator[Finding]:
         # A batch can hold masks for other losses, and zeros and ones can be anything.
         name = (mask := case.roles.unused[0]).name
         is_mask = given[name].dtype == torch.bool or mask.is_padding(given)
-        is_sure = is_mask and name in case.subject.arguments and not trace.reading(name)
+        is_padded = not mask.cuts or any(mask.has_holes(given, n) for n in case.roles.targets)
+        is_sure = is_mask and is_padded and name in case.subject.arguments
         message = f"`{name}` looks like {'lengths' if mask.cuts else 'a mask'} and masks nothing."
         yield finding("error" if is_sure else "warning", message, _ALL, case.last_line)
     else:
@@ -162,8 +163,12 @@ def _severity(
     if len(shape) < 2:  # Samples may interact on purpose.
         return "warning" if silenced and is_target else "note"
     if not silenced and name in predictions:  # A regulariser needs no mask.
-        is_taught = supervision and mask.name not in supervision and mask.is_tail(case.given.inputs)
-        return "error" if is_taught else "warning" if padding else "note"
+        is_taught = supervision and mask.name not in supervision and not holes
+        is_sure = bool(is_taught) and mask.is_tail(case.given.inputs)
+        return "error" if is_sure else "warning" if padding else "note"
+    scored = (role.name for role in case.roles.predictions if role.target == name)
+    if not silenced and any(mask.has_holes(case.given.inputs, other) for other in scored):
+        return "warning"  # The model has padded its output like the target.
     # A window or a table of pairs may look past the mask on purpose, unless it finds holes.
     windowed = any(word in call.name for call in changed for word in _WINDOWS)
     is_plain = (is_target or padding) and not windowed if silenced else is_target and padding

@@ -37,26 +37,36 @@ def probe(case: Case) -> Iterator[Finding]:
             yield from _added_similarity(case, role, perfect)
         elif not any(role.link or role.class_axis or tensor.min() <= 0 for tensor in others):
             best = case.run(perfect, backward=False)
-            if best.total >= given.total:
+            if best.total >= given.total and not _is_inverted(trace, role.target):
                 message = f"Training drives `{role.name}` away from `{role.target}`: the loss is "
                 message += f"{best.value:.4g} where they agree, and {given.value:.4g} as given."
-                is_sure = not (others or len(given.terms) > 1 or _may_repel(case, role))
+                is_sure = not (others or len(given.terms) > 1 or _may_repel(case, role, best.value))
                 fix, place = _NEGATE + _MEANT, case.last_line
                 yield finding("error" if is_sure else "warning", message, fix, place, PERFECT)
     if not case.roles.targets:
         raise CannotProbe("no input acts as a target")
 
 
-def _may_repel(case: Case, role: Prediction) -> bool:
-    """Embeddings are pushed apart on purpose, and labels can mark what is to be avoided."""
+def _is_inverted(trace: Trace, name: str) -> bool:
+    """Whether the loss takes only the complement of the input `name` for its target."""
+    uses = {c.name for c in trace.calls if any(value.name == name for value in c.operands)}
+    return bool(uses) and uses <= {"rsub", "invert", "logical_not"}
+
+
+def _may_repel(case: Case, role: Prediction, best: float) -> bool:
+    """Whether it is no overlap, likelihood or similarity of signals, whose sign is beyond doubt."""
     inputs, given, trace = case.working
-    names, pred = {call.name for call in trace.calls}, inputs[role.name]
+    names = {call.name for call in trace.calls}
+    numbers = [*case.subject.arguments.values(), *(t.item() for t in inputs.values() if not t.ndim)]
+    if any(isinstance(number, int | float) and number < 0 for number in numbers):
+        return True
     if is_whole(inputs[role.target]):
-        is_overlap = any(call.name == "div" and call.live[1:] for call in trace.calls)
-        is_likelihood = given.value < 0 and any(name.startswith("log") for name in names)
-        return not (is_likelihood or (is_overlap and not names & {"rsub", "neg"}))
-    is_signal = pred.ndim > 2 or "log10" in names
-    return not is_signal or bool(names & {"cosine_similarity", "normalize", "matmul", "bmm"})
+        divisors = (value for call in trace.calls if call.name == "div" for value in call.live[1:])
+        is_overlap = any(role.target in v.sources for v in divisors) and "rsub" not in names
+        return not (is_overlap or (given.value < 0 and any(n.startswith("log") for n in names)))
+    # Embeddings are pushed apart on purpose.
+    is_map = inputs[role.name].ndim > 2 and names.isdisjoint(("cosine_similarity", "normalize"))
+    return not ("log10" in names or (is_map and 0.5 < best < 1.01))
 
 
 def _scrambling(trace: Trace, inputs: Inputs, role: Prediction) -> Call | None:
@@ -72,7 +82,7 @@ def _scrambling(trace: Trace, inputs: Inputs, role: Prediction) -> Call | None:
         if call.name in ("view", "reshape") and call.live and call.live[0].shape == pred.shape:
             after = spans(call.outputs[0].shape)
             moved = (end // start in sizes and {start, end} - edges for start, end in after)
-            if classes.isdisjoint(after) and any(moved):
+            if len(after) <= pred.ndim and classes.isdisjoint(after) and any(moved):
                 return call
     return None
 
@@ -98,8 +108,9 @@ def _terms(case: Case, inputs: Inputs, sites: dict[int, Call]) -> dict[int, tupl
     found: dict[int, tuple[float, float]] = {}
 
     def watch(call: Call, result: Any) -> Any:
-        site = sites.get(i := len(trace.calls) - 1)
-        if site and site.place == call.place and getattr(result, "grad_fn", 0) and not result.ndim:
+        i = len(trace.calls) - 1
+        is_scalar = i in sites and call.live and getattr(result, "shape", None) == ()
+        if is_scalar and sites[i].place == call.place and result.requires_grad:
             value = result.item()
             result.register_hook(lambda weight: found.update({i: (value, weight.item())}))
         return result
