@@ -18,7 +18,7 @@ from . import scores
 
 POPULATION = 12
 FIT_COUNTS, ABLATION_COUNTS = [60, 120, 110, 40, 0], [600, 600, 600, 300, 0]
-PLANTS = [(200, 100), (30, 600)]  # how many, and their measurements
+PLANTS = [(100, 100), (160, 400)]  # how many, and their measurements
 FIRST_SEED = 3  # the benchmark judges on the seeds below it
 PRIOR = 0.004  # the cost of moving a constant e-fold, which holds the idle ones still
 ABLATIONS: dict[str, dict[str, float]] = {
@@ -60,7 +60,7 @@ def fit(workers: Pool, args: argparse.Namespace) -> None:
         candidates = [constants(x) for x in logs]
         if args.controller:
             short, long = (scores.standalone(candidates, *size, generation) for size in PLANTS)
-            cost = _soft(short) + 0.4 * _soft(long)
+            cost = _soft(short) + 3 * _soft(long) + _soft(scores.bandits(candidates, generation))
         else:
             tasks = rng.choice(args.tasks, args.runs, replace=False).tolist()
             runs = [(name, int(rng.integers(FIRST_SEED, 1000))) for name in tasks]

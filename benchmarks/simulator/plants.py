@@ -10,6 +10,7 @@ import numpy as np
 from setpoint.objective.law import Constants, Law, Observation
 
 POWER, SATURATING, DRIFTING, WANDERING = range(4)
+BANDITS = [(rate, first) for rate in (0.01, 0.03, 0.1, 0.15) for first in (0.1, 1.0)]
 
 
 @np.errstate(all="ignore")
@@ -42,8 +43,8 @@ def shortfalls(constants: Constants, copies: int, count: int, steps: int, seed: 
         # A KL in fine-tuning: the reward pushes it up, and the penalty back in proportion.
         drifted = value * np.exp((np.maximum(value, 0.05) ** -0.5 - weight).clip(-lag, lag) / lag)
         # A policy's cost: it moves by the imbalance, and by chance.
-        right = right * np.exp(0.015 * rng.standard_normal(count).repeat(copies))
-        chance = 0.04 * rng.standard_normal(count).repeat(copies)
+        right = right * np.exp(0.03 * rng.standard_normal(count).repeat(copies))
+        chance = 0.05 * rng.standard_normal(count).repeat(copies)
         wandered = value * np.exp(np.tanh(right * value**-0.2 - weight) / 12 + chance)
         followed = value + (settled(weight) - value) / lag
         value = np.choose(kind, [followed, followed, drifted, wandered.clip(0.05, 5)])
@@ -55,3 +56,23 @@ def shortfalls(constants: Constants, copies: int, count: int, steps: int, seed: 
             late.append((value - 1, abs(value - 1) * (kind != WANDERING), (weight - 1) * is_plain))
     harm = np.log(peak / np.maximum(first, 1)) / np.log(20)  # 20 times too much counts as a miss
     return np.nan_to_num(np.maximum(abs(np.mean(late, 0)).max(0) / 0.1, harm), nan=1e3, posinf=1e3)
+
+
+def bandit_shortfalls(constants: Constants, copies: int, seed: int) -> np.ndarray:
+    """A softmax policy under Adam, with a limit of 0.8 on its cost. Misses are in units of 4%."""
+    rng, reward, cost = np.random.default_rng(seed), np.array([0, 0.7, 1]), np.array([0, 1, 3.0])
+    rate, first = np.repeat(BANDITS, copies, 0).T
+    law = Law(np.ones(len(rate)), first, np.full(len(rate), np.inf), constants)
+    logits, velocity, square, misses = np.zeros((len(rate), 3)), 0.0, 0.0, []
+    for step in range(1, 401):
+        policy = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+        gain = reward - law.weight[:, None] * cost - 0.2 * np.log(policy)
+        gradient = policy * (gain - (policy * gain).sum(1, keepdims=True))
+        gradient += 0.005 * rng.standard_normal(3)
+        velocity, square = 0.9 * velocity + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        logits += rate[:, None] * velocity / (1 - 0.9**step) / np.sqrt(square / (1 - 0.999**step))
+        value = policy @ cost / 0.8
+        measured = value + 0.035 * rng.standard_normal()
+        law.update(Observation(measured, np.ones(len(rate)), measured, np.nan))
+        misses.append(abs(value - 1))
+    return np.mean(misses[-150:], 0) / 0.04

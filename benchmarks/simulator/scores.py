@@ -49,6 +49,12 @@ def standalone(candidates: list[Constants], count: int, steps: int, seed: int) -
     return plants.shortfalls(constants, len(candidates), count, steps, seed).reshape(count, -1)
 
 
+def bandits(candidates: list[Constants], seed: int) -> np.ndarray:
+    """As a `Controller`, on policies that learn at several rates."""
+    constants = _side_by_side(candidates, len(plants.BANDITS))
+    return plants.bandit_shortfalls(constants, len(candidates), seed).reshape(-1, len(candidates))
+
+
 def real(candidates: list[Constants], name: str, seed: int) -> np.ndarray:
     """On one run of a development task."""
     task, goals = TASKS[name], len(TASKS[name].goals)

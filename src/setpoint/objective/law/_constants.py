@@ -115,17 +115,18 @@ STANDALONE = Constants(
     # Just quick enough to mend a start that is 30 times off within 100 measurements.
     first_time_scale=12.0,
     quickest=10.0,
-    shrinkage=0.7,
-    baseline_lag=0.055,
-    horizon=5.0,
-    haste=1.2,
-    # A policy keeps wandering, so only a swing lowers the gain, and not the run's age.
-    slowest=18.0,
-    swing_band=15.0,
-    band=0.01,  # a slow learner needs small moves for small errors
-    # A cost integrates its penalty's error, which takes a strong proportional part to damp.
-    proportional=1.4,
-    lead=10.0,
-    noise_damping=7.0,
-    held_damping=0.004,
+    baseline_lag=0.1,
+    haste=1.6,
+    brake=1.1,
+    # A policy keeps wandering, so the gain stays up while there is any error.
+    slowest=60.0,
+    shrinkage=5.0,
+    swing_band=4.5,
+    band=0.007,  # a slow learner needs small moves for small errors
+    # A cost integrates its penalty's error, which takes a strong, prompt proportional part to damp.
+    proportional=1.05,
+    lag=3.7,
+    lead=5.5,
+    noise_damping=2.5,
+    held_damping=0.001,
 )
