@@ -1,4 +1,4 @@
-"""Write every table of the checker's evidence: `python -m benchmarks.checks`."""
+"""Write `results.md` and the corpus's figures in the manual: `python -m benchmarks.checks`."""
 
 from benchmarks.checks import accuracy, survey, timing
 

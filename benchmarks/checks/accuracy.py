@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from benchmarks.checks.corpus import FAULTY, SOUND
-from benchmarks.checks.pages import table, write
+from benchmarks.checks.pages import EVIDENCE, table, write
 from setpoint.checks._report import CODES, SEVERITIES
 from setpoint.checks.running._tensors import map_tensors, named_tensors
 
@@ -78,10 +78,17 @@ def main():
     write(
         "accuracy",
         table(["Fault", "Losses", "Error", "Warning", "Note", "`gradcheck` fails"], rows),
-        f"Of {len(SOUND)} sound losses, {errors} get an error from `sp.check`, and they average "
-        f"{warnings_each:.2f} warnings each. `gradcheck` fails {rejected} of them. It could not "
-        f"be run on {unfit[0]} faulty and {unfit[1]} sound losses, which count as passing it. "
+        f"`gradcheck` fails {rejected} of the {len(SOUND)} sound losses. It could not be run on "
+        f"{unfit[0]} faulty and {unfit[1]} sound losses, which count as passing it. "
         f"Measured with torch {torch.__version__}.",
+    )
+    _, faulty, as_error, as_warning, _, by_gradcheck = rows[-1]
+    write(
+        "corpus",
+        f"Of {faulty} faulty losses, {as_error} get an error and {as_warning} a warning. "
+        f"`gradcheck` fails {by_gradcheck}. Of {len(SOUND)} sound ones, {errors} get an error, and "
+        f"they average {warnings_each:.2f} warnings.",
+        page=EVIDENCE,
     )
 
 
