@@ -246,3 +246,10 @@ def test_rejected_probe_is_skipped_and_not_passed():
     assert "nonfinite" not in report.passed
     assert all(finding.code != "nonfinite" for finding in report.findings)
     assert any("depth must be positive" in item.reason for item in report.skipped)
+
+
+def test_a_lone_positive_prediction_is_tried_at_0():
+    generator = torch.Generator().manual_seed(0)
+    pred, target = torch.rand(2, 4, 8, generator=generator)
+    report = check(lambda p, t: (p.log() - t).abs().mean(), pred + 0.1, target)
+    assert [item.code for item in report.warnings] == ["nonfinite"]

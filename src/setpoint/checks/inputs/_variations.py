@@ -61,10 +61,13 @@ def constant(pred: Tensor, role: Prediction) -> Tensor:
     return flat if role.simplex is None else _distribution(flat, role)
 
 
-def zero(pred: Tensor, role: Prediction) -> Tensor:
-    # What is positive and has no target is a variance or a confidence, which is kept above 0.
-    is_scale = not role.pull and not role.bounded and bounds(pred)[0] > 0
-    return pred if role.simplex is not None or is_scale else torch.zeros_like(pred)
+def zero(roles: Roles, inputs: Inputs) -> Inputs:
+    def change(pred: Tensor, role: Prediction) -> Tensor:
+        # Beside another prediction, what is positive and has no target is its variance.
+        is_scale = roles.predictions[1:] and not (role.pull or role.bounded) and bounds(pred)[0] > 0
+        return pred if role.simplex is not None or is_scale else torch.zeros_like(pred)
+
+    return each(roles, inputs, change)
 
 
 def _large(pred: Tensor, role: Prediction) -> Tensor:
@@ -94,7 +97,7 @@ def of_predictions(roles: Roles, inputs: Inputs) -> Iterator[Variation]:
     free = [role.name for role in plain if not role.bounded]
     bounded = all(role.bounded or role.simplex for role in roles.predictions)
     yield Variation(PERFECT, best)
-    yield Variation("a zero prediction", each(roles, inputs, zero))
+    yield Variation("a zero prediction", zero(roles, inputs))
     yield Variation("a constant prediction", each(roles, inputs, constant))
     large = each(roles, inputs, _large)
     yield Variation("a saturated prediction" if bounded else LARGE, large, False)
@@ -105,7 +108,7 @@ def of_predictions(roles: Roles, inputs: Inputs) -> Iterator[Variation]:
     yield Variation("a multiple of the target", inputs | {n: 4 * best[n] for n in free}, False)
     if any(silent[name] is not inputs[name] for name in inputs):
         yield Variation("an all-zero target", silent)
-        yield Variation("a zero prediction and target", each(roles, silent, zero))
+        yield Variation("a zero prediction and target", zero(roles, silent))
 
 
 def of_masks(roles: Roles, inputs: Inputs) -> Iterator[Variation]:

@@ -97,7 +97,7 @@ def _variations(case: Case, inputs: Inputs) -> Iterator[tuple[str, Inputs, Sever
         yield "a constant prediction and target", flat | near, usual, False
     unit = roles.targets and all(in_unit_range(inputs[name]) for name in roles.targets)
     silent = variations.zero_targets(roles, inputs)
-    both = variations.each(roles, silent, variations.zero)
+    both = variations.zero(roles, silent)
     yield "an all-zero target", silent, "warning" if unit else rare, False
     yield "a zero prediction and target", both, "warning" if unit else rare, False
     if plain:
