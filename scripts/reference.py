@@ -87,7 +87,8 @@ def signature(path: str, item: griffe.Object) -> str:
             arguments.append("*")
         stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(kind, "")
         default = "" if stars or parameter.default is None else f"={parameter.default}"
-        arguments.append(f"{stars}{parameter.name}{default}")
+        # In double quotes, since ruff formats the code in Markdown too.
+        arguments.append(f"{stars}{parameter.name}{default}".replace("'", '"'))
         previous = kind
     call = f"{path}({', '.join(arguments)})"
     if len(call) > WIDTH:

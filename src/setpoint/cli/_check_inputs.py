@@ -58,8 +58,8 @@ def saved_arguments(loss: Any, file: str, keywords: dict[str, Any]) -> Arguments
         batch = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         raise UsageError(
-            f"cannot load {file}: {describe(error).partition('. ')[0]}. Save only tensors, numbers, "
-            "lists and dicts, as in `torch.save((pred, target), file)`"
+            f"cannot load {file}: {describe(error).partition('. ')[0]}. Save only tensors, "
+            "numbers, lists and dicts, as in `torch.save((pred, target), file)`"
         ) from error
     whole = [batch], keywords
     if isinstance(batch, list | tuple):
