@@ -24,10 +24,9 @@ from setpoint.objective.measure._norm_channels import NORMS, PARAMETER_SUM, SKET
 def record_gradients(steering: Steering, accumulator: Accumulator, batch: Batch, at: At) -> None:
     """Record the gradient norms that are due at this call."""
     if steering.layout.measures_gradients:
+        arguments = steering, accumulator, batch, at
         # The error for fullgraph=True quotes the next line, comment and all.
-        at = _for_rules(
-            steering, accumulator, batch, at
-        )  # for Share and GradNorm, compile the model
+        at = _for_rules(*arguments)  # for Share and GradNorm, compile the model
     if torch.compiler.is_compiling() or not steering.requests.standing:
         return
     if batch.summed.is_cuda and torch.cuda.is_current_stream_capturing():
