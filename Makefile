@@ -39,5 +39,5 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 $(NEWER_VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(NEWER_VENV)
 	$(NEWER_VENV)/bin/pip install --quiet "$(NEWER_TORCH)" --editable ".[demo]" \
-		pytest pytest-xdist kornia pytorch-msssim scikit-learn
+		pytest pytest-xdist griffe kornia monai pytorch-msssim scikit-learn torchmetrics
 	touch $@

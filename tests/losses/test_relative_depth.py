@@ -105,6 +105,7 @@ def test_finite_targets_count_whatever_their_sign(loss):
     finite = partial(loss, valid="finite")
     assert_close(evaluate(finite, [pred, target]), expected)
     assert_close(torch.func.grad(finite)(pred, target), 2 * expected[1])
+    torch.compiler.reset()  # torch 2.6 takes one `partial` for another
     assert_close(torch.compile(finite, fullgraph=True, backend="eager")(pred, target), expected[0])
 
 

@@ -42,7 +42,8 @@ def _charbonnier_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]
 
 
 def _log_cosh(residuals: Tensor) -> Tensor:
-    near = residuals.clamp(-_STRAIGHT_FROM, _STRAIGHT_FROM)
+    # Not `clamp`, whose slope at its very edge differs between versions of torch.
+    near = residuals.masked_fill(residuals.abs() > _STRAIGHT_FROM, _STRAIGHT_FROM)
     beyond = functional.softshrink(residuals, _STRAIGHT_FROM).abs()
     return torch.add(beyond, near.sinh().square().log1p(), alpha=0.5)
 
