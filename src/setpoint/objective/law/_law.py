@@ -159,9 +159,9 @@ class Law:
         move, proportional = self.pace.update(error, slope, self._pace_gains, self._c)
         self.integrator.update(move, proportional, self._bounds)
         if leap is not None:
-            self._duck(leap * np.sign(self.weight))
+            self._cut_for_outlier(leap * np.sign(self.weight))
 
-    def _duck(self, against: Array) -> None:
+    def _cut_for_outlier(self, against: Array) -> None:
         """Cut a weight that pushes against an outlier: it may be the cause, and cannot wait."""
         is_wild = against > self._c.wild
         # A quiet term that erupts by degrees has unstable steps. A wild batch comes at once.

@@ -75,11 +75,8 @@ class Limit(Stage):
         growth = c.give * period.measurements * spacing * maximum(holds, stall * may_grow)
 
         # At an equilibrium the ratio follows the weight, and would take it down with it.
-        used = (
-            abs(period.integral)
-            * period.presence
-            / (where(period.integral < 0, share, 1) * yardstick.ratio)
-        )
+        mean_weight = abs(period.integral) * period.presence
+        used = mean_weight / (where(period.integral < 0, share, 1) * yardstick.ratio)
         kept = minimum(used, c.unproven / share) * ((stall > 0.8) & ~self.is_free())
         allowance = np.fmax(self.allowance * (1 + growth), kept)
         blocked = np.fmin(used, self.allowance)
