@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, by DDP, it would keep the group alive past the exit
 import torch.nn.functional as F
 from skimage.data import stereo_motorcycle
 from torch import nn
@@ -152,6 +153,7 @@ def main(argv=None):
         draw(model, test, objective).savefig(args.output, dpi=80)
         print(f"Saved {args.output}")
     if ranks > 1:
+        del wrapped  # it holds the group, whose threads must end before Python does
         dist.destroy_process_group()
     return objective
 

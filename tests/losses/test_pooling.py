@@ -1,8 +1,9 @@
 import pytest
 import torch
-from torch import distributed, multiprocessing, nn
+from torch import distributed, nn
 
 from setpoint import depth, losses
+from tests.stacks.ranks import on_two_ranks
 
 
 def problem():
@@ -32,8 +33,7 @@ def test_micro_batches_give_the_pooled_gradient():
     torch.testing.assert_close(model.weight.grad, pooled_gradient([0, 1, 2, 3]))
 
 
-def run_rank(rank, store):
-    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def run_rank(rank):
     for split in ([[0, 1], [2, 3]], [[0], [1]], [[2], [3]]):
         model, images, targets = problem()
         parts = split[rank]
@@ -43,11 +43,10 @@ def run_rank(rank, store):
     alone = [distributed.new_group([member]) for member in range(2)][rank]
     assert losses.pooling_factors([1 + rank, 3 + 3 * rank], group=alone).tolist() == [0.25, 0.75]
     assert losses.pooling_factors([[], [3]][rank]).tolist() == [[], [2.0]][rank]
-    distributed.destroy_process_group()
 
 
-def test_two_ranks_give_the_pooled_gradient(tmp_path):
-    multiprocessing.spawn(run_rank, args=(tmp_path / "store",), nprocs=2)
+def test_two_ranks_give_the_pooled_gradient():
+    on_two_ranks(run_rank)
 
 
 def test_counts_and_masks_agree():

@@ -115,7 +115,7 @@ def under_zero(_, folder):
 def test_deepspeed_on_one_rank(tmp_path):
     if importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs DeepSpeed")
-    mp.spawn(under_zero, (tmp_path,))
+    mp.start_processes(under_zero, (tmp_path,), start_method="forkserver")
 
 
 def test_a_share_at_logits_that_accelerate_has_cast_to_float32():

@@ -1,14 +1,13 @@
 """Two DDP ranks with different data against one process on the joined batch. One launch."""
 
-from datetime import timedelta
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from tests.rules.cases import CASES, Run
+from tests.stacks.ranks import on_two_ranks
 
 STEPS = 12
 
@@ -18,9 +17,6 @@ def without_c(terms):
 
 
 def work(rank, folder):
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store", timedelta(seconds=60), rank=rank, world_size=2
-    )
     rows, results = slice(16 * rank, 16 * rank + 16), {}
 
     def train(key, rule, where, edit=dict, **options):
@@ -33,11 +29,10 @@ def work(rank, folder):
     train("find_unused", "Share", "parameters", find_unused_parameters=True)
     train("static", "Share", "parameters", static_graph=True)
     torch.save(results, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
 
 
 def test_two_ranks_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
+    on_two_ranks(work, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
 
     for key, (weights, parameters) in first.items():

@@ -12,6 +12,7 @@ import torch.multiprocessing as mp
 from setpoint import SetpointWarning
 
 # Ranks are forked from a server that has imported these once, which saves seconds on each launch.
+# A forked process also skips Python's shutdown, which gloo's threads can abort.
 PRELOADED = ["pytest", "torch.distributed.fsdp", "lightning", "transformers.trainer"]
 
 
