@@ -97,6 +97,8 @@ def main():
     if with_set_aside:
         from benchmarks.checks.real import set_aside
 
+        if not set_aside.BUGS:
+            parser.error("no bug is set aside")
         columns["Set aside"] = totals(measure(set_aside.BUGS))
     rows = [[row, *(c[row] for c in columns.values())] for row in columns["Development"]]
     text = f"{table(['', *columns], rows)}\n\nMeasured with torch {torch.__version__}."

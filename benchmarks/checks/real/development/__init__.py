@@ -5,9 +5,26 @@ from benchmarks.checks.real.development import (
     classification,
     detection,
     embeddings,
+    generation,
     language,
+    policies,
     regression,
     segmentation,
+    self_supervised,
+    tokens,
+    vision,
 )
 
-BUGS = bugs_in(classification, detection, embeddings, language, regression, segmentation)
+BUGS = bugs_in(
+    classification,
+    detection,
+    embeddings,
+    generation,
+    language,
+    policies,
+    regression,
+    segmentation,
+    self_supervised,
+    tokens,
+    vision,
+)
