@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from benchmarks.checks.corpus import FAULTY, SOUND
 from setpoint.checks import _check, check
-from setpoint.checks.probes import _differences
+from setpoint.checks.probes import _wrong_gradient
 from setpoint.checks.running import _device_asserts
 
 
@@ -64,7 +64,7 @@ def test_rehearsing_on_copies_changes_no_verdict(monkeypatch):
 
 
 def test_without_float64_the_gradient_is_still_tested(monkeypatch):
-    monkeypatch.setattr(_differences, "has_float64", lambda _: False)
+    monkeypatch.setattr(_wrong_gradient, "has_float64", lambda _: False)
     seen = set()
     record = seen.add
 

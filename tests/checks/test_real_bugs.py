@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.checks.real import development, set_aside
-from benchmarks.checks.real.__main__ import Result
+from benchmarks.checks.real.__main__ import Result, measure
 from benchmarks.checks.real._triggers import nonfinite_on, unchanged
 from setpoint import check
 from setpoint.checks._report import CODES
@@ -75,3 +75,10 @@ def test_finding_counts_only_if_it_has_the_code_and_the_fix_removes_it():
     assert Result(SimpleNamespace(codes=["nonfinite"]), faulty, sound).severity == "error"
     assert Result(SimpleNamespace(codes=["nonfinite"]), faulty, faulty).severity is None
     assert Result(SimpleNamespace(codes=["mutation"]), faulty, sound).severity is None
+
+
+def test_most_development_bugs_are_named_and_no_fix_gets_a_false_error():
+    results = measure(development.BUGS)
+    assert sum(result.severity is not None for result in results) >= 55
+    assert not [result.bug.link for result in results if result.false_errors]
+    assert sum(len(result.fixed.warnings) for result in results) < 0.4 * len(results)

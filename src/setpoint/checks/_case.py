@@ -96,10 +96,18 @@ class Case:
         """Where the result is computed, which is where a loss reduces."""
         return next((value.call.place for value in self.small.trace.terms if value.call), None)
 
+    def record(self, inputs: Inputs | None = None) -> Trace:
+        """A trace with the elements and slope of each value. A model's own would strain memory."""
+        self.run(inputs or self.small.inputs, trace=(trace := Trace(keep=self.subject.originals)))
+        return trace
+
     @cached_property
     def repeatable(self) -> bool:
         """Whether the same inputs, state and seed give the same result."""
         return distance(self.small.outcome.terms, self.run(self.small.inputs).terms) < 1e-5
+
+    def total(self, changes: Inputs) -> float:
+        return self.run(self.small.inputs | changes, backward=False).total
 
     def comparable(self) -> Sample:
         """`small`, for probes that compare the results of several runs."""

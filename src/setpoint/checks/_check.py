@@ -11,7 +11,7 @@ import torch
 
 from setpoint import _torch
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import CODES, CheckReport, Finding, Skipped, describe, milder, rank
+from setpoint.checks._report import CODES, CheckReport, Finding, Severity, Skipped, describe, rank
 from setpoint.checks.probes import PROBES
 from setpoint.checks.probes._exception import on_given_inputs
 from setpoint.checks.running._device_asserts import guard_against_asserts
@@ -26,6 +26,7 @@ _CONSEQUENCES = {
 }
 # One line is often both: `.item()` cuts a term off, and waits for the GPU.
 _SAME_LINE = {"wrong-gradient": ("device", "host-sync"), "python-loop": ("host-sync",)}
+_EXPLAINED = "fix the {0.code} {0.severity} first"
 # A probe is skipped on a torch that lacks one of the private names behind it.
 _OTHER_PRECISION = (_torch.DISPATCH_MODE, _torch.OPERATOR_SCHEMA)
 _PRIVATE_NAMES = {
@@ -61,22 +62,18 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
         raise TypeError(f"`loss` is a {name}. Pass the loss itself, and then its inputs.")
     with _isolated():
         subject = Subject(loss, args, kwargs)
-        _validate(subject)
+        if not subject.inputs:
+            raise TypeError("`check` got no example tensors. Pass some: `check(loss, x, y)`.")
+        if (names := subject.predictions) and not any(subject.inputs[n].numel() for n in names):
+            raise ValueError(f"`{names[0]}` is empty. Pass a prediction that has elements.")
+        if meta := [name for name, tensor in subject.inputs.items() if tensor.is_meta]:
+            raise ValueError(f"`{meta[0]}` is on the meta device. Pass a tensor that has values.")
         try:
             with guard_against_asserts(subject.inputs.values()):
                 return _with_doubt(_report(name, subject), subject)
         finally:
             subject.state.restore(thorough=True)
             subject.random.restore()
-
-
-def _validate(subject: Subject) -> None:
-    if not subject.inputs:
-        raise TypeError("`check` got no example tensors. Pass some: `check(loss, pred, target)`.")
-    if (names := subject.predictions) and not any(subject.inputs[n].numel() for n in names):
-        raise ValueError(f"`{names[0]}` is empty. Pass a prediction that has elements.")
-    if meta := [name for name, tensor in subject.inputs.items() if tensor.is_meta]:
-        raise ValueError(f"`{meta[0]}` is on the meta device. Pass a tensor that has values.")
 
 
 @contextlib.contextmanager
@@ -98,7 +95,9 @@ def _with_doubt(report: CheckReport, subject: Subject) -> CheckReport:
         return report
     subject.terms = [name for name in subject.terms if name not in subject.unsure]
     sure = {item.code: rank(item) for item in _report(report.name, subject).findings[::-1]}
-    findings = [f if sure.get(f.code, (3,)) <= rank(f) else milder(f) for f in report.findings]
+    milder: dict[Severity, Severity] = {"error": "warning", "warning": "note", "note": "note"}
+    doubted = {f: milder[f.severity] for f in report.findings if sure.get(f.code, (3,)) > rank(f)}
+    findings = [replace(f, severity=doubted.get(f, f.severity)) for f in report.findings]
     return CheckReport(report.name, sorted(findings, key=rank), report.skipped)
 
 
@@ -128,17 +127,13 @@ def _report(name: str, subject: Subject) -> CheckReport:
             elif (earlier := _cause_of(item := _placed(item, subject), findings)) is None:
                 findings.append(item)
             elif earlier.code != code:
-                skipped.append(replace(_explained_by(earlier), code=code))
+                skipped.append(Skipped(code, "", _EXPLAINED.format(earlier)))
     return CheckReport(name, sorted(findings, key=rank), skipped)
 
 
 def _placed(item: Finding, subject: Subject) -> Finding:
     file, line = subject.place or (None, None)
     return item if item.file else replace(item, file=file, line=line)
-
-
-def _explained_by(earlier: Finding) -> Skipped:
-    return Skipped("", "", f"fix the {earlier.code} {earlier.severity} first")
 
 
 def _cause_of(item: Finding, findings: list[Finding]) -> Finding | None:
@@ -157,7 +152,7 @@ def _run_probe(code: str, case: Case, cause: Finding | None) -> Iterator[Finding
         for name in _PRIVATE_NAMES.get(code, ()):
             if _torch.find(name) is None:
                 raise CannotProbe(_torch.describe_missing(name))
-        yield from [_explained_by(cause)] if cause else PROBES[code](case)
+        yield from [Skipped(code, "", _EXPLAINED.format(cause))] if cause else PROBES[code](case)
     except (CannotProbe, TooManyCalls) as reason:
         yield Skipped(code, "", str(reason))
     except Exception as error:

@@ -2,8 +2,8 @@
 
 import linecache
 import textwrap
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from setpoint.checks.running._blame import Place
@@ -17,6 +17,7 @@ CODES = (
     *("mutation", "batch-dependence"),
 )
 GIVEN = "the given inputs"
+Findings = Iterator["Finding"]
 NO_FIX = "Nothing, if that is what you meant."
 
 
@@ -140,8 +141,7 @@ class CheckReport(str):
         found = any(item.code == text for item in self.findings)
         return found if text in CODES else str(text) in str(self)
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = str.__str__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CheckReport, (self.name, self.findings, self.skipped, self.ignored, self.ran)
@@ -162,10 +162,6 @@ def finding(
 ) -> Finding:
     """A probe's finding. `check` adds the probe's code, and the loss's first line if need be."""
     return Finding("", severity, message, fix, input, *(at or (None, None)))
-
-
-def milder(item: Finding) -> Finding:
-    return replace(item, severity="warning" if item.severity == "error" else "note")
 
 
 def rank(item: Finding) -> tuple[int, int]:

@@ -1,30 +1,8 @@
 """The real bugs that the checker may be developed against."""
 
-from benchmarks.checks.real._bug import bugs_in
-from benchmarks.checks.real.development import (
-    classification,
-    detection,
-    embeddings,
-    generation,
-    language,
-    policies,
-    regression,
-    segmentation,
-    self_supervised,
-    tokens,
-    vision,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-BUGS = bugs_in(
-    classification,
-    detection,
-    embeddings,
-    generation,
-    language,
-    policies,
-    regression,
-    segmentation,
-    self_supervised,
-    tokens,
-    vision,
-)
+from benchmarks.checks.real._bug import bugs_in
+
+BUGS = bugs_in(*(import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)))

@@ -121,6 +121,7 @@ def _marked_values(subject: Subject, sample: Sample, name: str) -> Iterator[Mask
     told.append(getattr(subject.loss, "ignore_index", None))
     # Every `cross_entropy` passes -100 on, so that counts only where the labels hold it.
     indices = [value for value in told if isinstance(value, int) and value != -100]
+    indices += [int(value) for value in sample.trace.compared(name) if value in _IGNORE_INDICES]
     # The labels' type may be too narrow to hold it.
     indices = [i for i in indices if torch.tensor(i, device="cpu").to(tensor).item() == i]
     for value in dict.fromkeys((*_IGNORE_INDICES, *indices, *_HOLES)):

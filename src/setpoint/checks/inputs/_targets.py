@@ -37,8 +37,8 @@ class Prediction:
         """The target, laid out as the prediction, and where it is known."""
         pred, target = inputs[self.name], inputs[self.target]
         if (axis := self.class_axis) is not None:
-            index = target.reshape(*pred.shape[:axis], 1, *pred.shape[axis + 1 :]).long()
-            index = index.roll(-1, 1) if self.shifted else index
+            index = target.roll(-1 if self.shifted else 0, -1).long()
+            index = index.reshape(*pred.shape[:axis], 1, *pred.shape[axis + 1 :])
             known = (index >= 0) & (index < pred.shape[axis])
             return torch.zeros_like(pred).scatter(axis, index * known, 1.0), known.expand_as(pred)
         known = (truth := target.reshape(pred.shape).to(pred.dtype)).isfinite()
@@ -88,7 +88,8 @@ def _readings(sample: Sample, masks: list[Mask], role: Prediction) -> Iterator[P
         # Scores within 1 of 0 are probabilities or cosines.
         link = "log" if role.logarithmic else "logit" if pred.abs().max() > 1 else None
         for axis in values.class_axes(pred, target):
-            for shifted in (False, True)[: 1 + (axis == pred.ndim - 1 == 2)]:
+            is_text = axis == pred.ndim - 1 and target.ndim == 2 and target.shape[1] > 1
+            for shifted in (False, True)[: 1 + is_text]:
                 yield replace(role, class_axis=axis, link=link, shifted=shifted)
 
 

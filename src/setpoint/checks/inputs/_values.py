@@ -56,7 +56,9 @@ def class_axes(pred: Tensor, labels: Tensor) -> list[int]:
     """The axes of `pred` that `labels` could index, judged by shape."""
     axes = [axis for axis in (1, pred.ndim - 1) if pred.ndim > 1 and pred.shape[axis] > 1]
     rests = {axis: squeezed((*pred.shape[:axis], *pred.shape[axis + 1 :])) for axis in axes}
-    return [axis for axis, rest in rests.items() if rest == squeezed(labels.shape)]
+    # The logits of tokens often come with the batch and the sequence in one axis.
+    shapes = squeezed(labels.shape), (labels.numel(),) * (pred.ndim == 2) or None
+    return [axis for axis, rest in rests.items() if rest in shapes]
 
 
 def other_values(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Inputs that training meets sooner or later, made from the user's example."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from setpoint.checks.running._subject import Sample
 from setpoint.checks.running._tensors import Inputs
 
 PERFECT, LARGE = "a perfect prediction", "a large prediction"
+MATCHED = "a perfect prediction of zeros"
 _LARGE = 100.0  # Its `exp` overflows float32.
 
 
@@ -130,23 +132,55 @@ def of_masks(roles: Roles, inputs: Inputs) -> Iterator[Variation]:
 
 
 def of_data(roles: Roles, sample: Sample, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Other labels, equal rewards or no weights in the input `name`."""
+    """Other labels in the input `name`, and the values at which the loss's use of it changes."""
     tensor, own = sample.inputs[name], [c for c in sample.trace.calls if c.sources == {name}]
-    grouped = any(call.name in ("eq", "ne") and call.operands[1:] for call in own)
+    steps, axis = {call.name for call in own}, simplex_axis(tensor)
     indexes = any(r.target == name and r.class_axis and r.pull for r in roles.predictions)
-    is_other = name not in roles.targets and all(mask.name != name for mask in roles.masks)
-    is_weight = is_other and tensor.ndim and bounds(tensor)[0] >= 0
-    if (grouped or indexes) and is_whole(tensor) and len(classes := tensor[tensor >= 0].unique()):
+    are_labels = (indexes or sample.trace.is_grouped(name)) and is_whole(tensor)
+    if are_labels and len(classes := tensor[tensor >= 0].unique()):
         common, rare = classes[0], classes[-1]
         yield "labels with an absent class", (absent := tensor.where(tensor != rare, common))
         lone = torch.cat([rare[None], absent.flatten()[1:]]).view(tensor.shape)
         yield "labels with a class of one member", lone
-        yield "labels of one class", common.expand_as(tensor).clone()
+        # The background is the first class or the last.
+        yield from (("labels of one class", c.expand_as(tensor).clone()) for c in (common, rare))
         if not indexes:
             order = torch.arange(tensor.numel(), device=tensor.device)
             yield "labels that all differ", order.view(tensor.shape).to(tensor)
-    elif tensor.ndim < 3 and any(call.name.startswith(("std", "var")) for call in own):
+    elif axis and is_whole(tensor):
+        yield "labels of one class", (torch.ones_like(tensor).cumsum(axis) == 1).to(tensor)
+    elif axis or ("softmax" in steps and tensor.is_floating_point()):
+        yield "a confident distribution", _large(tensor, Prediction.of(name, tensor))
+    elif tensor.ndim < 3 and any(step.startswith(("std", "var")) for step in steps):
         yield "equal values", torch.ones_like(tensor)
-    elif any(call.name == "to_bool" for call in own) and is_weight:
-        # A shortcut for nothing to score is a branch that is seldom tested.
-        yield "only zeros", torch.zeros_like(tensor)
+    if tensor.ndim and not indexes and all(mask.name != name for mask in roles.masks):
+        # A threshold that nothing passes, or a shortcut for nothing to score, is seldom tested.
+        is_weight = name not in roles.targets and bounds(tensor)[0] >= 0 and "to_bool" in steps
+        # A schedule is read at both its ends sooner or later.
+        reads = (c.operands for c in own if c.name in ("getitem", "gather") and c.operands[1:])
+        shapes = (t.shape for t, index, *_ in reads if not t.sources and index.source()[0].name)
+        ends = [end for shape in shapes if len(shape) == 1 for end in (0, shape[0] - 1)]
+        for value in sorted({*sample.trace.compared(name), *ends, *[0] * is_weight})[:4]:
+            yield f"nothing but {value:g}", (torch.zeros_like(tensor) + value).to(tensor)
+
+
+def of_lists(roles: Roles, inputs: Inputs) -> Iterator[Variation]:
+    """Where each sample has its own number of objects, one can have none."""
+    lengths: dict[tuple[str, torch.Size], set[int]] = {}
+    for name, tensor in inputs.items():
+        first = re.sub(r"(?<!^args)\[\d+\]", "[0]", name)
+        lengths.setdefault((first, tensor.shape[1:]), set()).update(tensor.shape[:1])
+    sizes = {size for role in roles.predictions for size in inputs[role.name].shape}
+    ragged = [name for (name, _), seen in lengths.items() if len(seen) > 1 and not seen <= sizes]
+    if empty := {name: inputs[name][:0] for name in ragged if name in inputs}:
+        yield Variation(f"an empty `{next(iter(empty))}`", inputs | empty, empty=True)
+
+
+def matched(roles: Roles, sample: Sample) -> Iterator[Variation]:
+    """Equal constants stay equal through any resizing or matching, so no pairing is needed."""
+    names, inputs = {role.name for role in roles.predictions if not role.pull}, sample.inputs
+    for call in sample.trace.calls:
+        is_error = call.name == "sub" and call.operands[1:] and names & call.sources
+        if is_error and len(both := [n for n in call.sources if not is_whole(inputs[n])]) > 1:
+            yield Variation(MATCHED, inputs | {n: torch.zeros_like(inputs[n]) for n in both}, False)
+            return

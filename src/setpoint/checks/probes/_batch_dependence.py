@@ -1,12 +1,11 @@
 """`batch-dependence`: the loss of a batch is not the mean over its parts."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import NO_FIX, Finding, Severity, finding
+from setpoint.checks._report import NO_FIX, Findings, Severity, finding
 from setpoint.checks.inputs._resize import narrow, tile
 from setpoint.checks.inputs._values import is_whole, noise
 from setpoint.checks.running._outcome import Outcome
@@ -16,7 +15,7 @@ _NOTICEABLE = 1.15  # A sample's weight may move by this factor.
 _BY_COUNT = "Divide once, by the count over all micro-batches and ranks. Or weigh samples alike."
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     if not case.has_batch:
         raise CannotProbe("no prediction has a batch axis")
     if is_single := len((inputs := case.comparable().inputs)[case.lead]) == 1:
@@ -46,15 +45,10 @@ def _judge(
 ) -> tuple[Severity, str, str]:
     values = [part.value for part in parts]
     if all(values) and math.isclose(whole.value, sum(values), rel_tol=2e-5):
-        # It may be a penalty on weights, or be divided by a count that the caller passes, or by
-        # that count's default of 1.
+        # It may be a penalty on weights, or be divided by a count that the caller passes.
         counts = [1, *(a for a in case.subject.arguments.values() if isinstance(a, int | float))]
-        numbers = {name for name, tensor in inputs.items() if tensor.numel() == 1}
-        is_divided = any(
-            call.arguments.get(1) in counts or set() < call.operands[-1].sources <= numbers
-            for call in case.small.trace.calls
-            if call.name == "div" and not call.outputs[0].shape
-        )
+        ratios = (c for c in case.small.trace.calls if c.name == "div" and not c.outputs[0].shape)
+        is_divided = any(call.arguments.get(1, 1) in counts for call in ratios)
         fix = "Divide by the batch size, or scale the learning rate with it."
         return "warning" if case.roles.targets and not is_divided else "note", "It is a sum.", fix
     gradient, pieces = whole.gradients[case.lead], [part.gradients[case.lead] for part in parts]

@@ -1,11 +1,10 @@
 """`broadcast`: tensors are silently expanded against each other."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from setpoint.checks._case import Case
-from setpoint.checks._report import Finding, Severity, finding, rank
+from setpoint.checks._report import Finding, Findings, Severity, finding, rank
 from setpoint.checks.inputs._resize import tile
 from setpoint.checks.inputs._values import is_whole, squeezed
 from setpoint.checks.running._trace import RESHAPES, Call, Trace, Value
@@ -27,7 +26,7 @@ _REDUCTIONS = _CHOICES | {"sum", "mean", "norm", "linalg_norm", "linalg_vector_n
 _MATCH = "Make the shapes equal with `squeeze` or `unsqueeze`, and assert that they are."
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     if fault := _first_fault(case, case.traced()):
         yield fault
     elif case.has_batch and case.roles.predictions:

@@ -20,23 +20,22 @@ _BUFFER = "Hold it in an `nn.Module` with `register_buffer`, or as an `nn.Parame
 _FOLLOW = "Take the device from an input: `device=pred.device` or `pred.new_tensor(...)`."
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> list[Finding]:
     if any(call.name == "is_cuda" for call in case.traced().calls):
         raise CannotProbe("the loss takes another branch on a GPU")
-    moved, found = moved_values(case), dict[object, Finding]()
+    moved = moved_values(case)
     for call in case.traced().calls:
         if call.name in ("numpy", "array") and call.inputs[0] in moved and not call.arguments:
             message, fix = "NumPy cannot read a tensor on a GPU.", "Call `.cpu()` first."
-            found.setdefault(call.place, finding("warning", message, fix, call.place, "a GPU"))
-        elif value := _stray(call, moved):
+            return [finding("warning", message, fix, call.place, "a GPU")]
+        if value := _stray(call, moved):
             while value.call and (parents := [v for v in value.call.inputs if v not in moved]):
                 value = max(parents, key=lambda parent: bool(parent.shape))
             what = f"`{value.name}`" if value.name else "A tensor"
-            place = (value.call or call).place
             message = f"{what} stays on the CPU, so on a GPU `{call.name}` fails."
             fix = _BUFFER if what.startswith("`self.") else _FOLLOW
-            found.setdefault(value.name or place, finding("warning", message, fix, place, "a GPU"))
-    yield from list(found.values())[:1]
+            return [finding("warning", message, fix, (value.call or call).place, "a GPU")]
+    return []
 
 
 def moved_values(case: Case) -> set[Value]:

@@ -1,10 +1,9 @@
 """`exception`: the loss raises, on the given inputs or on others that training meets."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from setpoint.checks._case import Case
-from setpoint.checks._report import Finding, Severity, describe, finding
+from setpoint.checks._report import Finding, Findings, Severity, describe, finding
 from setpoint.checks.inputs._resize import narrow
 from setpoint.checks.running._blame import is_deliberate, where_raised
 from setpoint.checks.running._tensors import Inputs, distance
@@ -42,7 +41,7 @@ def on_given_inputs(case: Case) -> Finding | None:
     return replace(finding("error", message, _FIXES[code], place), code=code)
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     """Other layouts and batches. Other values are tried under `nonfinite`."""
     (inputs, given, _), strided = case.small, {}
     for name, original in case.subject.originals.items():

@@ -12,7 +12,7 @@ from setpoint.checks._report import GIVEN, Finding, Severity, Skipped, describe,
 from setpoint.checks.inputs import _variations as variations
 from setpoint.checks.inputs._resize import fixed_axes, tile
 from setpoint.checks.inputs._roles import Roles
-from setpoint.checks.inputs._values import bounds, in_unit_range, is_whole
+from setpoint.checks.inputs._values import bounds, in_unit_range, is_whole, noise
 from setpoint.checks.running._blame import where_raised
 from setpoint.checks.running._origin import origin
 from setpoint.checks.running._outcome import Outcome
@@ -85,6 +85,8 @@ def _variations(case: Case, inputs: Inputs) -> Iterator[tuple[str, Inputs, Sever
     adds_up = _casts_to_half(trace) or any(map(_TOTALS.search, words))
     if whole is not inputs and adds_up and sum(_sizes(whole_trace)) < _MOST_WORK:
         yield GIVEN, whole, "warning", True
+        for empty in list(variations.of_masks(roles, whole))[:1]:
+            yield empty.name, empty.inputs, "warning", True
     best = variations.perfect(roles, inputs, in_range=True)
     if roles.targets:
         yield variations.PERFECT, _partly(roles, inputs, best), "warning", False
@@ -100,21 +102,15 @@ def _variations(case: Case, inputs: Inputs) -> Iterator[tuple[str, Inputs, Sever
     both = variations.zero(roles, silent)
     yield "an all-zero target", silent, "warning" if unit else rare, False
     yield "a zero prediction and target", both, "warning" if unit else rare, False
-    if plain:
-        yield variations.PERFECT, best, rare, False
     if adds_up and case.has_batch and (large := _tiled(case)):
         yield case.describe(large), large, "note", True
 
 
 def _partly(roles: Roles, inputs: Inputs, best: Inputs) -> Inputs:
     """Rounding makes single values exact, but never a whole signal. Classes saturate anyway."""
-    result = dict(best)
-    for role in roles.predictions:
-        if role.pull and not (role.link or role.simplex or is_whole(inputs[role.target])):
-            for name in (role.name, role.target):
-                result[name] = best[name].clone(memory_format=torch.contiguous_format)
-                result[name].view(-1)[1::2] = inputs[name].flatten()[1::2]
-    return result
+    signals = (r for r in roles.predictions if r.pull and not (r.link or r.simplex))
+    names = (n for r in signals if not is_whole(inputs[r.target]) for n in (r.name, r.target))
+    return best | {name: best[name].where(noise(best[name]) < 0.5, inputs[name]) for name in names}
 
 
 def _tiled(case: Case) -> Inputs | None:

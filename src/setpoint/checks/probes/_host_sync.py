@@ -1,11 +1,9 @@
 """`host-sync`: the CPU has to wait for the GPU to read a value or learn a shape."""
 
-from collections.abc import Iterator
-
 import torch
 
 from setpoint.checks._case import Case
-from setpoint.checks._report import Finding, finding
+from setpoint.checks._report import Findings, finding
 from setpoint.checks.inputs._values import is_whole
 from setpoint.checks.probes._device import moved_values
 from setpoint.checks.running._trace import Call, Value
@@ -13,7 +11,6 @@ from setpoint.checks.running._trace import Call, Value
 _READ = "Keep it a tensor. To log it, return `value.detach()` and read it after the step."
 _BRANCH = "Use `torch.where` or `clamp`, and build distributions with `validate_args=False`."
 _SELECT = "Keep the shape fixed: `torch.where(mask, x, 0).sum() / mask.sum().clamp(min=1)`."
-_SIZE = "Give it the size of its result (`num_classes`, `output_size`), so that it need not count."
 _GUARDS = {"isnan", "isinf", "isfinite", "any", "all", "is_all_true"}
 _READS = ("item", "tolist", "numpy", "cpu", "to_float", "to_int", "array", "repr", "format")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "bincount")
@@ -26,7 +23,7 @@ _SYNCS = {
 }
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     moved = moved_values(case)
     syncs = [(call, kind) for call in case.traced().calls if (kind := _kind(call, moved))]
     for call, (what, fix) in sorted(syncs, key=lambda sync: _is_routine(case, sync[0]))[:1]:
@@ -49,6 +46,8 @@ def _is_routine(case: Case, call: Call) -> bool:
         return bool(values) or any(mask.cuts for mask in case.roles.masks)
     masks = {mask.name for mask in case.roles.masks}
     by_labels = call.name != "bincount" and any(n in masks or is_whole(inputs[n]) for n in sources)
+    # What is compared for equality is a label too, or a filler.
+    by_labels |= any(value.call and value.call.name in ("eq", "ne") for value in values)
     return by_labels or (call.name in _READS and outcome.returned is not torch.Tensor)
 
 
@@ -64,9 +63,6 @@ def _kind(call: Call, moved: set[Value]) -> tuple[str, str] | None:
         return ("Boolean indexing", _SELECT) if selects else None
     if not moved.intersection(call.operands):
         return None
-    if call.name in ("where", "one_hot") and len(call.inputs) == 1 and not call.arguments:
-        return f"`{call.name}`", _SELECT if call.name == "where" else _SIZE
-    if call.name == "repeat_interleave" and call.inputs[1:] and "output_size" not in call.arguments:
-        return "`repeat_interleave`", _SIZE
+    is_nonzero = call.name == "where" and len(call.inputs) == 1 and not call.arguments
     takes_number = call.name in ("topk", "kthvalue", "narrow", "tensor") and call.inputs[1:]
-    return _SYNCS.get("index" if takes_number else call.name)
+    return _SYNCS.get("nonzero" if is_nonzero else "index" if takes_number else call.name)

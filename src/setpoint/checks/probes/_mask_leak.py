@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import Finding, Severity, finding, rank
+from setpoint.checks._report import Findings, Severity, finding, rank
 from setpoint.checks.inputs._masks import Mask, is_silenced, scores_ignored, selections
 from setpoint.checks.inputs._resize import tile
 from setpoint.checks.inputs._values import is_whole, other_values, spread
@@ -25,34 +24,39 @@ _INVERT = "Invert the mask. If True marks padding, pass `sp.checks.as_mask(x, ke
 _WINDOWS = ("conv", "pool", "unfold", "interpolate", "fft", "roll", "mm", "matmul", "einsum")
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     given, outcome, _ = case.given
     if isinstance(case.repair, Mask):
         call = origin(case.subject, given, outcome)
         message = f"Masked-out elements reach the result: {outcome.defect}."
         yield finding("error", message, _FIRST, call.place if call else None)
-    elif case.roles.masks:
-        faults = [fault for mask in case.roles.masks for fault in _faults(case, mask)]
-        # Only one is shown, and a leak of ordinary values matters more than one of NaN.
-        yield from sorted(faults, key=lambda f: (rank(f), f.fix is _FIRST))[:1]
-    elif case.roles.unused:
+        return
+    masks, unused = case.roles.masks, case.roles.unused
+    faults = [fault for mask in masks for fault in _faults(case, mask)]
+    # Labels or another mask may do its work, but the zeros in a weight are no mask of their own.
+    if unused and all(mask.ignored == 0 and not is_whole(given[mask.name]) for mask in masks):
         # A batch can hold masks for other losses, and zeros and ones can be anything.
-        name = (mask := case.roles.unused[0]).name
+        name = (mask := unused[0]).name
         is_mask = given[name].dtype == torch.bool or mask.is_padding(given)
         is_padded = not mask.cuts or any(mask.has_holes(given, n) for n in case.roles.targets)
-        is_sure = is_mask and is_padded and name in case.subject.arguments
+        is_sure = is_mask and is_padded and name in case.subject.arguments and not masks
         message = f"`{name}` looks like {'lengths' if mask.cuts else 'a mask'} and masks nothing."
-        yield finding("error" if is_sure else "warning", message, _ALL, case.last_line)
-    else:
+        faults.append(finding("error" if is_sure else "warning", message, _ALL, case.last_line))
+    # Only one is shown, and a leak of ordinary values matters more than one of NaN.
+    yield from sorted(faults, key=lambda f: (rank(f), f.fix is _FIRST))[:1]
+    if not (masks or unused):
         raise CannotProbe("no input is a mask")
 
 
-def _faults(case: Case, mask: Mask) -> Iterator[Finding]:
-    inputs, given = case.comparable().inputs, case.given.inputs
+def _faults(case: Case, mask: Mask) -> Findings:
+    (inputs, usual, _), given = case.comparable(), case.given.inputs
     if not mask.keeps and not mask.certain and inputs[mask.name].ndim > 1:
         share, meant = mask.valid(given).float().mean(), Mask(mask.name)
         fillers = (meant.has_holes(given, name) for name in case.roles.targets)
-        if (is_sure := meant.is_tail(given) and any(fillers)) or share < 0.4:
+        # It explodes with nothing masked out if it sums over one side and counts the other.
+        full = case.total(mask.replaced(mask.filled(inputs, [case.lead]), True))
+        explodes = mask.governs >= usual.connected and abs(full) > 1e4 * (1 + abs(usual.total))
+        if (is_sure := explodes or (meant.is_tail(given) and any(fillers))) or share < 0.4:
             message = f"The loss counts only the {share:.0%} where `{mask.name}` is False."
             yield finding("error" if is_sure else "warning", message, _INVERT)
     base = case.sample(inputs := mask.thinned(inputs) if mask.valid(inputs).all() else inputs)
@@ -91,13 +95,14 @@ def _effect(base: Outcome, outcome: Outcome) -> str | None:
     return "the gradient changes" if distance(base.gradients, outcome.gradients) > 1e-3 else None
 
 
-def _leaks(case: Case, mask: Mask, base: Sample, name: str, off: Tensor) -> Iterator[Finding]:
+def _leaks(case: Case, mask: Mask, base: Sample, name: str, off: Tensor) -> Findings:
     tensor, tries = base.inputs[name], dict[float | None, Severity | None]({None: None})
     # Real data has holes, element by element, and the user's may show what fills them. NaN in a
     # prediction reaches the model's weights whatever the loss does.
     is_fine = mask.ignored is None and off.shape[-1] == tensor.shape[-1]
     is_open = is_fine and not mask.has_holes(case.given.inputs, name)
-    dirty: Severity = "warning" if is_open and name not in case.subject.predictions else "note"
+    is_predicted = name in case.subject.predictions
+    dirty: Severity = "warning" if is_open and not is_predicted else "note"
     if name in case.roles.targets and not is_whole(tensor):
         tries |= {0: "error", math.nan: dirty, math.inf: dirty}
     elif tensor.is_floating_point() and mask.ignored is None:
@@ -109,7 +114,10 @@ def _leaks(case: Case, mask: Mask, base: Sample, name: str, off: Tensor) -> Iter
             tail = _leak_from_tail(case, mask, base.inputs, name) if is_sequence else None
             trace, changed = _changed_calls(case, *(tail or (base.inputs, poisoned)))
             if is_sequence and not tail:
-                severity = _severity_of_shift(case, mask, name)
+                # Only a neighbour of a valid token leaks. Logits there predict the next token, and
+                # a mask may mark positions rather than labels, but no loss should learn a filler.
+                is_filler = name in case.roles.targets and mask.has_holes(case.given.inputs, name)
+                severity = None if is_predicted else "error" if is_filler else "warning"
             elif value is None or not outcome.defect:
                 severity = _severity(case, mask, base.inputs, name, trace, changed)
             few = off.numel() / 4
@@ -125,17 +133,10 @@ def _leaks(case: Case, mask: Mask, base: Sample, name: str, off: Tensor) -> Iter
 
 def _changed_calls(case: Case, inputs: Inputs, poisoned: Inputs) -> tuple[Trace, list[Call]]:
     """The trace on `inputs`, and those of its calls whose results differ on `poisoned`."""
-    results: list[list[Inputs]] = []
-
-    def keep(_: Call, result: Any) -> Any:
-        results[-1].append({n: t.detach().clone() for n, t in named_tensors(result).items()})
-        return result
-
-    for variant in (poisoned, inputs):
-        results.append([])
-        case.run(variant, trace=(trace := Trace(keep)), backward=False)
-    steps = zip(trace.calls, *results, strict=False)
-    return trace, [call for call, after, before in steps if distance(before, after) > 1e-6]
+    traces = case.record(inputs), case.record(poisoned)
+    results = ([named_tensors([v.data for v in c.outputs]) for c in t.calls] for t in traces)
+    steps = zip(traces[0].calls, *results, strict=False)
+    return traces[0], [call for call, before, after in steps if distance(before, after) > 1e-6]
 
 
 def _severity(
@@ -175,15 +176,6 @@ def _severity(
     return "error" if is_plain or (is_target and holes) else "warning"
 
 
-def _severity_of_shift(case: Case, mask: Mask, name: str) -> Severity | None:
-    """The same for a leak that only a neighbour of a valid token shows."""
-    if name in case.subject.predictions:
-        return None  # The logits at a masked position predict the next token.
-    # A mask may mark positions rather than their labels, but no loss should learn a filler.
-    is_filler = name in case.roles.targets and mask.has_holes(case.given.inputs, name)
-    return "error" if is_filler else "warning"
-
-
 def _leak_from_tail(case: Case, mask: Mask, inputs: Inputs, name: str) -> list[Inputs]:
     """Two inputs that show a leak from the end of a sequence, which no shift explains."""
     valid, start = mask.valid(inputs), mask.valid(inputs).shape[1] // 2
@@ -194,7 +186,7 @@ def _leak_from_tail(case: Case, mask: Mask, inputs: Inputs, name: str) -> list[I
     return [shorter, poisoned] if base.healthy and _effect(base, case.run(poisoned)) else []
 
 
-def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
+def _counted(case: Case, mask: Mask, inputs: Inputs) -> Findings:
     """Masked-out elements that are zeroed still count in a mean or a median."""
     axes, valid = [d for d, n in enumerate(inputs[case.lead].shape) if n > 1], mask.valid(inputs)
     tiled = (tile(inputs, case.lead, axis, 3) for axis in reversed(axes) if case.has_batch)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from setpoint.checks._case import Case
-from setpoint.checks._report import NO_FIX, Finding, Severity, describe, finding
+from setpoint.checks._report import NO_FIX, Findings, Severity, describe, finding
 from setpoint.checks.running._tensors import distance
 
 _COPY = "Use the out-of-place form: `x = x - y`, `clamp` for `clamp_`, `where` for `x[mask] = y`."
@@ -11,7 +11,7 @@ _DETACH = "Start each call from a fresh value, and detach whatever the loss keep
 _STATE = "Keep a running statistic or a schedule in a buffer, and anything else in a local."
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     _, outcome, trace = case.given
     for name, changed in outcome.written.items():
         message = f"The loss writes to `{name}` in place, which can change the caller's tensor."

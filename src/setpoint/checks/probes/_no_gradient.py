@@ -1,17 +1,14 @@
 """`no-gradient`: the graph is cut, or the loss is flat."""
 
-from collections.abc import Iterator
-
 from torch import nn
 
 from setpoint.checks._case import Case
-from setpoint.checks._report import NO_FIX, Finding, Severity, finding, rank
+from setpoint.checks._report import NO_FIX, Finding, Findings, Severity, finding, rank
 from setpoint.checks.inputs._values import bounds, magnitude, noise
 from setpoint.checks.probes._cuts import KEEP_GRAPH, Cut, find_cuts, straight_through
-from setpoint.checks.running._outcome import Outcome
+from setpoint.checks.running._outcome import Outcome, depth, is_total, key_words
 from setpoint.checks.running._tensors import Inputs, distance
-from setpoint.checks.running._terms import depth, is_total, key_words
-from setpoint.checks.running._trace import RESHAPES, Call
+from setpoint.checks.running._trace import RESHAPES, Trace
 
 _CLAMPS = {"clamp", "clamp_min", "clip", "relu", "max", "maximum", "hardtanh"}
 _STUCK = "The gradient is zero although the loss is not, so training cannot recover from here."
@@ -19,7 +16,7 @@ _UNCLAMP = "A clamp passes no gradient outside its range. Use `softplus` or `sp.
 _USE = "Check that its term is in the total: look for `=` in place of `+=`, or a wrong variable."
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     (inputs, outcome, trace), loss = case.working, case.subject.loss
     held = loss.named_parameters() if isinstance(loss, nn.Module) else ()
     for name in [name for name, parameter in held if id(parameter) in outcome.leaves][:1]:
@@ -40,7 +37,8 @@ def probe(case: Case) -> Iterator[Finding]:
         yield from sorted((_unreached(case, name) for name in names), key=rank)[:1]
         yield from _detached_results(case)
         yield from _dead_below_zero(case)
-        yield from _constant_terms(case)
+        yield from _constant_terms(recorded := case.record())
+        yield from () if names else _discarded(recorded)
         cuts = () if straight_through(trace) or trace.forwards else find_cuts(case, flat=True)
         for cut in [cut for cut in cuts if cut.is_lost_term][:1]:
             message = f"One term adds to the loss but not to its gradient: {cut.spelling} is flat."
@@ -63,7 +61,7 @@ def _culprit(case: Case, name: str | None = None) -> Cut | None:
 def _disconnected(case: Case) -> Finding:
     if _elsewhere(case)[1]:
         message = "The result is not attached to the graph here, though it is on other inputs."
-        return finding("error", message, "With nothing to score, return `pred.sum() * 0`.")
+        return finding("error", message, "With nothing to score, return `(pred * 0).sum()`.")
     # A critic's loss detaches its inputs, and trains the network that it holds.
     held, name = case.subject.state.tensors.values(), case.subject.predictions[0]
     trains = any(id(t) in case.working.outcome.leaves and t.ndim > 1 for _, t in held)
@@ -128,27 +126,35 @@ def _flat(case: Case) -> Finding:
     message = f"The gradient is zero for every `{case.lead}` that was tried."
     fix = "Look for a step function, or for what cancels it, such as a softmax over one element."
     # A loss can be 0 because this batch has nothing to score.
-    is_idle = at_zero and not varies and not any(map(_has_one_class, case.small.trace.calls))
+    calls = (c for c in case.small.trace.calls if c.name.endswith(("softmax", "cross_entropy")))
+    has_one_class = any(c.axis and c.operands[0].shape[c.axis] == 1 for c in calls)
+    is_idle = at_zero and not varies and not has_one_class
     return finding("warning" if is_idle else "error", message, fix)
 
 
-def _has_one_class(call: Call) -> bool:
-    axis = call.axis if call.live and call.name.endswith(("softmax", "cross_entropy")) else None
-    shape = call.operands[0].shape if axis else (0,)
-    return shape[0] > 1 and shape[axis or 0] == 1
+def _constant_terms(trace: Trace) -> Findings:
+    """A difference of an input with itself, which is always 0, has a wrong variable."""
+    errors = (c for c in trace.calls if c.name.endswith(("_loss", "kl_div", "sub")))
+    for call in (c for c in errors if len(c.sources) == 1 and c.outputs[0].data is not None):
+        sides = [v for v in call.operands if v.data is not None and v.data.float().std() > 0]
+        is_alike = sides[1:] and len({(len(v.history()), v.requires_grad) for v in sides}) == 1
+        if is_alike and (call.outputs[0].data.abs() < 1e-6).all():
+            message = f"`{call.name}` compares `{min(call.sources)}` with itself."
+            yield finding("warning", message, _USE, call.place)
 
 
-def _constant_terms(case: Case) -> Iterator[Finding]:
-    """A term that compares an input with itself, and trains nothing, has a wrong variable."""
-    for term in case.small.trace.summands(scalars=True) if case.subject.declared else ():
-        if len(term.sources) == 1 and term.sources.isdisjoint(case.subject.predictions):
-            calls = (c for c in term.history() if c.name.endswith(("_loss", "kl_div")))
-            for call in [c for c in calls if sum(bool(v.sources) for v in c.operands) == 2][:1]:
-                message = f"`{call.name}` compares `{min(call.sources)}` with itself."
-                yield finding("warning", message, _USE, call.place)
+def _discarded(trace: Trace) -> Findings:
+    """A term that the loss computes, and then neither adds up nor reports."""
+    read = {*trace.results.values(), *(value for call in trace.calls for value in call.inputs)}
+    # A helper may return more than its caller needs, and a 0 may stand by for an empty batch.
+    own = (c for c in trace.calls if c.live and not (c.in_helper or c.in_place))
+    for call in own if trace.is_complete else ():
+        scalars = [v for v in call.outputs if v.requires_grad and not v.shape and v.data]
+        if scalars and read.isdisjoint(call.outputs):
+            yield finding("warning", "One term is computed, and then lost.", _USE, call.place)
 
 
-def _dead_below_zero(case: Case) -> Iterator[Finding]:
+def _dead_below_zero(case: Case) -> Findings:
     """A clamp that guards a positive prediction leaves a negative one where it is."""
     inputs, given, _ = case.small
     for role in case.roles.predictions[:1]:
@@ -160,7 +166,7 @@ def _dead_below_zero(case: Case) -> Iterator[Finding]:
                 yield finding("warning", _STUCK, _UNCLAMP, clamps[0].place, "a negative prediction")
 
 
-def _detached_results(case: Case) -> Iterator[Finding]:
+def _detached_results(case: Case) -> Findings:
     """A dict of terms with no total is there to be added up. Anything else may be a metric."""
     _, outcome, trace = case.working
     has_total = outcome.returned in (tuple, list) or any(map(is_total, case.subject.terms))

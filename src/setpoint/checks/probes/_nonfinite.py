@@ -6,13 +6,13 @@ from dataclasses import replace
 from setpoint.checks._case import Case
 from setpoint.checks._report import GIVEN, Finding, Severity, Skipped, describe, finding, rank
 from setpoint.checks.inputs import _variations as variations
-from setpoint.checks.inputs._variations import LARGE, PERFECT, Variation
+from setpoint.checks.inputs._variations import LARGE, MATCHED, PERFECT, Variation
 from setpoint.checks.running._blame import is_deliberate, where_raised
 from setpoint.checks.running._origin import origin
 from setpoint.checks.running._outcome import Outcome
 from setpoint.checks.running._precision import HALF
+from setpoint.checks.running._subject import Stopped
 from setpoint.checks.running._tensors import is_finite
-from setpoint.checks.running._time_limit import Stopped
 from setpoint.checks.running._trace import Call
 
 _ROOT = "Use `sp.losses.safe.sqrt` or `sp.losses.safe.norm`; for RMSE, `sp.losses.rmse_loss`."
@@ -23,7 +23,7 @@ _SPREAD = "Use `sp.losses.safe.sqrt(x.var(correction=0))`, which is 0 for one el
 _EMPTY = "Divide the sum by a count that is clamped to 1, as `@sp.losses.pointwise` does."
 _DIVIDE = "Add a small constant to the denominator, so that a wrong prediction still costs."
 _DIRTY = "Replace those elements before any arithmetic, with `torch.where(valid, x, 1)`."
-_ATTACHED = "With nothing to score, return `pred.sum() * 0`, which stays attached to the graph."
+_ATTACHED = "With nothing to score, return `(pred * 0).sum()`, which stays attached to the graph."
 _GUARD = "Keep the operation's input inside its domain; `sp.losses.safe` has guarded operations."
 _FIXES = {
     **dict.fromkeys(("sqrt", "rsqrt", "hypot"), _ROOT),
@@ -74,6 +74,8 @@ def _variations(case: Case) -> Iterator[Variation]:
     plain = next((mask.filled(inputs, subject.predictions) for mask in padded), inputs)
     yield from variations.of_predictions(roles, plain)
     yield from variations.of_masks(roles, inputs)
+    yield from variations.of_lists(roles, inputs)
+    yield from variations.matched(roles, case.small)
     for name in (name for name in subject.originals if name not in subject.predictions):
         for what, changed in variations.of_data(roles, case.small, name):
             yield Variation(f"{what} in `{name}`", {**inputs, name: changed})
@@ -82,7 +84,7 @@ def _variations(case: Case) -> Iterator[Variation]:
 
 
 def _judge(case: Case, variation: Variation) -> Finding | Skipped | None:
-    name, outcome = variation.name, case.run(variation.inputs)
+    name, given, outcome = variation.name, case.small.outcome, case.run(variation.inputs)
     if error := outcome.error:
         message, fix = f"The loss raised {describe(error)}.", f"Handle this case. {_ATTACHED}"
         if isinstance(error, Stopped):
@@ -92,12 +94,24 @@ def _judge(case: Case, variation: Variation) -> Finding | Skipped | None:
             return Skipped("", name, f"the loss raised {describe(error)}")
         return Finding("exception", "warning", message, fix, name, *where_raised(error) or ())
     if not outcome.defect:
-        message = "The result is not attached to the graph, so `backward()` fails or DDP hangs."
-        lost = variation.usual and case.working.outcome.connected and not outcome.connected
-        return Finding("no-gradient", "warning", message, _ATTACHED, name) if lost else None
+        # A model may leave some of its parameters out, as a mixture of experts does.
+        spared = case.subject.parameters if outcome.connected else {}
+        if variation.usual and (lost := given.connected - outcome.connected - spared.keys()):
+            message = f"`{min(lost)}` is cut off, so `backward()` fails or DDP hangs."
+            return Finding("no-gradient", "warning", message, _ATTACHED, name)
+        return None
     call = origin(case.subject, variation.inputs, outcome)
-    is_far = variation.remote or (name == LARGE and _is_truly_large(case, outcome, call))
-    item = _finding(case, "note" if is_far else "warning", outcome, call, name)
+    if name == MATCHED:
+        # Only the root of a distance fails because the two are equal, rather than because of 0.
+        past = call.operands[0].history() if call and call.name in ("sqrt", "pow") else ()
+        is_best = any(c.name == "sub" and len(c.sources) > 1 for c in past)
+        is_best &= outcome.total < given.total
+        return _finding(case, "error", outcome, call, name) if is_best else None
+    # No logarithm or division would have brought such an `exp` back down.
+    steps = {c.name for c in case.small.trace.calls if c.name != "div" or c.live[1:]}
+    overflows = call and call.name in ("exp", "poisson_nll_loss") and not is_finite(outcome.terms)
+    is_far = name == LARGE and overflows and steps.isdisjoint(("log", "log1p", "log2", "div"))
+    item = _finding(case, "note" if is_far or variation.remote else "warning", outcome, call, name)
     if name == PERFECT and all(role.pull >= 0 for role in case.roles.predictions):
         confirmed = case.run(variations.perfect(case.roles, case.working.inputs, in_range=True))
         return replace(item, severity="error") if confirmed.defect else item
@@ -106,21 +120,9 @@ def _judge(case: Case, variation: Variation) -> Finding | Skipped | None:
     return replace(item, fix=_EMPTY) if variation.empty else item
 
 
-def _is_truly_large(case: Case, outcome: Outcome, call: Call | None) -> bool:
-    """Whether an `exp` overflows that no logarithm or division would have brought back down."""
-    if not call or call.name not in ("exp", "poisson_nll_loss") or is_finite(outcome.terms):
-        return False
-    trace = case.small.trace
-    same = (c for c in trace.calls if (c.place, c.name) == (call.place, call.name))
-    later = (c for first in same for c in trace.descendants(first))
-    return not any(c.name.startswith("log") or (c.name == "div" and c.live[1:]) for c in later)
-
-
-def _finding(
-    case: Case, severity: Severity, seen: Outcome, call: Call | None, name: str
-) -> Finding:
+def _finding(case: Case, level: Severity, seen: Outcome, call: Call | None, name: str) -> Finding:
     message = f"Starting at {f'`{call.name}`' if call else 'an unseen step'}, {seen.defect}."
     fix = _FIXES.get(call.name if call else "", _GUARD)
     if fix is _DIVIDE and call and call.sources <= set(case.subject.predictions):
         fix += " Use `sp.losses.safe.divide` only where 0 is the right result."
-    return finding(severity, message, fix, call.place if call else None, name)
+    return finding(level, message, fix, call.place if call else None, name)

@@ -2,12 +2,11 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
 
 import torch
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import Finding, finding
+from setpoint.checks._report import Findings, finding
 from setpoint.checks.inputs._resize import narrow, tile
 from setpoint.checks.running._tensors import Inputs
 from setpoint.checks.running._trace import Call, TooManyCalls
@@ -15,11 +14,11 @@ from setpoint.checks.running._trace import Call, TooManyCalls
 _FIX = "Compute on the whole tensor and reduce with `dim=`, or use `torch.vmap`."
 
 
-def probe(case: Case) -> Iterator[Finding]:
+def probe(case: Case) -> Findings:
     case.traced()
     if not case.has_batch:
         raise CannotProbe("no prediction has a batch axis")
-    inputs, lead = case.small.inputs, case.lead
+    inputs, lead, masks = case.small.inputs, case.lead, case.roles.masks
     for axis, size in enumerate(inputs[lead].shape):
         if size == 1 and axis:
             continue
@@ -36,15 +35,11 @@ def probe(case: Case) -> Iterator[Finding]:
             message += f"length {short}, and {len(many):,} when it has length {long}."
             # Samples of different sizes, and recurrences over constants, leave little choice.
             inside = [call for call in many if call.place in growing]
-            needed = not any(call.live for call in inside) or any(map(_is_ragged, inside))
-            needed |= any(mask.cuts for mask in case.roles.masks)
+            picks = (c for c in inside if c.name in ("getitem", "masked_select", "nonzero"))
+            is_ragged = any(value.dtype == torch.bool for call in picks for value in call.operands)
+            needed = is_ragged or not any(c.live for c in inside) or any(m.cuts for m in masks)
             yield finding("note" if needed else "warning", message, _FIX, growing[0], "two sizes")
             return
-
-
-def _is_ragged(call: Call) -> bool:
-    selects = call.name == "getitem" and any(v.dtype == torch.bool for v in call.operands[1:])
-    return selects or call.name in ("nonzero", "unique", "masked_select")
 
 
 def _calls(case: Case, inputs: Inputs) -> list[Call]:

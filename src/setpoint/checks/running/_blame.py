@@ -1,4 +1,4 @@
-"""Which line of the user's code is responsible."""
+"""Reading frames: the line to blame, and the custom `autograd.Function` that is running."""
 
 import dis
 import inspect
@@ -7,11 +7,13 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import Function, FunctionCtx
 
 _CHECKER, _SETPOINT = (f"{folder}{os.sep}" for folder in Path(__file__).parents[1:3])
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -52,11 +54,9 @@ def where_raised(error: BaseException) -> Place | None:
 def is_deliberate(error: BaseException) -> bool:
     """Whether a `raise` or an `assert` produced `error`, rather than a failing operation."""
     last = error.__traceback__
-    while last is not None and last.tb_next is not None:
+    while last and last.tb_next:
         last = last.tb_next
-    if last is None:
-        return False
-    return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return bool(last and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"])
 
 
 def where_defined(loss: Any) -> Place | None:
@@ -71,3 +71,24 @@ def where_defined(loss: Any) -> Place | None:
     headers = (i for i, line in enumerate(lines) if line.lstrip().startswith("def "))
     below = next(headers, 0) if lines and code.co_name != "<lambda>" else 0
     return blame([Place(code.co_filename, code.co_firstlineno + below)])
+
+
+def subclasses_running(code: CodeType, base: Any = Function) -> list[Any]:
+    """The functions whose `forward` is `code`. Subclasses can share it."""
+    # `Function.apply` has no Python frame to look for, since newer versions of torch run it in C++.
+    own = [base] * (getattr(inspect.unwrap(base.forward), "__code__", None) == code)
+    return own + [f for kind in base.__subclasses__() for f in subclasses_running(code, kind)]
+
+
+functions_running = lru_cache(maxsize=4096)(subclasses_running)
+
+
+def applied_arguments(frame: FrameType) -> tuple[Any, ...]:
+    """What `apply` was given, read from the frame of `forward`."""
+    code, values = frame.f_code, frame.f_locals
+    arguments = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
+    arguments += values.get(inspect.getargs(code).varargs or "", ())
+    if arguments and isinstance(ctx := arguments[0], FunctionCtx):
+        # `backward` returns no gradient for an argument that was left at its default.
+        return tuple(arguments[1 : 1 + len(ctx.needs_input_grad)])  # type: ignore[attr-defined]
+    return tuple(arguments)

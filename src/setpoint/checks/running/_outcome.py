@@ -1,5 +1,7 @@
-"""The value and the gradient that one call of the loss gave."""
+"""What one call of the loss gave: the results that are trained on, and their gradient."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.checks.running._tensors import Inputs, exact, graph_nodes, is_finite
+from setpoint.checks.running._tensors import Inputs, exact, graph_leaves, graph_nodes, is_finite
 
 
 @dataclass
@@ -56,7 +58,8 @@ class Outcome:
         return total
 
     def differentiate(self, total: Tensor, leaves: Inputs) -> None:
-        wanted = [leaf for leaf in leaves.values() if leaf.requires_grad]
+        leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        wanted = list(leaves.values())
         found: Any = [None] * len(wanted)
         try:
             if total.requires_grad:
@@ -66,8 +69,7 @@ class Outcome:
                 raise
             total.backward()  # Reentrant checkpointing supports nothing else.
             found = [leaf.grad for leaf in wanted]
-        names = [name for name, leaf in leaves.items() if leaf.requires_grad]
-        for name, leaf, slope in zip(names, wanted, found, strict=True):
+        for (name, leaf), slope in zip(leaves.items(), found, strict=True):
             if slope is not None:
                 self.connected.add(name)
             self.gradients[name] = torch.zeros_like(leaf) if slope is None else slope.to_dense()
@@ -81,3 +83,37 @@ def slope_along(direction: Inputs, total: Tensor, leaves: Inputs) -> Tensor:
         raise NotImplementedError("`once_differentiable` refuses a second derivative")
     products = (exact((g * d).sum()) for g, d in zip(found, direction.values(), strict=True))
     return sum(products, 0 * one)
+
+
+def key_words(name: str) -> set[str]:
+    """`result['total_loss']` has `total` and `loss`."""
+    return set(re.findall("[a-z]+", name.lower().removeprefix("result")))
+
+
+def is_total(name: str) -> bool:
+    return set() < key_words(name) <= {"loss", "total"}
+
+
+def depth(name: str) -> int:
+    return len(re.findall(r"\[.*?\]|\.\w+", name))
+
+
+def choose_terms(results: Inputs, predictions: Iterable[Tensor]) -> tuple[list[str], list[str]]:
+    """The results that make up the loss, and those of them that could also be metrics."""
+    attached = [name for name, tensor in results.items() if tensor.requires_grad]
+    if len(attached) < 2:
+        return attached or list(results), []
+    # Beside a loss, a tensor with several axes is an output or a map.
+    names = [name for name in attached if results[name].ndim < 2] or attached
+    top = [name for name in names if depth(name) == min(map(depth, names))]
+    named = [name for name in top if is_total(name)][:1]
+    named = named or [name for name in top if "loss" in key_words(name)]
+    sure, unsure, wanted = named or top[:1], [], set(map(id, predictions))
+    for name in top:
+        if name not in sure and results[name].shape == results[sure[0]].shape:
+            reached = graph_leaves(results[other] for other in sure)
+            if (graph_leaves([results[name]]) - reached) & wanted:
+                sure = [*sure, name]
+            elif not named:
+                unsure.append(name)
+    return sure + unsure, unsure

@@ -66,8 +66,7 @@ class HalfKernels(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = named_tensors(args)
-        half = next((t.dtype for t in tensors.values() if t.dtype in HALF), None)
+        half = next((t.dtype for t in named_tensors(args).values() if t.dtype in HALF), None)
         if half is None or func.is_view or is_mutating(func):
             return func(*args, **kwargs)
         if not func.__name__.startswith(_ACCUMULATING):

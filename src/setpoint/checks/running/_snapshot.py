@@ -4,11 +4,12 @@ import contextlib
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -129,9 +130,8 @@ class Snapshot:
         yield own, getattr(function, "__wrapped__", None)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if author(code.co_filename) != MACHINERY and cell != CellType():
-                self._save_slot(
-                    name, *(partial(f, cell, "cell_contents") for f in (getattr, setattr))
-                )
+                read, write = (partial(f, cell, "cell_contents") for f in (getattr, setattr))
+                self._save_slot(name, read, write)
                 yield name, cell.cell_contents
         if author(code.co_filename) == USER:
             yield f"{own}.defaults", (function.__defaults__, function.__kwdefaults__)
@@ -194,12 +194,36 @@ def _undo_container(container: Any) -> Callable[[], bool]:
     saved: Any = dict(container) if isinstance(container, dict) else list(container)
 
     def undo() -> bool:
-        now, then = (
-            [*map(id, c.values() if isinstance(c, dict) else c)] for c in (container, saved)
-        )
+        items = (c.values() if isinstance(c, dict) else c for c in (container, saved))
+        now, then = ([*map(id, each)] for each in items)
         if now != then:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(saved)
         return now != then
 
     return undo
+
+
+class RandomState:
+    """The global random generators of torch, Python and NumPy."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
+        self._states = self._read()
+
+    def _read(self) -> list[Any]:
+        accelerators = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
+        return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *accelerators]
+
+    def advanced(self) -> bool:
+        (python, numpy, *tensors), (old_python, old_numpy, *old) = self._read(), self._states
+        same = (python, numpy[1][0], numpy[2:]) == (old_python, old_numpy[1][0], old_numpy[2:])
+        return not (same and all(map(torch.equal, tensors, old)))
+
+    def restore(self) -> None:
+        python, numpy, cpu, *accelerators = self._states
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        for device, state in zip(self._devices, accelerators, strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)

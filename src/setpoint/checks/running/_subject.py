@@ -1,10 +1,12 @@
 """Running the loss on copies of its inputs, from the same state every time."""
 
 import contextlib
+import ctypes
 import inspect
+import threading
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +15,17 @@ from torch import Tensor, nn
 from setpoint._torch import version_counter
 from setpoint.checks.running import _tensors as tensors
 from setpoint.checks.running._blame import where_defined
-from setpoint.checks.running._outcome import Outcome, slope_along
-from setpoint.checks.running._randomness import RandomState
-from setpoint.checks.running._snapshot import Snapshot
+from setpoint.checks.running._outcome import Outcome, choose_terms, slope_along
+from setpoint.checks.running._snapshot import RandomState, Snapshot
 from setpoint.checks.running._tensors import Inputs, map_tensors, named_tensors
-from setpoint.checks.running._terms import choose_terms
-from setpoint.checks.running._time_limit import Stopped, time_limit
 from setpoint.checks.running._trace import Trace
 
 # A run may take this many times as long as the first, and some seconds more for imports.
 _SLOWDOWN, _GRACE = 50, 3.0
+
+
+class Stopped(BaseException):
+    """Raised inside a call that is out of time. The loss's own `except` lets it through."""
 
 
 class Sample(NamedTuple):
@@ -109,7 +112,7 @@ class Subject:
         self._leaves = [weakref.ref(leaves[name]) for name in self.predictions]
         limit = _SLOWDOWN * self._seconds + _GRACE / (10 if self.stops else 1)
         try:
-            with time_limit(limit) if self._seconds else contextlib.nullcontext():
+            with _time_limit(limit) if self._seconds else contextlib.nullcontext():
                 with context or contextlib.nullcontext():
                     total = self._forward(leaves, trace, outcome)
                 outcome.leaves = tensors.graph_leaves([total])
@@ -181,3 +184,16 @@ def _positional_names(loss: Any, args: tuple[Any, ...], taken: Collection[str]) 
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     known = {i: name for i, name in enumerate(names) if name not in taken}
     return [known.get(i, f"args[{i}]") for i in range(len(args))]
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Unlike a signal, this works in any thread and on Windows. It waits for a kernel to end."""
+    arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Stopped)
+    timer = threading.Timer(seconds, ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()

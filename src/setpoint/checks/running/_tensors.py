@@ -49,9 +49,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     """`torch.equal`, with NaN equal to NaN."""
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
-    if torch.equal(first, second):
-        return True
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+    return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
 
 
 def is_finite(tree: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,8 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from setpoint._torch import view_base
-from setpoint.checks.running._blame import Place, blame
-from setpoint.checks.running._custom_functions import applied_arguments, functions_running
+from setpoint.checks.running._blame import Place, applied_arguments, blame, functions_running
 from setpoint.checks.running._tensors import Inputs, map_tensors, named_tensors
 
 HOST_READS = {"item", "tolist", "numpy", "array", "to_float", "to_int", "to_bool", "index"}
@@ -31,6 +30,10 @@ RESHAPES = _TEMPLATED | {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "getitem", "expand"),
     *("t", "T", "mT", "transpose", "permute", "movedim", "contiguous", "clone", "float", "double"),
 }
+_KEEP_PROBABILITIES = RESHAPES | {
+    *("cat", "stack", "clamp", "detach", "rsub", "unbind", "split", "chunk", "narrow"),
+    *("index_select", "masked_select"),
+}
 SUMS = {"add", "sub", "rsub", "stack", "cat"}
 _LINEAR = RESHAPES | {"mul", "div", "neg", "mean", "sum"}
 _ALIASES = {
@@ -39,6 +42,7 @@ _ALIASES = {
     **{f"__i{name}__": name for name in ("add", "sub", "mul", "pow", "and", "or")},
     **dict.fromkeys(("__rdiv__", "__truediv__", "__rtruediv__", "__idiv__", "divide"), "div"),
 }
+_Observer = Callable[["Call", Any], Any] | None
 
 
 class TooManyCalls(BaseException):
@@ -47,7 +51,7 @@ class TooManyCalls(BaseException):
 
 @dataclass(eq=False)
 class Value:
-    """A tensor as the loss saw it, without its data."""
+    """A tensor as the loss saw it."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -55,6 +59,8 @@ class Value:
     sources: frozenset[str]  # The inputs that it was computed from.
     call: Call | None = None  # `None` for an input, a constant or a tensor made unseen.
     name: str | None = None  # What the user calls it, if it is an input or held by the loss.
+    data: Any = None  # Its elements, if the trace keeps them.
+    slope: Any = None  # The loss's gradient with respect to it, likewise.
 
     @property
     def is_unseen(self) -> bool:
@@ -69,20 +75,31 @@ class Value:
                 pending += call.operands
         return found
 
+    def source(self) -> tuple[Value, bool]:
+        """What it is a rearrangement of, and whether a temperature has scaled it."""
+        value, scaled = self, False
+        while (step := value.call) and step.operands:
+            is_scaling = step.name in ("mul", "div") and len(step.operands) == 1
+            if not is_scaling and step.name not in _KEEP_PROBABILITIES:
+                break
+            value, scaled = step.operands[0], scaled or is_scaling
+        return value, scaled
+
 
 @dataclass(eq=False)
 class Call:
     """One call of a torch function, method or property."""
 
     name: str
-    place: Place | None
     inputs: list[Value]  # Its tensors, in order.
     operands: list[Value]  # Those whose values it reads.
     live: list[Value]  # Those that carry a prediction's gradient.
     arguments: dict[int | str, Any]  # Its other arguments.
     in_place: bool
-    in_function: bool  # Whether it ran inside a custom `autograd.Function`.
     sources: frozenset[str]
+    place: Place | None
+    in_helper: bool  # Whether its line is in a function that the loss calls.
+    in_function: bool  # Whether it ran inside a custom `autograd.Function`.
     device: torch.device | None = None  # What a read of `.device` returned.
     outputs: list[Value] = field(default_factory=list)
 
@@ -97,13 +114,14 @@ class Call:
 class Trace(TorchFunctionMode):
     """Records up to `limit` calls. What `observe(call, result)` returns replaces each result."""
 
-    def __init__(self, observe: Callable[[Call, Any], Any] | None = None, limit: int = 30_000):
+    def __init__(self, observe: _Observer = None, limit: int = 30_000, keep: Iterable[str] = ()):
         super().__init__()
         self.calls: list[Call] = []
         self.forwards: dict[CodeType, tuple[Any, ...]] = {}  # What each custom function was given.
         self.results: dict[str, Value] = {}
         self.terms: list[Value] = []  # The results that make up the loss.
         self.writes: dict[str, Place | None] = {}  # Where each input is first written to.
+        self._kept = frozenset(keep)  # What is computed from these inputs keeps its elements.
         self._observe, self._limit, self._values = observe, limit, WeakIdKeyDictionary()
 
     def start(self, inputs: Inputs, predictions: list[str], held: Inputs, edge: CodeType) -> None:
@@ -127,6 +145,17 @@ class Trace(TorchFunctionMode):
     def reading(self, name: str) -> list[Call]:
         """The calls that depend on the input `name`."""
         return [call for call in self.calls if name in call.sources]
+
+    def compared(self, name: str) -> list[float]:
+        """The numbers that the elements of the input `name` are compared with."""
+        tests = (c for c in self.calls if c.name in ("eq", "ne", "gt", "ge", "lt", "le"))
+        found = (c.arguments.get(1) for c in tests if c.operands[0].source()[0].name == name)
+        return [number for number in found if isinstance(number, int | float)]
+
+    def is_grouped(self, name: str) -> bool:
+        """Whether the elements of the input `name` are compared with each other."""
+        own = (call for call in self.calls if call.sources == {name})
+        return any(call.name in ("eq", "ne") and call.operands[1:] for call in own)
 
     def descendants(self, call: Call) -> Iterator[Call]:
         """The later calls that read what `call` produced, directly or not."""
@@ -184,11 +213,11 @@ class Trace(TorchFunctionMode):
         read, live = inputs[used], [self._value_of(t) for t in tensors[used] if self._is_live(t)]
         others: Any = {k: v for k, v in (*enumerate(args), *kwargs.items()) if not _holds_tensor(v)}
         sources = frozenset().union(*(value.sources for value in read))
-        place, inside = self._inspect_stack()
-        self.calls.append(Call(name, place, inputs, read, live, others, in_place, inside, sources))
+        stack = self._inspect_stack()
+        self.calls.append(Call(name, inputs, read, live, others, in_place, sources, *stack))
         return self.calls[-1]
 
-    def _inspect_stack(self) -> tuple[Place | None, bool]:
+    def _inspect_stack(self) -> tuple[Place | None, bool, bool]:
         stack, in_function = [], False
         frame: FrameType | None = sys._getframe(3)
         while frame is not None and frame.f_code is not self._edge:
@@ -198,7 +227,7 @@ class Trace(TorchFunctionMode):
                 if frame.f_code not in self.forwards:
                     self.forwards[frame.f_code] = map_tensors(self._copy, applied_arguments(frame))
             frame = frame.f_back
-        return blame(stack), in_function
+        return blame(stack), blame(stack) != blame(stack[::-1]), in_function
 
     def _is_live(self, tensor: Tensor) -> bool:
         return tensor.requires_grad and bool(self._value_of(tensor).sources & self._predictions)
@@ -218,6 +247,10 @@ class Trace(TorchFunctionMode):
     def _remember(self, tensor: Tensor, sources: frozenset[str], call: Call | None = None) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, sources, call)
         self._values[tensor] = value
+        if sources & self._kept and _address(tensor) is not None:
+            value.data = tensor.detach().clone() if call else tensor.detach()
+            if call and tensor.grad_fn:
+                tensor.register_hook(partial(setattr, value, "slope"))
         return value
 
 
