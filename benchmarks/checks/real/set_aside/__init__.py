@@ -1,5 +1,16 @@
 """The real bugs that measure the checker. Do not read them, or run them, while changing it."""
 
 from benchmarks.checks.real._bug import bugs_in
+from benchmarks.checks.real.set_aside import (
+    audio,
+    embeddings,
+    generation,
+    geometry,
+    graphs,
+    language,
+    policies,
+    series,
+    vision,
+)
 
-BUGS = bugs_in()
+BUGS = bugs_in(audio, embeddings, generation, geometry, graphs, language, policies, series, vision)
