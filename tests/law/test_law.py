@@ -76,6 +76,16 @@ def test_a_term_that_has_responded_gets_more_only_while_the_main_loss_does_well(
     assert law.weight.item() == pytest.approx(most, rel=0.25)
 
 
+def test_a_slow_run_gets_less_weight_while_the_main_loss_still_falls_with_the_gap():
+    def weight(fall):
+        law = make_law()
+        for step in range(600):
+            show(law, 4 - step / 1000, main=9 - fall * step, gradients=(1, 1, step))
+        return law.weight.item()
+
+    assert 3 * weight(fall=0.01) < weight(fall=0.0)
+
+
 def test_a_model_that_stands_still_earns_no_more_than_about_the_gradient_ratio():
     law, rng = make_law(), random.Random(0)
     weights = [show(law, rng.gauss(2, 0.2), gradients=(1, 5, 0)).item() for _ in range(3000)]

@@ -10,6 +10,7 @@ from setpoint.objective.law._constants import LONGEST_SPIKE, RETUNE
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._integrator import Integrator
 from setpoint.objective.law._limit import Limit
+from setpoint.objective.law._main_loss import MainLoss
 from setpoint.objective.law._observer import Observer
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._schedule import Schedule
@@ -134,18 +135,45 @@ def test_integrator_keeps_its_weight_in_a_new_unit():
     assert stage.integral() == pytest.approx(0.5 * math.sinh(-2))
 
 
-def measured(*gradients, value=2.0, weight=0.1):
+def descent(losses):
+    stage = MainLoss.fresh(1)
+    for step in range(0, len(losses), RETUNE):
+        stage.update(losses[step], one(step), step, C)
+    return stage.descent().item()
+
+
+@pytest.mark.parametrize("steps", [500, 5000])
+def test_steady_fall_of_the_main_loss_is_the_same_descent_at_any_age(steps):
+    # On a ramp, a mean whose memory is a share s of the run stands at 1 / (1 + s) of its input.
+    recent = 1 / (1 + C.recent_share)
+    expected = recent - recent / (1 + C.earlier_share)
+    assert descent(7 - 1e-3 * np.arange(steps)) == pytest.approx(expected, rel=0.03)
+
+
+def test_main_loss_that_has_settled_or_only_recovers_is_not_descending():
+    steps = np.arange(2000.0)
+    assert descent(np.exp(-steps / 30)) < 0.001
+    assert descent(np.minimum(steps, 2000 - steps)) == 0
+    assert descent(np.full(100, math.nan)) == 0
+
+
+def measured(*gradients, value=2.0, weight=0.1, is_missed=NO):
     """The yardstick after each of (term norm, main norm, checksum), under `AtMost(1)`."""
     stage = Yardstick.filled(1, parameter_sum=math.nan)
     for found in gradients:
         seen = Observation(one(value), one(1), one(value), 0.0, *map(one, found))
-        stage.read_gradients(seen, one(weight), one(value - 1), one(1))
+        stage.read_gradients(seen, one(weight), one(value - 1), one(1), is_missed)
     return stage
 
 
 def test_yardstick_is_the_geometric_mean_of_the_last_ratios():
     assert measured((2, 8, 0)).ratio == pytest.approx(4)
     assert measured((2, 8, 0), (2, 2, 1)).ratio == pytest.approx(2)
+
+
+def test_yardstick_expects_a_small_term_to_steepen_unless_it_must_be_pulled_up():
+    assert measured((2, 8, 0), value=0.25).ratio == pytest.approx(2)
+    assert measured((2, 8, 0), value=0.25, is_missed=YES).ratio == pytest.approx(4)
 
 
 def test_yardstick_is_raised_only_a_little_by_a_wild_batch():

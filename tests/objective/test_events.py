@@ -92,6 +92,26 @@ def test_constant_added_to_the_main_loss():
     net.survives(lambda _: net.terms(offset=1e4), 1200)
 
 
+@pytest.mark.parametrize("period", [1, 20])
+@pytest.mark.parametrize("penalty", [sp.losses.l1_penalty, sp.losses.l2_penalty])
+def test_main_loss_that_is_a_penalty_does_not_kill_the_model(penalty, period):
+    """The smallest network that errs on a tenth. At a weight of 0, it is dead in 60 steps."""
+    torch.manual_seed(0)
+    model, errors = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)), []
+
+    def terms(step):
+        rows, error = torch.randint(len(X), (64,)), None
+        if step % period == 0:
+            errors.append(error := (model(X).argmax(1) != Y).float().mean().item())
+        fit = F.cross_entropy(model(X[rows]), Y[rows])
+        return {"size": penalty(model), "error": sp.Term(fit, measured=error)}
+
+    objective = sp.Objective({"size": 1.0, "error": sp.AtMost(0.1)})
+    assert not train(objective, torch.optim.Adam(model.parameters(), 2e-3), terms, 1200)
+    late = errors[-300 // period :]
+    assert sum(late) / len(late) == pytest.approx(0.1, rel=0.15)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_policy_loss_whose_value_is_0(seed):
     """On-policy GRPO: the ratio is 1 and the advantages are centred, but the gradient is sound."""

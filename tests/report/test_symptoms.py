@@ -24,9 +24,9 @@ def recorded(gaps, weights=1.0):
     return history.series(rows[-1])[:2]
 
 
-def stalled(gaps, steps_at_limit, weights=1.0):
-    block = block_length(len(gaps) - 1)
-    return has_stalled(*recorded(gaps, weights), block, np.full(RUNS, steps_at_limit))
+def stalled(gaps, steps_at_limit, weights=1.0, before=False):
+    block, steps = block_length(len(gaps) - 1), np.full(RUNS, steps_at_limit)
+    return has_stalled(*recorded(gaps, weights), block, steps, np.full(RUNS, before))
 
 
 def clock(steps):
@@ -70,6 +70,13 @@ def test_gap_that_is_closing_has_not_stalled_whatever_came_before_the_limit(rng,
 def test_gap_that_has_levelled_off_has_stalled(rng, noise, steps):
     gaps = 1 + 3 * np.exp(-clock(steps) / 15) + noise * rng.normal(size=(steps, RUNS))
     assert stalled(gaps, steps).mean() >= 0.9 and stalled(-gaps, steps).mean() >= 0.9
+
+
+def test_gap_that_had_stalled_needs_sure_progress_to_be_on_its_way_again(rng):
+    wandering = 1 + 0.3 * np.sin(clock(600) / 25 + rng.uniform(0, 7, RUNS))
+    assert stalled(wandering, 600).mean() < 0.5 < 0.9 < stalled(wandering, 600, before=True).mean()
+    closing = 1 - clock(600) / 1000 + 0.05 * rng.normal(size=(600, RUNS))
+    assert not stalled(closing, 600, before=True).any()
 
 
 def test_limit_that_is_giving_way_is_no_stall(rng):

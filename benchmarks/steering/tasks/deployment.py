@@ -107,6 +107,22 @@ def bit_budget() -> Run:
     return sampled(torch.optim.Adam(groups, 3e-4), terms, len(x), 64)
 
 
+def smallest_network() -> Run:
+    """Minimise the weights' L1 norm under a cap on the error. Unopposed, it kills every unit."""
+    x, y = digits()
+    model = mlp(64, 64, 10)
+
+    def terms(rows):
+        logits = model(x[rows])
+        error = (logits.argmax(1) != y[rows]).float().mean()
+        return {
+            "main": model[0].weight.abs().sum() + model[2].weight.abs().sum(),
+            "error": Proxy(F.cross_entropy(logits, y[rows]), error),
+        }
+
+    return sampled(torch.optim.Adam(model.parameters(), 2e-3), terms, len(x), 128)
+
+
 def elastic_weights() -> Run:
     """Learn mirrored digits, and keep the old accuracy through elastic weight consolidation."""
     x, y = digits()
@@ -146,6 +162,7 @@ DEPLOYMENT = [
     Task(
         "spectral_caps", 1000, {f"norm_{i}": Goal("at_most", 1.4) for i in range(3)}, spectral_caps
     ),
+    Task("smallest_network", 1200, {"error": Goal("at_most", 0.12)}, smallest_network),
     Task("bit_budget", 450, {"bits": Goal("at_most", 3.5)}, bit_budget),
     Task(
         "elastic_weights",

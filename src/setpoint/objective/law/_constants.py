@@ -59,7 +59,12 @@ class Constants:
     lead: float = 22.0  # steps that it looks ahead, against the optimizer's momentum
     noise_damping: float = 23.1  # it fades with the noise
     held_damping: float = 4.43e-05  # and with the time scale squared
-    longest_gap: float = 6.0  # the most steps that one rare measurement counts for
+    longest_gap: float = 12.0  # the most steps that one rare measurement counts for
+
+    # The main loss. The memories of its two means, as shares of the run so far.
+    recent_share: float = 0.1
+    earlier_share: float = 0.3
+    runaway: float = 0.1  # a steeper descent is to blame when a term loses its gradient
 
     # The integrator's unit, and the limit. "Ratios" are multiples of the gradient ratio.
     first_unit: float = 0.4  # ratios: most tasks end between a tenth of a ratio and one
@@ -68,12 +73,15 @@ class Constants:
     least_allowance: float = 0.38  # ratios: with more, the term would set the optimizer's steps
     most_allowance: float = 5.0  # ratios: a term with a noisy gradient needs more than one
     least_presence: float = 0.02  # a rarer term is allowed no more weight for its rarity
-    unproven: float = 1.3  # ratios: the most for a term that has not yet responded
+    unproven: float = 2.0  # ratios: the most for a term that has not yet responded
     quiet: float = 0.005  # less noise than this means full batches
     give: float = 0.014  # the allowance's growth in a step, while the gap does not close
     alarm: float = 4.0  # the most that a widening gap multiplies that growth by
     patience: float = 227.0  # steps: a gap that closes e-fold within these earns no more
     progress_memory: float = 22.2  # measurements over which that pace is averaged
+    restraint: float = 14.0  # times the main loss's descent: cuts the limit to a fifth at first
+    young: float = 70.0  # measurements, within which a run still descends however quick it is
+    closing_worth: float = 6.0  # a gap's closing counts as this many times as much descent
     near: float = 0.249  # added to the error there, so that the gap must close in finite time
     unharmed: float = 0.15  # a main loss within this share of its range of its best is doing well
     leeway_give: float = 0.004  # the leeway's growth in a step, while that lasts

@@ -18,6 +18,7 @@ from setpoint.objective.law._constants import (
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._integrator import Bounds, Integrator
 from setpoint.objective.law._limit import Limit
+from setpoint.objective.law._main_loss import MainLoss
 from setpoint.objective.law._observer import Observer
 from setpoint.objective.law._pace import Pace
 from setpoint.objective.law._schedule import Schedule
@@ -62,7 +63,8 @@ class Law:
         self.filter = Filter.filled(goals)
         self.pace = Pace.filled(goals, time_scale=given.first_time_scale, density=1.0)
         self.integrator = Integrator.filled(goals)
-        self.yardstick = Yardstick.filled(goals, main_high=np.nan, main_low=np.nan)
+        self.main_loss = MainLoss.fresh(goals)
+        self.yardstick = Yardstick.filled(goals)
         self.yardstick.ratio = self._c.given_ratio * self._granted
         self.yardstick.evidence = np.sign(self.yardstick.ratio)
         self.limit = Limit.filled(
@@ -71,7 +73,7 @@ class Law:
         self.schedule = Schedule.filled(goals)
         self._stages = (
             *(self.observer, self.filter, self.pace, self.integrator),
-            *(self.yardstick, self.limit, self.schedule),
+            *(self.main_loss, self.yardstick, self.limit, self.schedule),
         )
         self.wants_gradients = ~self._none
         self._start_from(self._within_options(initial_weight))
@@ -136,7 +138,8 @@ class Law:
         """Today's state from the one that checkpoints of format 2 hold."""
         state = dict(fields)
         state["squares"] = minimum(state.pop("surprises"), HUGE) ** 2
-        return state | Observer.fresh(len(state["squares"])).state()
+        goals = len(state["squares"])
+        return Observer.fresh(goals).state() | MainLoss.fresh(goals).state() | state
 
     def resume(self, weight: Array, measurements: Array, scale: Array) -> None:
         """Go on from the weights that another law had reached, with its scale for the errors."""
@@ -176,7 +179,9 @@ class Law:
     def _read_gradients(self, seen: Observation) -> None:
         obstacle = self.yardstick.obstacle
         term = self.filter
-        was_empty = self.yardstick.read_gradients(seen, abs(self.weight), term.level, term.scale)
+        was_empty = self.yardstick.read_gradients(
+            seen, abs(self.weight), term.level, term.scale, self._side * term.level > 0
+        )
         self.yardstick.discount_residue(seen, term)
         self.schedule.repeat(was_empty & (self.limit.at_limit > 0))
         self.limit.at_limit = self.limit.at_limit * (self.yardstick.obstacle == obstacle)
@@ -186,24 +191,53 @@ class Law:
         c, term, yardstick = self._c, self.filter, self.yardstick
         measurements, squares, noise = term.pending, term.squares, term.noise
         term.retune(gap, seen.target, c)
-        integral, standing = self.integrator.integral(), yardstick.read_main(seen.main, term.count)
-        presence = maximum(maximum(self.pace.density, c.least_presence), self.observer.has_waited())
-        error = term.error()
-        period = Period(measurements, error, seen.target, standing, self.weight, integral, presence)
+        period = self._close_period(seen, measurements)
         self.pace.retune(period, self.limit.is_free(), self._pace_gains, c)
         if np.count_nonzero(yardstick.evidence) < len(gap):
             jitter = where(measurements == RETUNE, np.sqrt(squares / RETUNE), term.noise)
-            yardstick.read_values(seen, abs(self.weight), term, jitter, c)
+            yardstick.read_values(seen, abs(self.weight), self.main_loss, term, jitter, c)
         budget = self._retune_limit(period, noise)
+        integral = period.integral
+        if np.count_nonzero(period.is_collapsing):
+            integral = self._rescue(period.is_collapsing, integral)
         self.integrator.rebase(integral, self._unit(period, budget))
         self._derive_gains()
+
+    def _close_period(self, seen: Observation, measurements: Array) -> Period:
+        c, term, pace = self._c, self.filter, self.pace
+        standing = self.main_loss.update(seen.main, term.count, self._steps, c)
+        error, descent = term.error(), self.main_loss.descent()
+        # The main loss runs away with the model, as a penalty does that kills every unit.
+        is_collapsing = (descent > c.runaway) & self.yardstick.has_faded()
+        if np.count_nonzero(is_collapsing):
+            is_stuck = self._side * error > maximum(0.95 * self._side * pace.baseline, 0)
+            is_collapsing &= is_stuck & ~term.has_moved() & ~pace.has_crossed()
+        age = self._steps / pace.spacing(c)
+        return Period(
+            measurements=measurements,
+            error=error,
+            target=seen.target,
+            standing=standing,
+            weight=self.weight,
+            integral=self.integrator.integral(),
+            presence=maximum(maximum(pace.density, c.least_presence), self.observer.has_waited()),
+            restraint=self.limit.restraint(descent * ~is_collapsing, age, c),
+            is_collapsing=is_collapsing,
+        )
+
+    def _rescue(self, chosen: Mask | bool, integral: Array) -> Array:
+        """Raise these weights to the ratio, without waiting for a measurement."""
+        needed = np.clip(self._side * self.yardstick.ratio, self.limit.low, self.limit.high)
+        least = abs(needed) * chosen
+        self.integrator.weight = where(abs(self.weight) < least, needed, self.weight)
+        return where(abs(integral) < least, needed, integral)
 
     def _retune_limit(self, period: Period, last_noise: Array) -> Array:
         """Set the range of the weights. Returns the budget."""
         c, term, pace, limit = self._c, self.filter, self.pace, self.limit
         # A term that most batches lack needs more weight for the same mean pull.
         yardstick, pressed = self.yardstick, limit.is_pressed(period)
-        ratio = yardstick.ratio / period.presence
+        ratio = yardstick.ratio / (period.presence * period.restraint)
         is_first_pull = (self._side == 0) & ~pace.has_crossed()
         share = where(is_first_pull, c.pull, 1)
         limit.follow_progress(period, term, pace, c)
@@ -211,7 +245,7 @@ class Law:
         limit.watch_noise(period, last_noise, term.noise, ratio, c)
         limit.count_steps(period.measurements * pace.spacing(c), pressed, yardstick.obstacle > 0)
 
-        budget = limit.budget(term, yardstick, c) / period.presence
+        budget = limit.budget(period, term, yardstick, c) / period.presence
         size, granted = limit.size(pressed, ratio, budget, c), c.given_reach * self._granted
         pull = where(is_first_pull, minimum(size, c.pull * limit.allowance * ratio), size)
         self._set_range(maximum(pull, granted), maximum(size, granted))

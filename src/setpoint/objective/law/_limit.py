@@ -50,6 +50,15 @@ class Limit(Stage):
         gain = period.measurements * spacing / c.progress_memory
         self.progress = self.progress + where(gain > 0, gain * (speed - self.progress), 0.0)
 
+    def restraint(self, descent: Array, age: Array, c: Constants) -> Array:
+        """A divisor for the limit and its growth, while both the main loss and the gap still fall.
+
+        The two are then not yet in conflict, and the run may just be slow, as in a warm-up. More
+        weight would only bend its start. Both are judged over the run's `age`, in measurements.
+        """
+        both = maximum(minimum(c.closing_worth * self.progress * age, descent), 0)
+        return 1 + c.restraint * both / (1 + (c.young / age) ** 2)
+
     def give_way(
         self,
         period: Period,
@@ -60,10 +69,7 @@ class Limit(Stage):
         share: Array,
         c: Constants,
     ) -> None:
-        """Raise the allowance while the goal is stuck at it, or once it is held.
-
-        A negative weight may use only `share` of it.
-        """
+        """Raise the allowance while the goal is stuck at it. A negative weight may use `share`."""
         spacing = 1 / maximum(pace.density, 1 / LASTING)
         closing = c.patience * self.progress / spacing
         stall = minimum(maximum(1 - closing, 0), c.alarm) * pressed
@@ -71,20 +77,31 @@ class Limit(Stage):
         # enough for the ratio to rise and follow, as it does on a model that responds.
         has_moved = term.has_moved() | (closing < -1)
         may_grow = has_moved | (term.noise < c.quiet) | (share * self.allowance < c.unproven)
-        holds = pace.is_holding() & self.is_free() & (period.weight != 0)
-        growth = c.give * period.measurements * spacing * maximum(holds, stall * may_grow)
-
-        # At an equilibrium the ratio follows the weight, and would take it down with it.
-        mean_weight = abs(period.integral) * period.presence
-        used = mean_weight / (where(period.integral < 0, share, 1) * yardstick.ratio)
-        kept = minimum(used, c.unproven / share) * ((stall > 0.8) & ~self.is_free())
-        allowance = np.fmax(self.allowance * (1 + growth), kept)
-        blocked = np.fmin(used, self.allowance)
-        most = where(yardstick.obstacle > 0, blocked, c.most_allowance / share)
-        self.allowance = maximum(np.fmin(allowance, most), c.least_allowance)
+        growth = c.give * period.measurements * spacing * stall * may_grow / period.restraint
+        grown = maximum(self.allowance * (1 + growth), c.unproven * period.is_collapsing)
+        self._set_allowance(grown, stall > 0.8, period, yardstick, share, c)
 
         is_spent = (self.allowance >= c.most_allowance) & has_moved & (yardstick.obstacle == 0)
         self._stretch(period, pressed, minimum(stall, 1) * (is_spent & (term.noise > c.quiet)), c)
+
+    def _set_allowance(
+        self,
+        wanted: Array,
+        is_stalled: Mask,
+        period: Period,
+        yardstick: Yardstick,
+        share: Array,
+        c: Constants,
+    ) -> None:
+        """At least what a stalled goal is using, and at most what a blocked one is."""
+        mean_weight = abs(period.integral) * period.presence
+        used = mean_weight / (where(period.integral < 0, share, 1) * yardstick.ratio)
+        # At an equilibrium the ratio follows the weight, and would take it down with it.
+        least = minimum(used, c.unproven / share) * (is_stalled & ~self.is_free())
+        most = where(
+            yardstick.obstacle > 0, np.fmin(used, self.allowance), c.most_allowance / share
+        )
+        self.allowance = maximum(np.fmin(np.fmax(wanted, least), most), c.least_allowance)
 
     def _stretch(self, period: Period, pressed: Mask, need: Array, c: Constants) -> None:
         """A gradient that is mostly noise needs many ratios. The main loss shows if they harm."""
@@ -111,16 +128,18 @@ class Limit(Stage):
         self.ceiling = self.ceiling * (1 + c.recovery * period.measurements)
         self.back_off(shakes & is_heavy & is_stalled, period.weight)
 
-    def budget(self, term: Filter, yardstick: Yardstick, c: Constants) -> Array:
+    def budget(self, period: Period, term: Filter, yardstick: Yardstick, c: Constants) -> Array:
         """The limit on a term whose gradient vanishes short of its target. NaN without gradients.
 
         The ratio then grows without end. But closing a gap costs the main loss at least
         weight × gap (weak duality), and the peak gradients say what the whole span is worth.
         """
         slack = c.budget + c.budget_noise * term.noise * (self.ceiling == np.inf)
-        slack = where(yardstick.term_norm < 0.8 * yardstick.term_peak, slack, np.inf)
+        slack = minimum(where(yardstick.has_faded(), slack, np.inf), c.most_allowance)
+        # A term that has faded without moving, at no cost to the main loss, has collapsed instead.
+        has_collapsed = ~term.has_moved() & (period.standing < c.unharmed)
+        slack = where(has_collapsed | (yardstick.obstacle == STANDSTILL), np.inf, slack)
         spans = (term.span + term.scale / 5) / (abs(term.level) + TINY)
-        slack = where(yardstick.obstacle == STANDSTILL, np.inf, minimum(slack, c.most_allowance))
         return yardstick.main_peak / yardstick.term_peak * spans * slack
 
     def size(self, pressed: Mask, ratio: Array, budget: Array, c: Constants) -> Array:

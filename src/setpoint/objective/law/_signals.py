@@ -42,6 +42,8 @@ class Period(NamedTuple):
     weight: Array
     integral: Array  # the weight without its proportional part
     presence: Array | float = 1.0  # the share of the steps on which the weight has a loss to act on
+    restraint: Array | float = 1.0  # divides the limit while the run is in its first descent
+    is_collapsing: Mask | bool = False  # the term is losing its gradient before it has moved
 
 
 class Condition(NamedTuple):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import QUIET, RESIDUE, SETTLING, SIGNIFICANT, TINY, Constants
+from setpoint.objective.law._constants import QUIET, RESIDUE, SIGNIFICANT, TINY, Constants
 from setpoint.objective.law._filter import Filter
+from setpoint.objective.law._main_loss import MainLoss
 from setpoint.objective.law._signals import Array, Mask, Observation
 from setpoint.objective.law._stage import Stage
 
@@ -24,14 +25,14 @@ class Yardstick(Stage):
     term_norm: Array  # the last one
     parameter_sum: Array
     obstacle: Array  # one of the two above, or 0
-    main_high: Array  # the main loss's range
-    main_low: Array
     loss_size: Array
 
-    def read_gradients(self, seen: Observation, weight: Array, level: Array, scale: Array) -> Mask:
+    def read_gradients(
+        self, seen: Observation, weight: Array, level: Array, scale: Array, is_missed: Mask
+    ) -> Mask:
         """Take in one measurement. Returns whose batch had nothing to show.
 
-        `weight` is a size, and `level` the filtered gap.
+        `weight` is a size, `level` the filtered gap, and `is_missed` the bounds that do not hold.
         """
         term, main, parameter_sum = seen.term_norm, seen.main_norm, seen.parameter_sum
         assert term is not None and main is not None and parameter_sum is not None
@@ -52,7 +53,8 @@ class Yardstick(Stage):
 
         good = (ratio > 0) & (ratio < np.inf) & (trust > QUIET)
         excess = np.clip(value / maximum(usual, scale), 1, SIGNIFICANT**2)
-        expected = ratio * np.sqrt(trust * excess)
+        # A term that must be pulled away from 0 has only its present gradient to be pulled by.
+        expected = ratio * np.sqrt(where(is_missed, 1, trust) * excess)
         share = trust / (self.evidence + trust)
         blend = minimum(expected**share * self.ratio ** (1 - share), SIGNIFICANT * expected)
         # Once there is evidence, one batch may be wild. Before that, the earlier ones may.
@@ -67,6 +69,10 @@ class Yardstick(Stage):
         self.term_peak = where(good, _raised(self.term_peak, term, rise), self.term_peak)
         return (term == term) & (trust <= QUIET)
 
+    def has_faded(self) -> Mask:
+        """Whether the term's gradient is clearly below its peak."""
+        return self.term_norm < 0.8 * self.term_peak
+
     def discount_residue(self, seen: Observation, term: Filter) -> None:
         """Raise the ratio where a model may have converged to the last bit.
 
@@ -79,24 +85,22 @@ class Yardstick(Stage):
         raised = np.fmax(self.ratio, RESIDUE * seen.main_norm / seen.term_norm)
         self.ratio = where(is_residue & (seen.term_norm > 0), raised, self.ratio)
 
-    def read_main(self, main: Array | float, count: Array) -> Array:
-        """Widen the main loss's range. Returns where it stood in it, from 0 at the low end to 1."""
-        high, low = self.main_high, self.main_low
-        reach = where((count > 2 * SETTLING) & (high > low), high - low, np.inf)
-        self.main_high = np.fmax(high, where(main > high + reach, high + reach, main))
-        self.main_low = np.fmin(low, where(main < low - reach, low - reach, main))
-        return (main - low) / (high - low)
-
     def read_values(
-        self, seen: Observation, weight: Array, term: Filter, jitter: Array, c: Constants
+        self,
+        seen: Observation,
+        weight: Array,
+        main: MainLoss,
+        term: Filter,
+        jitter: Array,
+        c: Constants,
     ) -> None:
         """Set the ratio of the goals without gradients. An added constant does not change it.
 
         `weight` is a size, and `jitter` the noise of the last few measurements.
         """
         # A loss that is constant, or 0 but for rounding as GRPO's is, gives no hint: take 1.
-        width = self.main_high - self.main_low
-        width = where(width > 1e-6 * (self.main_high * self.main_low <= 0), width, 1.0)
+        width = main.width()
+        width = where(width > 1e-6 * (main.main_high * main.main_low <= 0), width, 1.0)
 
         loss = abs(seen.loss)
         mean = where(self.loss_size > 0, self.loss_size + (loss - self.loss_size) / 5, loss)

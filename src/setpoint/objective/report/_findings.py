@@ -51,6 +51,7 @@ def _examine(
     values, weights, targets = history.series(row)
     gap = values.minus(targets)
     steps_at_limit = np.array([condition.steps_at_limit for condition in conditions])
+    was_warned_of = layout.by_column(steering.warned)[span] > 0
 
     # A constant target is the measure of the whole run, whatever was aimed at before.
     is_constant = steering.evaluator.is_constant[span] & ~np.isnan(final)
@@ -78,8 +79,8 @@ def _examine(
         has_diverged(steering)[span],
         _symptoms.silence(values, block, steering.steps),
         _symptoms.swing(gap),
-        _symptoms.has_stalled(gap, weights, block, steps_at_limit),
-        _symptoms.futile_growth(gap, weights),
+        _symptoms.has_stalled(gap, weights, block, steps_at_limit, was_warned_of),
+        _symptoms.futile_growth(gap, weights, steps_at_limit),
         np.concatenate([values.blocks, [value]])[closest, np.arange(len(value))],
         layout.option("min_weight", 0)[span],
     )

@@ -9,6 +9,7 @@ TOLERANCE = 0.05  # of the target
 TOLERANCE_AT_ZERO = 0.01  # of the term's largest size
 WILD_STEPS = 16  # an excursion this short may be a few bad batches
 LONG_RUN = 20_000  # a gap that is sure to close within so many steps is on its way
+LONG_AT_LIMIT = 500  # steps, over which a pace is well known
 SHORT_RUN = 2000  # for this long, so is one whose noise could hide that it closes within these
 
 
@@ -27,8 +28,14 @@ def swing(gap: Series) -> Array:
     return np.maximum(_wave(steps), _wave(blocks) * ~_jumps(blocks)) * ~_jumps(steps)
 
 
-def has_stalled(gap: Series, weight: Series, block_length: int, steps: Array) -> Mask:
-    """Whether, in the later half of its `steps`, a gap has not narrowed nor its weight grown."""
+def has_stalled(
+    gap: Series, weight: Series, block_length: int, steps: Array, had_stalled: Mask
+) -> Mask:
+    """Whether, in the later half of its `steps`, a gap has not narrowed nor its weight grown.
+
+    A gap that `had_stalled` before gets no benefit of the doubt: between goals in conflict, gaps
+    and weights wander.
+    """
     stalled, blocks = np.zeros(len(steps), bool), np.minimum(steps / block_length, len(gap.blocks))
     judged = blocks >= PARTS
     span = np.maximum(blocks[judged] / 2, PARTS)
@@ -44,7 +51,9 @@ def has_stalled(gap: Series, weight: Series, block_length: int, steps: Array) ->
     growth = trend(sizes / sizes.mean(0))
     gives_way = growth.mean - 2 * growth.uncertainty > TOLERANCE
     gives_way |= sizes[-1] > 1.5 * sizes[-2]  # after a fall, which the trend still shows
-    stalled[judged] = (parts > 0).all(0) & ~closes & ~may_close & ~gives_way
+    stalled[judged] = (
+        (parts > 0).all(0) & ~closes & (had_stalled[judged] | ~(may_close | gives_way))
+    )
     return stalled
 
 
@@ -61,21 +70,27 @@ def silence(values: Series, block_length: int, steps: int) -> Array:
     return age * (age > 10 * (steps - age) / values.measured + 10)
 
 
-def futile_growth(gap: Series, weight: Series) -> Array:
+def futile_growth(gap: Series, weight: Series, steps_at_limit: Array) -> Array:
     """The factor by which the weight grew without changing the gap's pace, or 0."""
     gaps, sizes = gap.blocks, abs(weight.blocks)
     if len(gaps) < 2 * PARTS:
         return np.zeros(gaps.shape[1])
     pushing = np.logical_and.accumulate((gaps * weight.blocks > 0)[::-1])[::-1]
-    peak = np.where(pushing, sizes, 0).max(0)
-    high = np.logical_or.accumulate(pushing & (sizes > peak / 3))
-    low = pushing & ~high & (sizes < peak / 10)
-    narrowing = -np.gradient(abs(gaps), axis=0)
-    pace_low, pace_high = _mean_where(narrowing, low), _mean_where(narrowing, high)
-    same_pace = (pace_low / 4 < pace_high) & (pace_high < 4 * pace_low)
-    unmoved = abs(_mean_where(gaps, low) / _mean_where(gaps, high) - 1) < TOLERANCE
-    futile = (same_pace | unmoved) & (low.sum(0) >= 2) & (high.sum(0) >= 2 * PARTS)
-    return np.where(futile, peak / _mean_where(sizes, low), 0.0)
+    peak, narrowing = np.where(pushing, sizes, 0).max(0), -np.gradient(abs(gaps), axis=0)
+
+    def futile(low_share: float, high_share: float, leeway: float, unmoved: float) -> Array:
+        high = np.logical_or.accumulate(pushing & (sizes > high_share * peak))
+        low = pushing & ~high & (sizes < low_share * peak)
+        pace_low, pace_high = _mean_where(narrowing, low), _mean_where(narrowing, high)
+        is_same = (pace_low / leeway < pace_high) & (pace_high < leeway * pace_low)
+        is_same |= abs(_mean_where(gaps, low) / _mean_where(gaps, high) - 1) < unmoved
+        is_same &= (low.sum(0) >= 2) & (high.sum(0) >= 2 * PARTS)
+        return np.where(is_same, peak / _mean_where(sizes, low), 0.0)
+
+    # A limit may keep the weight from growing tenfold. Less growth needs a closer match.
+    tenfold = futile(0.1, 1 / 3, leeway=4, unmoved=TOLERANCE)
+    twofold = futile(0.5, 0.75, leeway=1.25, unmoved=0) * (steps_at_limit >= LONG_AT_LIMIT)
+    return np.where(tenfold > 0, tenfold, twofold)
 
 
 def _wave(points: Array) -> Array:
