@@ -20,6 +20,7 @@ POPULATION = 12
 FIT_COUNTS, ABLATION_COUNTS = [60, 120, 110, 40, 0], [600, 600, 600, 300, 0]
 PLANTS = [(100, 100), (160, 400)]  # how many, and their measurements
 FIRST_SEED = 3  # the benchmark judges on the seeds below it
+ABLATION_SEEDS = {"calm": 2, "warm_up": 1, "validation": 1}  # for each of these events
 PRIOR = 0.004  # the cost of moving a constant e-fold, which holds the idle ones still
 ABLATIONS: dict[str, dict[str, float]] = {
     "Nothing": {},
@@ -38,6 +39,8 @@ ABLATIONS: dict[str, dict[str, float]] = {
     "The gentle first pull": {"pull": 1},
     "Giving way faster to a widening gap": {"alarm": 1},
     "Caution with a term that has not moved": {"unproven": 1e9},
+    "Restraint": {"restraint": 0},
+    "Rescue": {"runaway": 1e9},
     "The leeway": {"most_leeway": 1},
     "The whole limit": {"least_allowance": 1e9, "most_allowance": 1e9, "budget": 1e9},
 }
@@ -63,7 +66,7 @@ def fit(workers: Pool, args: argparse.Namespace) -> None:
             cost = _soft(short) + 3 * _soft(long) + _soft(scores.bandits(candidates, generation))
         else:
             tasks = rng.choice(args.tasks, args.runs, replace=False).tolist()
-            runs = [(name, int(rng.integers(FIRST_SEED, 1000))) for name in tasks]
+            runs = [(name, int(rng.integers(FIRST_SEED, 1000)), "calm") for name in tasks]
             simulated, closed, real = _shortfalls(workers, candidates, FIT_COUNTS, runs, generation)
             cost = 0.6 * _soft(simulated) + 0.5 * _soft(closed) + (_soft(real) if runs else 0)
         search.tell(logs, (cost + PRIOR * ((logs - first) ** 2).sum(1)).tolist())
@@ -75,14 +78,21 @@ def fit(workers: Pool, args: argparse.Namespace) -> None:
 
 def ablate(workers: Pool, args: argparse.Namespace) -> None:
     candidates = [replace(Constants(), **change) for change in ABLATIONS.values()]
-    runs = [(name, FIRST_SEED + seed) for name in args.tasks for seed in range(2)]
-    results = _shortfalls(workers, candidates, ABLATION_COUNTS, runs, seed=1000)
-    simulated, closed, real = ((result <= 1).sum(0) for result in results)
-    counts = [len(result) for result in results]
-    header = ["Left out", f"Simulated ({counts[0]:,})", f"Closed forms ({counts[1]})"]
-    header += [f"Real runs ({counts[2]})"]
-    shares = [f"{landed / counts[0]:.0%}" for landed in simulated]
-    table = markdown(header, zip(ABLATIONS, shares, closed, real, strict=True))
+    runs = [
+        (name, FIRST_SEED + seed, event)
+        for event, seeds in ABLATION_SEEDS.items()
+        for name in args.tasks
+        for seed in range(seeds)
+    ]
+    simulated, closed, real = _shortfalls(workers, candidates, ABLATION_COUNTS, runs, seed=1000)
+    columns = {
+        f"Simulated ({len(simulated):,})": [f"{share:.0%}" for share in (simulated <= 1).mean(0)],
+        f"Closed forms ({len(closed)})": (closed <= 1).sum(0),
+    }
+    for event in ABLATION_SEEDS:
+        chosen = real[[run[2] == event for run in runs]]
+        columns[f"Real, `{event}` ({len(chosen)})"] = (chosen <= 1).sum(0)
+    table = markdown(["Left out", *columns], zip(ABLATIONS, *columns.values(), strict=True))
     write_block("control-law.md", "ablation", table)
     print(table)
 
@@ -91,7 +101,7 @@ def _shortfalls(
     workers: Pool,
     candidates: list[Constants],
     counts: list[int],
-    runs: list[tuple[str, int]],
+    runs: list[tuple[str, int, str]],
     seed: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     simulated = workers.apply_async(scores.simulated, (candidates, counts, seed))

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from benchmarks.steering import DEVELOPMENT, TOLERANCE
+from benchmarks.steering.events import EVENTS
 from setpoint.objective.law import Constants
 
 from . import bowls, ensemble, plants, problems
@@ -55,9 +56,9 @@ def bandits(candidates: list[Constants], seed: int) -> np.ndarray:
     return plants.bandit_shortfalls(constants, len(candidates), seed).reshape(-1, len(candidates))
 
 
-def real(candidates: list[Constants], name: str, seed: int) -> np.ndarray:
-    """On one run of a development task."""
-    task, goals = TASKS[name], len(TASKS[name].goals)
+def real(candidates: list[Constants], name: str, seed: int, event: str = "calm") -> np.ndarray:
+    """On one run of a development task, judged against the swept weights under the same event."""
+    task, goals = EVENTS[event](TASKS[name]), len(TASKS[name].goals)
     each = [c.shared_by(goals) for c in candidates for _ in range(goals)]
     found = ensemble.verdicts(task, _side_by_side(each, 1), len(candidates), seed)
     return np.fmin([[verdict.shortfall / TOLERANCE for verdict in found]], 1e3)
