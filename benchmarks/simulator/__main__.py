@@ -40,7 +40,7 @@ ABLATIONS: dict[str, dict[str, float]] = {
     "Giving way faster to a widening gap": {"alarm": 1},
     "Caution with a term that has not moved": {"unproven": 1e9},
     "Restraint": {"restraint": 0},
-    "Rescue": {"runaway": 1e9},
+    "Restraint and rescue": {"steep": 1e9},
     "The leeway": {"most_leeway": 1},
     "The whole limit": {"least_allowance": 1e9, "most_allowance": 1e9, "budget": 1e9},
 }

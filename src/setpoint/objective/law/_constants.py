@@ -64,7 +64,7 @@ class Constants:
     # The main loss. The memories of its two means, as shares of the run so far.
     recent_share: float = 0.1
     earlier_share: float = 0.3
-    runaway: float = 0.1  # a steeper descent is to blame when a term loses its gradient
+    steep: float = 0.1  # a steeper descent marks the start of a run, and noise seldom gets there
 
     # The integrator's unit, and the limit. "Ratios" are multiples of the gradient ratio.
     first_unit: float = 0.4  # ratios: most tasks end between a tenth of a ratio and one
@@ -79,7 +79,8 @@ class Constants:
     alarm: float = 4.0  # the most that a widening gap multiplies that growth by
     patience: float = 227.0  # steps: a gap that closes e-fold within these earns no more
     progress_memory: float = 22.2  # measurements over which that pace is averaged
-    restraint: float = 14.0  # times the main loss's descent: cuts the limit to a fifth at first
+    restraint: float = 25.0  # times the descent beyond steep, so up to about five times
+    modest: float = 0.7  # ratios: restraint spares this much, which a short run needs at once
     young: float = 70.0  # measurements, within which a run still descends however quick it is
     closing_worth: float = 6.0  # a gap's closing counts as this many times as much descent
     near: float = 0.249  # added to the error there, so that the gap must close in finite time

@@ -208,7 +208,7 @@ class Law:
         standing = self.main_loss.update(seen.main, term.count, self._steps, c)
         error, descent = term.error(), self.main_loss.descent()
         # The main loss runs away with the model, as a penalty does that kills every unit.
-        is_collapsing = (descent > c.runaway) & self.yardstick.has_faded()
+        is_collapsing = (descent > c.steep) & self.yardstick.has_faded()
         if np.count_nonzero(is_collapsing):
             is_stuck = self._side * error > maximum(0.95 * self._side * pace.baseline, 0)
             is_collapsing &= is_stuck & ~term.has_moved() & ~pace.has_crossed()
@@ -237,7 +237,8 @@ class Law:
         c, term, pace, limit = self._c, self.filter, self.pace, self.limit
         # A term that most batches lack needs more weight for the same mean pull.
         yardstick, pressed = self.yardstick, limit.is_pressed(period)
-        ratio = yardstick.ratio / (period.presence * period.restraint)
+        cut = minimum(period.restraint, maximum(limit.allowance / c.modest, 1))
+        ratio = yardstick.ratio / (period.presence * cut)
         is_first_pull = (self._side == 0) & ~pace.has_crossed()
         share = where(is_first_pull, c.pull, 1)
         limit.follow_progress(period, term, pace, c)

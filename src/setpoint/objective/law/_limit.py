@@ -56,8 +56,8 @@ class Limit(Stage):
         The two are then not yet in conflict, and the run may just be slow, as in a warm-up. More
         weight would only bend its start. Both are judged over the run's `age`, in measurements.
         """
-        both = maximum(minimum(c.closing_worth * self.progress * age, descent), 0)
-        return 1 + c.restraint * both / (1 + (c.young / age) ** 2)
+        both = maximum(minimum(c.closing_worth * self.progress * age, descent - c.steep), 0)
+        return 1 + c.restraint * both * (self.allowance > c.modest) / (1 + (c.young / age) ** 2)
 
     def give_way(
         self,
