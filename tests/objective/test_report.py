@@ -69,6 +69,15 @@ def test_weight_that_adam_cancels_is_named():
     assert "no effect" in run.row.advice
 
 
+def test_weight_that_sets_the_pace_is_not_called_futile():
+    def terms(x, _):
+        return {"main": (x[0] - 2) ** 2, "goal": x[1].abs()}
+
+    run = steered(sp.AtMost(0.5), terms, start=[0.0, 10.0], lr=3e-4)
+    for _ in range(8):
+        assert (run.train(100).row.status, run.row.advice) == ("approaching", "")
+
+
 def test_term_without_gradient_is_named():
     run = steered(sp.AtMost(0.5), lambda x, _: {"main": (x - 2) ** 2, "goal": torch.tensor(1.0)})
     with pytest.warns(sp.SetpointWarning, match="no effect"):

@@ -40,7 +40,7 @@ class MainLoss(Stage):
         return self.main_high - self.main_low
 
     def descent(self) -> Array:
-        """The share of its range by which it has lately fallen: about 0.3 at first, and then 0."""
+        """The share of its range by which it has lately fallen: 0.2 to 0.3 at first, then 0."""
         return fmax((self.main_earlier - self.main_recent) / self.width(), 0)
 
 

@@ -87,9 +87,9 @@ def futile_growth(gap: Series, weight: Series, steps_at_limit: Array) -> Array:
         is_same &= (low.sum(0) >= 2) & (high.sum(0) >= 2 * PARTS)
         return np.where(is_same, peak / _mean_where(sizes, low), 0.0)
 
-    # A limit may keep the weight from growing tenfold. Less growth needs a closer match.
+    # A limit may keep the weight from growing tenfold. Less growth needs a closer match of paces.
     tenfold = futile(0.1, 1 / 3, leeway=4, unmoved=TOLERANCE)
-    twofold = futile(0.5, 0.75, leeway=1.25, unmoved=0) * (steps_at_limit >= LONG_AT_LIMIT)
+    twofold = futile(0.5, 0.75, leeway=1.5, unmoved=0) * (steps_at_limit >= LONG_AT_LIMIT)
     return np.where(tenfold > 0, tenfold, twofold)
 
 
