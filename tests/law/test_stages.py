@@ -94,7 +94,7 @@ def paced(errors):
     stage, moves = Pace.filled(1, time_scale=C.first_time_scale, density=1.0), []
     stage.baseline = one(errors[0])
     for step, error in enumerate(map(one, errors), 1):
-        gains = stage.gains(one(0), YES, C)
+        gains = stage.gains(one(0), one(0), YES, C)
         moves.append(stage.update(error, one(0), gains, C)[0].item())
         if step % RETUNE == 0:
             stage.retune(Period(one(RETUNE), error, *[one(1)] * 4), YES, gains, C)
@@ -116,7 +116,7 @@ def test_pace_brakes_before_a_closing_error_arrives():
 def test_pace_learns_the_period_of_a_swing_and_widens_its_band(period):
     stage, _ = paced(0.5 * np.sin(2 * math.pi * np.arange(3000) / period))
     assert stage.half_period.item() == pytest.approx(period / 2, rel=0.1)
-    assert stage.has_crossed() and stage.gains(one(0), YES, C).band > 0.5
+    assert stage.has_crossed() and stage.gains(one(0), one(0), YES, C).band > 0.5
 
 
 def test_integrator_does_not_wind_up_at_its_bound():

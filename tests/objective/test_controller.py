@@ -43,7 +43,9 @@ def test_it_finds_the_coefficient(goal, plant, answer):
 
 @pytest.mark.parametrize("first", [30, 1 / 30])
 @pytest.mark.parametrize("lag", [1, 5])
-@pytest.mark.parametrize("plant", [lambda w: w**-0.5, lambda w: 1 / w, lambda w: 2 / (1 + w)])
+@pytest.mark.parametrize(
+    "plant", [lambda w: w**-0.5, lambda w: 1 / w, lambda w: w**-2, lambda w: 2 / (1 + w)]
+)
 def test_a_start_30_times_off_is_mended_in_100_measurements(plant, lag, first):
     controller, value = sp.Controller(sp.AtMost(1.0, initial_weight=first)), plant(first)
     for _ in range(100):
@@ -54,6 +56,19 @@ def test_a_start_30_times_off_is_mended_in_100_measurements(plant, lag, first):
 
 def test_a_slack_bound_fades_but_stays_above_0():
     assert 0 < run(sp.Controller(sp.AtMost(1.0, initial_weight=1.0)), lambda _: 0.1, 300)[-1] < 1e-6
+
+
+@pytest.mark.parametrize("slack", [50, 500, 2000])
+def test_a_long_slack_spell_does_not_delay_the_answer_to_a_violation(slack):
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    run(controller, lambda weight: falling(weight) / 6, slack)
+    assert falling(run(controller, falling, 100)[-1]) == pytest.approx(1, rel=0.1)
+
+
+@pytest.mark.parametrize("first", [1.0, 1.8, 3.0])
+def test_a_value_that_answers_at_once_is_not_thrown_off_a_good_start(first):
+    weights = run(sp.Controller(sp.AtMost(1.0, initial_weight=first)), falling, 100)
+    assert min(first, 2) / 1.5 < min(weights) and max(weights) < 1.5 * max(first, 2)
 
 
 def test_a_vector_goal_finds_each_coefficient():

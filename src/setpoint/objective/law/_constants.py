@@ -59,6 +59,7 @@ class Constants:
     lead: float = 22.0  # steps that it looks ahead, against the optimizer's momentum
     noise_damping: float = 23.1  # it fades with the noise
     held_damping: float = 4.43e-05  # and with the time scale squared
+    first_damping: float = 0.0  # over the measurements so far, which have yet to show the noise
     longest_gap: float = 12.0  # the most steps that one rare measurement counts for
 
     # The main loss. The memories of its two means, as shares of the run so far.
@@ -138,4 +139,7 @@ STANDALONE = Constants(
     lead=5.5,
     noise_damping=2.5,
     held_damping=0.001,
+    # A value that answers at once would ring with that part, and its answer would pass for a spike.
+    first_damping=10.0,
+    outlier=1.0,
 )

@@ -223,6 +223,7 @@ class Law:
             presence=maximum(maximum(pace.density, c.least_presence), self.observer.has_waited()),
             restraint=self.limit.restraint(descent * ~is_collapsing, age, c),
             is_collapsing=is_collapsing,
+            min_weight=self._min_weight,
         )
 
     def _rescue(self, chosen: Mask | bool, integral: Array) -> Array:
@@ -268,7 +269,7 @@ class Law:
         c, ratio, unit = self._c, self.yardstick.ratio / period.presence, self.integrator.unit
         # A rare measurement moves the position further, and a model has time to follow all of it.
         first = c.first_unit * np.fmin(ratio, budget) / self.pace.spacing(c)
-        acting = period.measurements * ((period.weight != 0) & self.limit.is_free())
+        acting = period.measurements * (period.is_acting() & self.limit.is_free())
         share = acting / (c.unit_memory * self.pace.time_scale)
         usual = unit + share * (c.unit_share * abs(period.integral) - unit)
         usual = minimum(usual, c.unit_share * (2 * ratio * self.limit.leeway + self._granted))
@@ -287,8 +288,9 @@ class Law:
 
     def _derive_gains(self) -> None:
         """They depend only on what a retuning sets, so a checkpoint need not hold them."""
-        self._filter_gains = self.filter.gains(self._c)
-        self._pace_gains = self.pace.gains(self.filter.noise, self.filter.scale > 0, self._c)
+        term = self.filter
+        self._filter_gains = term.gains(self._c)
+        self._pace_gains = self.pace.gains(term.noise, term.count, term.scale > 0, self._c)
         self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
 
     def _fields(self) -> dict[str, Array]:

@@ -35,10 +35,12 @@ class Pace(Stage):
     since_crossing: Array  # signed like the error
     density: Array  # measurements a step
 
-    def gains(self, noise: Array, has_scale: Mask, c: Constants) -> PaceGains:
+    def gains(self, noise: Array, count: Array, has_scale: Mask, c: Constants) -> PaceGains:
+        """`noise` was learnt from `count` measurements."""
         time_scale, spacing = self.time_scale, self.spacing(c)
         swing = minimum(self.above, self.below)
         damping = c.noise_damping * noise + c.held_damping * time_scale * time_scale
+        damping = damping + c.first_damping / (count + ONE)
         band = (c.band + c.noise_band * noise * self.is_holding()) * time_scale
         band = band + c.swing_band * swing
         return PaceGains(
@@ -65,7 +67,7 @@ class Pace(Stage):
     def retune(self, period: Period, is_free: Mask, gains: PaceGains, c: Constants) -> None:
         """Follow the swing, and adapt the time scale. `is_free` weights are not at a limit."""
         count, error = period.measurements * self.spacing(c), period.error
-        acting = count * (period.weight != 0)
+        acting = count * period.is_acting()
         density = self.density + (period.measurements - RETUNE * self.density) / c.noise_memory
         self.density = where(gains.rate > 0, density, 1.0)
         self.baseline = baseline = where(gains.rate > 0, self.baseline, error)

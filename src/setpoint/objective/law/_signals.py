@@ -44,6 +44,11 @@ class Period(NamedTuple):
     presence: Array | float = 1.0  # the share of the steps on which the weight has a loss to act on
     restraint: Array | float = 1.0  # divides the limit while the run is in its first descent
     is_collapsing: Mask | bool = False  # the term is losing its gradient before it has moved
+    min_weight: Array | float = 0.0
+
+    def is_acting(self) -> Mask:
+        """Whether the weight is off its floor, where a slack bound rests and learns nothing."""
+        return abs(self.weight) > self.min_weight
 
 
 class Condition(NamedTuple):
