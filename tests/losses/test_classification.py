@@ -225,3 +225,42 @@ def test_bad_labels_are_explained(loss, requires_grad):
 def test_focal_alpha_needs_one_channel():
     with pytest.raises(ValueError, match=r"alpha is for logits with one channel.*class_weight"):
         losses.focal_loss(*batch(), alpha=0.25)
+
+
+@each_loss
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_a_mask_of_0_and_255_is_refused(loss, dtype):
+    logits, labels = torch.randn(2, 1, 4, 4), (255 * torch.eye(4)).expand(2, 1, 4, 4).to(dtype)
+    with pytest.raises(ValueError, match=r"from 0 to 1.*`labels > 0`"):
+        loss(logits, labels)
+    assert_close(loss(logits, labels, ignore_index=255), loss(logits, 0 * labels, mask=labels == 0))
+
+
+@each_loss
+def test_binary_labels_may_overshoot_as_after_resizing_but_not_be_minus_1(loss):
+    logits = torch.randn(3, 1)
+    assert loss(logits, torch.tensor([-0.2, 0.5, 1.2])).isfinite()
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        loss(logits, torch.tensor([-1.0, 1.0, 1.0]))
+
+
+@pytest.mark.parametrize("loss", [losses.focal_loss, losses.dice_loss])
+def test_rows_are_not_taken_for_classes(loss):
+    binary = torch.rand(2, 16, 16).round()
+    for labels in binary, functional.one_hot(binary.long()).float():
+        with pytest.raises(ValueError, match="sum to 1 over the 16 classes"):
+            loss(torch.randn_like(labels), labels)
+
+
+@pytest.mark.parametrize("loss", [losses.cross_entropy, losses.focal_loss])
+def test_class_weights_of_1_change_nothing_for_soft_binary_labels(loss):
+    logits, labels = torch.randn(2, 1, 5, 6), torch.rand(2, 1, 5, 6)
+    assert_close(loss(logits, labels, class_weight=[1, 1]), loss(logits, labels))
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor(2.0)])
+def test_a_sample_whose_classes_are_all_skipped_is_not_counted_as_perfect(weight):
+    logits, labels = torch.randn(2, 1, 5, 6), torch.rand(2, 1, 5, 6).round()
+    labels[1] = 0
+    dice = partial(losses.dice_loss, skip_absent=True, weight=weight, reduction="sample_mean")
+    assert_close(dice(logits, labels), dice(logits[:1], labels[:1]))

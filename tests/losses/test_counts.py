@@ -103,3 +103,12 @@ def test_a_compiled_loss_brings_its_count_where_torch_allows(whole_step):
         (compiled(step) if whole_step else step)(torch.full((4,), valid)).backward()
     objective.step()
     assert objective.metrics()["a/value"] == (1 if _counts.COMPILES else 0.5)
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_a_masked_element_of_an_unreduced_loss_is_no_measurement(shape):
+    objective = sp.Objective({"goal": sp.AtMost(9.0, shape=shape)})
+    pred, target = torch.full(shape or (1,), 2.0), torch.zeros(shape or (1,))
+    for mask in pred > 0, pred < 0:
+        objective({"goal": losses.mse_loss(pred, target, mask=mask, reduction="none")})
+    assert objective.metrics()["goal/value"] == 4

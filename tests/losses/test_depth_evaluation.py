@@ -93,3 +93,20 @@ def score_a_share(rank):
 
 def test_ranks_with_uneven_shares_agree_with_one_process():
     on_two_ranks(score_a_share)
+
+
+def test_a_parent_cast_to_half_precision_leaves_the_sums_exact():
+    metric, maps = DepthMetrics(), torch.rand(1, 4, 4) + 1
+    torch.nn.ModuleList([metric]).to(torch.bfloat16)
+    for _ in range(300):
+        metric.update(maps, maps)
+    assert metric.compute()["delta1"] == 1
+
+
+def test_a_collection_keeps_metrics_with_other_options_apart():
+    metrics = MetricCollection({str(cap): DepthMetrics(max_depth=cap) for cap in (50, 80)})
+    ones = torch.ones(1, 8, 8)
+    metrics.update(10 * ones, 10 * ones)
+    metrics.update(30 * ones, 70 * ones)
+    scores = metrics.compute()
+    assert (scores["50_rmse"], scores["80_rmse"]) == (0, 20)

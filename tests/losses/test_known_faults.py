@@ -187,3 +187,28 @@ def test_means_of_uneven_micro_batches_are_pooled():
 
 def test_the_confidence_loss_may_be_negative():
     assert run(depth.confidence_loss, [1], [1], [2])[0] == pytest.approx(-0.139, abs=1e-3)
+
+
+@pytest.mark.parametrize("views", [2, 4])
+def test_views_of_a_point_map_are_not_taken_for_its_components(views):
+    points = torch.ones(2, views, 16, 16, 3)
+    with pytest.raises(ValueError, match="Pass dim=-1"):
+        losses.distance_loss(points, 0 * points)
+
+
+def test_tensors_among_the_intrinsics_count_as_a_stacked_tensor_does():
+    pred, target = torch.rand(2, 2, 1, 8, 8) + 1
+    focal = tensor([20.0, 30.0], requires_grad=True)
+    stacked = torch.stack([focal, focal, tensor([4.0, 4.0]), tensor([3.0, 3.0])], 1)
+    values = [
+        depth.normal_loss(pred, target, intrinsics=camera)
+        for camera in [(focal, focal, 4.0, tensor(3.0)), stacked]
+    ]
+    assert_close(*values)
+    assert_close(*[torch.autograd.grad(value, focal) for value in values])
+
+
+def test_an_empty_batch_without_channels_can_be_reflected():
+    empty = torch.rand(0, 12, 12)
+    assert losses.ssim_loss(empty, empty, data_range=1.0, padding="reflect") == 0
+    assert depth.photometric_loss(empty, empty) == 0

@@ -14,7 +14,7 @@ from setpoint.losses._core.geometry import angles, angles_fused
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
 
-Intrinsics = Tensor | Sequence[float]
+Intrinsics = Tensor | Sequence[float | Tensor]
 
 
 def normal_loss(
@@ -35,8 +35,8 @@ def normal_loss(
         pred: Depth along the optical axis, `(B, 1, H, W)` or `(B, H, W)`.
         target: The same shape. A pixel counts where it is finite and positive.
         intrinsics: The camera matrix in pixels, `(3, 3)` or `(B, 3, 3)`; or `(fx, fy, cx, cy)`,
-            as numbers or as a tensor of shape `(4,)` or `(B, 4)`. The first pixel's centre is at
-            `(0, 0)`.
+            each a number or one for each sample, or all as a tensor of shape `(4,)` or `(B, 4)`.
+            The first pixel's centre is at `(0, 0)`.
         mask: Boolean. It narrows the valid pixels.
         weight: A normal's weight is that of its own pixel.
         reduction: As for `setpoint.losses.mse_loss`, over normals. `"none"` gives a map with one
@@ -83,12 +83,10 @@ def _normals(pred: Tensor, target: Tensor, camera: Sequence[Any]) -> tuple[Tenso
 
 def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Any]:
     """`fx`, `fy`, `cx`, `cy` and any skew, as numbers or shaped to broadcast against `depth`."""
-    if (
-        isinstance(intrinsics, (tuple, list))
-        and len(intrinsics) == 4
-        and isinstance(intrinsics[0], (float, int, Real))
-    ):
-        return [float(entry) for entry in intrinsics]
+    if _is_four_entries(intrinsics, len(depth)):
+        return [
+            spread(x.to(depth), depth) if isinstance(x, Tensor) else float(x) for x in intrinsics
+        ]
     values = intrinsics.to(depth) if isinstance(intrinsics, Tensor) else constant(intrinsics, depth)
     is_matrix = values.shape[-2:] == (3, 3)
     batch = values.shape[:-2] if is_matrix else values.shape[:-1]
@@ -109,6 +107,17 @@ def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Any]:
         pairs = zip(_camera(values[:3, :3], depth), [*entries, 0], strict=True)
         entries = [of_matrix.where(values[1, 0] == 0, of_rows) for of_matrix, of_rows in pairs]
     return [spread(entry, depth) for entry in entries]
+
+
+def _is_four_entries(intrinsics: Intrinsics, batch: int) -> bool:
+    """Whether this is `(fx, fy, cx, cy)`. A tensor in it is learned, or has one for each sample."""
+    if not isinstance(intrinsics, (tuple, list)) or len(intrinsics) != 4:
+        return False
+    shapes = (), (1,), (batch,)
+    return all(
+        x.shape in shapes if isinstance(x, Tensor) else isinstance(x, (float, int, Real))
+        for x in intrinsics
+    )
 
 
 class NormalLoss(Loss):

@@ -1,5 +1,7 @@
 """Depth metrics over a data set and over ranks (`torchmetrics` extra)."""
 
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +47,18 @@ class DepthMetrics(Metric):
         self.protocol = protocol(min_depth, max_depth, crop, align, space)
         self.add_state("totals", torch.zeros(len(NAMES), dtype=torch.float64), "sum")
         self.add_state("images", torch.zeros((), dtype=torch.int64), "sum")
+        # A `MetricCollection` merges metrics whose states are equal after the first batch.
+        options = zlib.crc32(repr(self.protocol).encode()).to_bytes(4, "little")
+        self.add_state("options", torch.tensor(list(options)), "max")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Follow a parent's `.to(device)`, but keep the sums out of half precision."""
+
+        def at_full_precision(state: Tensor) -> Tensor:
+            moved = fn(state)
+            return state.to(moved.device) if moved.dtype.itemsize == 2 else moved
+
+        return super()._apply(at_full_precision, *args, **kwargs)
 
     def update(self, pred: Tensor, target: Tensor, mask: Tensor | None = None) -> None:
         """Add a batch of maps, `(B, 1, H, W)` or `(B, H, W)`."""

@@ -22,9 +22,7 @@ def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
     assert valid is not None
     classes = logits.shape[1]
     if labels.is_floating_point() or classes <= _FEW_CLASSES:
-        labels = (
-            keep(labels, valid) if labels.is_floating_point() else _one_hot(labels, valid, classes)
-        )
+        labels = labels if labels.is_floating_point() else _one_hot(labels, valid, classes)
         true = _over_pixels(pixels.weighted(labels), per_sample)
     else:
         with LabelRange(classes):

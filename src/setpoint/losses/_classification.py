@@ -62,7 +62,7 @@ def cross_entropy(
     is_usual = mask is None and weight is None and class_weight is None and reduction == "mean"
     if is_usual and not smoothing and can_fuse_mean(logits, labels, ignore_index):
         return mean_cross_entropy(_usual, logits, labels, ignore_index)
-    batch = labelled(logits, labels, ignore_index, mask, weight, reduction)
+    batch = labelled(logits, labels, ignore_index, mask, weight, reduction, any_sum=True)
     return _classification(batch, class_weight, smoothing, 0.0, None)
 
 
@@ -129,8 +129,6 @@ def _binary(
 ) -> tuple[Tensor, Tensor | None]:
     """Each pixel's loss, and its label's class weight."""
     logits, labels, pixels = batch
-    if weights is not None or alpha is not None:
-        labels = pixels.keep(labels)
     shares = None if weights is None else weights[0] + labels * (weights[1] - weights[0])
     if weights is None and gamma:
         losses = fast_path(
@@ -142,18 +140,20 @@ def _binary(
     else:
         # As two classes, of which the first has a logit of 0.
         both = batch._replace(logits=torch.cat([torch.zeros_like(logits), logits], 1))
-        losses = _of_probabilities(
-            both, torch.cat([1 - labels, labels], 1), weights, smoothing, gamma
-        )
+        losses = _of_probabilities(both, torch.cat([1 - labels, labels], 1), weights, smoothing, 0)
+        if gamma:
+            losses = losses * _sigmoid_discount(pixels.keep(logits), labels, gamma)
     return losses if alpha is None else losses * (labels * (2 * alpha - 1) + (1 - alpha)), shares
 
 
 def _sigmoid_focal(pixels: Selection, logits: Tensor, labels: Tensor, *, gamma: float) -> Tensor:
-    logits, labels = pixels.keep(logits), pixels.keep(labels)
+    logits = pixels.keep(logits)
     losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
-    if gamma:
-        losses = losses * _discount(torch.addcmul(labels, logits.sigmoid(), 1 - 2 * labels), gamma)
-    return pixels.discard(losses)
+    return pixels.discard(losses * _sigmoid_discount(logits, labels, gamma) if gamma else losses)
+
+
+def _sigmoid_discount(logits: Tensor, labels: Tensor, gamma: float) -> Tensor:
+    return _discount(torch.addcmul(labels, logits.sigmoid(), 1 - 2 * labels), gamma)
 
 
 def _sigmoid_focal_fused(
@@ -180,7 +180,7 @@ def _of_probabilities(
     batch: Labelled, labels: Tensor, weights: Tensor | None, smoothing: float, gamma: float
 ) -> Tensor:
     """Each pixel's loss, as a sum over all of the classes."""
-    logs, labels = batch.pixels.keep(batch.logits).log_softmax(1), batch.pixels.keep(labels)
+    logs = batch.pixels.keep(batch.logits).log_softmax(1)
     if smoothing:
         labels = labels * (1 - smoothing) + smoothing / logs.shape[1]
     if weights is not None:

@@ -46,7 +46,8 @@ def dice_loss(
         beta: The cost of false negatives. With both at 1, the loss is 1 minus the IoU.
         smooth: Added above and below the line of the Dice fraction.
         skip_absent: Average over the classes that have a labelled pixel. Otherwise each other
-            class adds a loss of 1, which has no gradient unless `smooth` is above 0.
+            class adds a loss of 1, which has no gradient unless `smooth` is above 0. A sample
+            with no class left counts as empty.
         class_weight: One weight for each channel, in the average. 0 leaves a class out.
         weight: Weighs the sums, and multiplies the loss by its own mean.
         reduction: `"mean"` pools the batch. `"sample_mean"` and `"none"` take the loss per
@@ -66,7 +67,10 @@ def dice_loss(
     losses = (1 - (overlap + smooth) / union).relu()
     if shares is None:
         return batch.pixels.pool(losses.mean(-1))
-    return batch.pixels.pool((losses * shares).sum(-1) / nonzero(shares.sum(-1)))
+    total = shares.sum(-1)
+    return batch.pixels.pool(
+        (losses * shares).sum(-1) / nonzero(total), total.sign() if skip_absent else None
+    )
 
 
 def _checked(alpha: float, beta: float, smooth: float, skip_absent: bool) -> dict[str, Any]:

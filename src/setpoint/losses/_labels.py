@@ -29,8 +29,8 @@ class Labelled(NamedTuple):
 
     Attributes:
         logits: `(B, C, ...)`, upcast. The ignored pixels still hold whatever they held.
-        labels: Class indices `(B, 1, ...)`, which are 0 at the ignored pixels. Or probabilities in
-            the shape of `logits`, as binary labels always are, which may hold anything there.
+        labels: Class indices `(B, 1, ...)`, or probabilities in the shape of `logits`, as binary
+            labels always are. Both are 0 at the ignored pixels.
         pixels: The pixels that count, `(B, 1, ...)`.
     """
 
@@ -48,8 +48,12 @@ def labelled(
     reduction: str,
     *,
     pooled: bool = False,
+    any_sum: bool = False,
 ) -> Labelled:
-    """Check the arguments that the classification losses share."""
+    """Check the arguments that the classification losses share.
+
+    With `any_sum`, labels over several classes need not sum to 1, as in torch's cross-entropy.
+    """
     ignore_index = whole_number(ignore_index, "ignore_index")
     check_tensor("labels", labels)
     if labels.is_floating_point():
@@ -68,6 +72,9 @@ def labelled(
     if labels.is_floating_point():
         valid = compared(torch.ne, _one_channel(labels.detach()), ignore_index)
         pixels = select(valid, mask, weight, reduction, valid=valid, pooled=pooled)
+        labels = pixels.keep(labels)
+        if logits.shape[1] == 1 or not any_sum:
+            _check_probabilities(labels.detach())
         return Labelled(logits, labels, pixels)
     counted = labels != ignore_index
     counted = counted if mask is None else counted & mask
@@ -86,6 +93,19 @@ def looked_up(table: Tensor, labels: Tensor) -> Tensor:
     """Each label's entry in a table with one for each class."""
     with LabelRange(len(table)):
         return table.index_select(0, labels.flatten()).view(labels.shape)
+
+
+def _check_probabilities(labels: Tensor) -> None:
+    """Refuse a pixel whose labels sum to 2 or more, or to -1 or less. Resizing overshoots a little.
+
+    A failed look-up raises without the host reading a value.
+    """
+    if not labels.numel():
+        return
+    least, most = torch.aminmax(labels if labels.shape[1] == 1 else labels.sum(1))
+    furthest = torch.maximum(most, 1 - least).nan_to_num().long()
+    with LabelRange(labels.shape[1], are_probabilities=True):
+        labels.new_empty(2).index_select(0, furthest)
 
 
 def _one_channel(values: Tensor) -> Tensor:
@@ -131,18 +151,26 @@ def _with_class_axis(labels: Tensor, logits: Tensor, ignore_index: int) -> Tenso
 class LabelRange:
     """Explains a failed look-up by label. A GPU reports it later, as a device-side assertion."""
 
-    def __init__(self, classes: int) -> None:
-        self.classes = classes
+    def __init__(self, classes: int, are_probabilities: bool = False) -> None:
+        self.classes, self.are_probabilities = classes, are_probabilities
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and re.search("(index|Target).* out of", str(error)):
+        if error is None or not re.search("(index|Target).* out of", str(error)):
+            return
+        if self.are_probabilities and self.classes > 1:
             raise ValueError(
-                f"labels must be from 0 to {self.classes - 1}, got one outside that range "
-                f"({error}). If it marks unlabelled pixels, pass it as `ignore_index`."
+                f"labels must be probabilities that sum to 1 over the {self.classes} classes on "
+                "axis 1, got a pixel where they do not. If the classes come last, use "
+                "`.movedim(-1, 1)` on both. For binary or multi-label logits, use `[:, None]`."
             ) from None
+        binary = " If it marks the foreground, pass `labels > 0`." * (self.classes <= 2)
+        raise ValueError(
+            f"labels must be from 0 to {max(self.classes - 1, 1)}, got one outside that range "
+            f"({error}). If it marks unlabelled pixels, pass it as `ignore_index`.{binary}"
+        ) from None
 
 
 def class_weights(class_weight: ClassWeight, classes: int, like: Tensor) -> Tensor | None:

@@ -152,23 +152,32 @@ class Selection:
         """The result for a `total`."""
         return self.collect(total if self.reduction == "sum" else total / self.divisor())
 
-    def pool(self, value: Tensor) -> Tensor:
-        """The result for a function of `average`s.
+    def pool(self, value: Tensor, is_scored: Tensor | None = None) -> Tensor:
+        """The result for a function of `average`s. Where `is_scored` is 0, it counts as empty.
 
         It is multiplied by the mean weight, as a mean of elements is.
         """
-        if self.weight is None:
+        if self.weight is not None:
+            value = value * self.sum(self.weight) / self.divisor()
+        if is_scored is None:
             return self.collect(value)
-        return self.finish(value * self.sum(self.weight))
+        return self.collect(
+            value, is_scored * (self.count() if self.per_sample else self._extent())
+        )
 
     def collect(self, values: Tensor, mass: Tensor | None = None) -> Tensor:
         """The result for totals that have been divided: by `mass`, if not by the `divisor`."""
         if self.reduction == "none":
-            return self._scaled(values)
+            return self._with_own_counts(self._scaled(values))
         if self.reduction == "sample_mean":
             samples = (self.count() if mass is None else mass.detach()).sign().sum()
             return with_count(self._scaled(values.sum() / samples.clamp_min(1)), samples)
         return with_count(self._scaled(values), self._extent() if mass is None else mass.detach())
+
+    def _with_own_counts(self, values: Tensor) -> Tensor:
+        """So that a vector goal does not take an invalid element's 0 for a measurement."""
+        is_elementwise = self.valid is not None and self.valid.numel() == values.numel()
+        return with_count(values, self.valid) if is_elementwise else values  # type: ignore[arg-type]
 
     def _scaled(self, values: Tensor) -> Tensor:
         return values if self.factor == 1 else values * self.factor

@@ -64,7 +64,7 @@ class Window(NamedTuple):
         """Add the border that gives each pixel a window: `fill`, or else a reflection."""
         margin = self.size // 2
         widths = [margin] * (2 * len(self.axes))
-        if padding == "zeros":
+        if padding == "zeros" or not maps.numel():
             return functional.pad(maps, widths, value=fill)
         if min([maps.shape[axis] for axis in self.axes]) <= margin:
             return functional.pad(maps, widths, mode="replicate")

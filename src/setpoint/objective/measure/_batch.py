@@ -51,7 +51,7 @@ class Batch:
         if known := [(slot, count) for slot, count in enumerate(brought) if count is not None]:
             counts = torch.ones_like(self.summed) if self.counts is None else self.counts
             for slot, count in known:
-                counts[self._spans[slot]] = count
+                counts[self._spans[slot]] = _in_columns(count, self._shapes[slot])
             # A sum of weights can be negative, or NaN along with its loss.
             self.counts = counts.nan_to_num(1.0, 1.0, 1.0).abs()
 
@@ -168,6 +168,13 @@ class Batch:
         return [*scalars.unbind(), *vectors]
 
 
+def _in_columns(count: Tensor | int, shape: Shape) -> Tensor | int:
+    """The count that a built-in loss brought. Unreduced, it has one for each element."""
+    if not isinstance(count, Tensor) or count.dim() == 0:
+        return count
+    return count.flatten() if shape else count.sum()
+
+
 def _check_names(terms: Terms, names: tuple[str, ...]) -> None:
     """Raise unless `terms` has exactly the keys `names`."""
     if not isinstance(terms, Mapping):
@@ -206,7 +213,8 @@ def _as_loss(value: object, name: str, shape: Shape) -> Tensor:
 
 def _as_count(value: object, argument: str, shape: Shape, like: Tensor) -> Tensor:
     """A `Term`'s `count`. A single number counts for each element."""
-    value = _array_as_tensor(value, argument)
+    is_mask = isinstance(value, np.ndarray) and value.dtype == bool
+    value = _array_as_tensor(value * 1.0 if is_mask else value, argument)  # type: ignore[operator]
     is_single = not isinstance(value, Tensor) or value.dim() == 0
     count = _as_numbers(value, argument, () if is_single else shape, like)
     # Reading a count would stall an accelerator, so there a negative one is taken for 0.
