@@ -184,3 +184,25 @@ def test_a_released_checkpoint_loads_in_part(version):
     missing, _ = objective.load_state_dict(saved["objective"], strict=False)
     assert sorted(missing) == ["AtLeast/Hold", "Hold/Weight", "new/AtMost"]
     assert objective.weights["AtMost"] == saved["weights"]["AtMost"]
+
+
+def test_under_over_a_target_that_changes_on_resume_is_approached_as_by_set_target():
+    saved = steered(sp.AtMost(5.0, over=4)).train(10).objective
+    rebuilt = resumed(saved, sp.AtMost(1.0, over=4))
+    saved.set_target("goal", 1.0)
+    seen = [[target_of(objective) for _ in range(5)] for objective in (rebuilt, saved)]
+    assert seen[0] == seen[1] and seen[0][0] > 2 and seen[0][-1] == 1
+
+
+@pytest.mark.parametrize(("final", "expected"), [(5.0, 2.0), (50.0, 50.0)])
+def test_a_line_that_was_rebuilt_wins_over_an_earlier_set_target(final, expected):
+    saved = steered(sp.AtMost(sp.LinearTrajectoryTarget(10.0, 5.0, 4))).train(10).objective
+    saved.set_target("goal", 2.0)
+    rebuilt = resumed(saved, sp.AtMost(sp.LinearTrajectoryTarget(10.0, final, 4)))
+    assert target_of(rebuilt) == expected
+
+
+def test_a_dict_that_is_no_state_is_named_as_such():
+    objective = sp.Objective({"main": 1.0})
+    with pytest.raises(ValueError, match=r"must have a 'format', got the keys \['objective'\]"):
+        objective.load_state_dict({"objective": objective.state_dict()}, strict=False)

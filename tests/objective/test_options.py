@@ -102,3 +102,9 @@ def test_a_function_of_the_step_is_a_target_or_a_schedule():
 def test_bad_options_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.parametrize("option", ["max_weight", "min_weight", "over", "tolerance", "start"])
+def test_an_option_cannot_be_assigned_since_it_would_be_ignored(option):
+    with pytest.raises(AttributeError, match=f"The {option} of .* cannot be assigned"):
+        setattr(sp.AtMost(1.0), option, 2)

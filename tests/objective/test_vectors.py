@@ -271,3 +271,20 @@ def test_bad_terms_are_named_and_change_nothing(term, message):
 def test_bad_goals_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.parametrize(("tolerance", "worst"), [(None, 0), (torch.tensor([1, 0.1, 1]), 1)])
+def test_the_metrics_and_the_report_pick_the_same_worst_element(tolerance, worst):
+    goal = sp.AtMost(torch.tensor([0.01, 100.0, 0.0]), tolerance=tolerance)
+    objective, values = sp.Objective({"goal": goal}), torch.tensor([0.5, 101.0, -1.0])
+    for _ in range(20):
+        objective({"goal": values})
+        objective.step()
+    assert objective.report()["goal"].worst == (worst,)
+    assert objective.metrics()["goal/value"] == values[worst]
+
+
+def test_a_count_may_be_a_boolean_array():
+    objective = sp.Objective({"goal": sp.AtMost(1.0, shape=2)})
+    objective({"goal": sp.Term(torch.tensor([2.0, 9.0]), count=np.array([True, False]))})
+    assert objective.metrics()["goal/value"] == 2

@@ -22,7 +22,7 @@ from setpoint.objective.measure._accumulator import (
 )
 from setpoint.objective.rules._rule import Array, State
 from setpoint.objective.rules._state import restored_state
-from setpoint.objective.targets._evaluator import SET_WEIGHT, Evaluator, keeps_state
+from setpoint.objective.targets._evaluator import SET_WEIGHT, TARGET, Evaluator, keeps_state
 from setpoint.objective.targets._target import Target
 
 Arrays = dict[str, np.ndarray]
@@ -137,6 +137,8 @@ def restore(steering: Steering, accumulator: Accumulator, steps: int, by_name: B
         steering.law.load_state_dict(fields(layout.goal_slots.tolist(), steering.law.state_dict()))
     steering.steps, steering.last, steering.states = steps, last, states
     steering.ramp.restore(joined("ramp"))
+    is_new = evaluator.is_constant & (abs(targets - answers[TARGET]) > 0)
+    steering.ramp.begin_again(is_new, steps - 1, steering.ramp.targets(steps - 1, answers[TARGET]))
     steering.evaluator, steering.final_targets = evaluator, targets
     steering.targets = steering.ramp.targets(steps - 1, targets)
     steering.applied = joined("applied_weight")

@@ -11,7 +11,12 @@ import numpy as np
 from setpoint.objective._steering import Steering
 from setpoint.objective.rules._rule import Array
 from setpoint.objective.targets._evaluator import is_constant
-from setpoint.objective.targets._target import LinearTrajectoryTarget, Target, as_followed
+from setpoint.objective.targets._target import (
+    LinearTrajectoryTarget,
+    RelativeTarget,
+    Target,
+    as_followed,
+)
 
 BUILT, FINAL, INITIAL, LENGTH = range(4)
 CONSTANT, CODE = 0, -1  # in place of a line's length. Of code, only the last value can be saved.
@@ -60,5 +65,9 @@ def from_array(steering: Steering, array: Array) -> tuple[dict[int, Target], lis
 
 
 def _value(target: Target | None) -> Array:
-    """A constant target's numbers, and NaN for any other."""
+    """Where a target ends, to tell whether it has been changed. NaN for code."""
+    if type(target) is LinearTrajectoryTarget:
+        return np.ravel(target.final)
+    if type(target) is RelativeTarget:
+        return np.ravel(target.ratio)
     return np.ravel(target.get_target() if target and is_constant(target) else math.nan)

@@ -40,6 +40,11 @@ def arrays_in(state: Mapping[str, Tensor]) -> Arrays:
     """For `load`, from what `save` gave, or from the one entry that a model holds."""
     if PACKED in state:
         return unpacked(state[PACKED])
+    if "format" not in state:
+        raise ValueError(
+            f"state_dict must have a 'format', got the keys {list(state)[:5]}. Pass what "
+            "Objective.state_dict() returned, not truncated or averaged."
+        )
     for key, tensor in state.items():
         if getattr(tensor, "dtype", None) not in (torch.float64, torch.int64, torch.uint8):
             raise damaged(f"{key!r} is {getattr(tensor, 'dtype', type(tensor).__name__)}")

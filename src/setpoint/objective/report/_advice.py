@@ -33,7 +33,7 @@ FOR_OBJECTIVE = Wording(
     LIMITS,
     diverged="It is NaN or infinite. Try sp.check on it, or a lower learning rate.",
     unmeasured="It has had no finite value yet. Pass it, and any term that its target refers to, "
-    "in a training call: nothing is recorded in eval() or without grad.",
+    "in a training call: nothing is recorded in eval(), without grad, or with a count of 0.",
     no_effect="Check that the term has a gradient that reaches the optimizer's parameters. If no "
     "other term reaches them, Adam cancels the weight: change their learning rate instead.",
 )

@@ -7,6 +7,7 @@ import numpy as np
 from setpoint.objective._steering import Steering
 from setpoint.objective.measure._accumulator import FINITE, GRADIENTS, Accumulator
 from setpoint.objective.report._history import Mask
+from setpoint.objective.report._symptoms import TOLERANCE
 from setpoint.objective.rules._rule import Array, latest
 from setpoint.objective.rules._state import extra_metrics
 from setpoint.objective.targets._target import RelativeTarget
@@ -43,7 +44,7 @@ def latest_metrics(steering: Steering, accumulator: Accumulator) -> dict[str, fl
                 on_way = np.nan_to_num(target - steering.final_targets[span])
                 target = followed.ratio * values[of] + on_way
             if isinstance(span, slice):
-                entries = _summary(rule.side, values[span], target, weights[span], diverged[span])
+                entries = _summary(rule, values[span], target, weights[span], diverged[span])
             else:
                 entries = {
                     "value": values[slot],
@@ -61,11 +62,14 @@ def latest_metrics(steering: Steering, accumulator: Accumulator) -> dict[str, fl
 
 
 def _summary(
-    side: int, values: Array, targets: Array, weights: Array, diverged: Mask
+    goal: Any, values: Array, targets: Array, weights: Array, diverged: Mask
 ) -> dict[str, Any]:
     """A vector goal's worst element, and a few figures over all of them."""
     errors = values - targets
-    excess = (side * errors if side else abs(errors)) / (abs(targets) if targets.all() else 1)
+    # In tolerances, as in the report. An element with a target of 0 borrows the least of them.
+    tolerance = latest(np.ravel(goal.tolerance), TOLERANCE * abs(targets))
+    tolerance = np.maximum(tolerance, tolerance.min(initial=1e100, where=tolerance > 0))
+    excess = (goal.side * errors if goal.side else abs(errors)) / tolerance
     worst = np.where(diverged, np.inf, np.nan_to_num(excess, nan=-np.inf)).argmax()
     known = values[diverged | ~np.isnan(values)]
     return {

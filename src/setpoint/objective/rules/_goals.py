@@ -19,6 +19,8 @@ from setpoint.objective._per_element import (
 from setpoint.objective.rules._rule import Rule
 from setpoint.objective.targets._target import Target, TargetLike, as_followed
 
+_OPTIONS = "shape", "over", "tolerance", "initial_weight", "min_weight", "max_weight", "start"
+
 
 class Goal(Rule):
     """The options of `Hold`, `AtMost` and `AtLeast`. Only the target is needed.
@@ -98,6 +100,14 @@ class Goal(Rule):
                 f"initial_weight must be at least min_weight={min_weight!r}, got "
                 f"{initial_weight!r}. Raise the one or lower the other."
             )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _OPTIONS and hasattr(self, "initial_weight"):  # the last that `__init__` sets
+            raise AttributeError(
+                f"The {name} of {self!r} cannot be assigned: an objective would not notice. Build "
+                "a new objective with the new goal, and load the old one's state_dict into it."
+            )
+        super().__setattr__(name, value)
 
     def _option(
         self, value: object, argument: str, check: Callable[[Any, str], float], default: float

@@ -37,10 +37,10 @@ class Ramp:
             if first.any():
                 self._begin(first, step, values)
 
-    def begin_again(self, span: Span, step: int, targets: Array) -> None:
+    def begin_again(self, columns: Span | np.ndarray, step: int, targets: Array) -> None:
         """Lead from the `targets` in force to new ones."""
         chosen = np.zeros(len(targets), bool)
-        chosen[span] = True
+        chosen[columns] = True
         self._begin(chosen & ~self._waiting, step, targets)
 
     def targets(self, step: int, final: Array) -> Array:
