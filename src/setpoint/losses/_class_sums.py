@@ -7,7 +7,7 @@ from torch import Tensor
 
 from setpoint.losses._core.execution import is_batched
 from setpoint.losses._core.fusing import can_fuse, plain_gradients
-from setpoint.losses._core.masks import compared, keep, keep_
+from setpoint.losses._core.masks import compared, keep, keep_, stored
 from setpoint.losses._core.selection import spread
 from setpoint.losses._labels import Labelled, LabelRange, looked_up
 
@@ -21,7 +21,7 @@ def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
     valid, weight, per_sample = pixels.valid, pixels.weight, pixels.per_sample
     assert valid is not None
     classes = logits.shape[1]
-    if labels.is_floating_point() or classes <= _FEW_CLASSES:
+    if labels.is_floating_point() or classes <= _FEW_CLASSES or torch.compiler.is_compiling():
         labels = labels if labels.is_floating_point() else _one_hot(labels, valid, classes)
         true = _over_pixels(pixels.weighted(labels), per_sample)
     else:
@@ -37,7 +37,10 @@ def class_sums(batch: Labelled) -> tuple[Tensor, Tensor, Tensor]:
 def _one_hot(labels: Tensor, valid: Tensor, classes: int) -> Tensor:
     # Numbered from 1, so that an ignored pixel's 0 matches no class.
     numbers = torch.arange(1, classes + 1, dtype=valid.dtype, device=valid.device)
-    return compared(torch.eq, looked_up(numbers, labels) * valid, spread(numbers[None], labels))
+    labels, numbers = looked_up(numbers, labels) * valid, spread(numbers[None], labels)
+    if torch.compiler.is_compiling():  # compared inside each kernel, and never written out
+        return (stored(labels) == numbers).to(valid.dtype)
+    return compared(torch.eq, labels, numbers)
 
 
 def _plain(

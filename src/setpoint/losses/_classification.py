@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from setpoint._validate import non_negative_number, unit_interval
+from setpoint.losses._compiled_softmax import LabelLogProbability
 from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.execution import exp, exp_
+from setpoint.losses._core.execution import exp, exp_, is_plain_compiled
 from setpoint.losses._core.fusing import fast_path
 from setpoint.losses._core.masks import keep_
 from setpoint.losses._core.selection import Selection, nonzero, spread
@@ -25,7 +26,6 @@ from setpoint.losses._mean_cross_entropy import can_fuse_mean, mean_cross_entrop
 _LEAST_DOUBT = 1e-12
 # Beyond this, softplus is a straight line even in float64.
 _STRAIGHT_FROM = 40.0
-_NO_LABEL = -(2**31)
 
 
 def cross_entropy(
@@ -220,19 +220,17 @@ def _discount(doubt: Tensor, gamma: float) -> Tensor:
 
 def _from_logs(logs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     """The label's log probability, mixed with the mean of them all."""
-    if torch.compiler.is_compiling():
-        # The backward of `gather` would write a tensor of zeros, where this one fuses.
-        picked = -functional.nll_loss(logs, labels[:, 0], ignore_index=_NO_LABEL, reduction="none")
-        picked = picked.unsqueeze(1)
-    else:
-        picked = logs.gather(1, labels)
+    picked = logs.gather(1, labels)
     return picked.lerp(logs.mean(1, keepdim=True), smoothing) if smoothing else picked
 
 
 def _softmax_focal(
     pixels: Selection, logits: Tensor, labels: Tensor, *, smoothing: float = 0.0, gamma: float = 0.0
 ) -> Tensor:
-    logs = _from_logs(pixels.keep(logits).log_softmax(1), labels, smoothing)
+    if is_plain_compiled() and not smoothing:
+        logs = LabelLogProbability.apply(logits, labels, pixels.valid)
+    else:
+        logs = _from_logs(pixels.keep(logits).log_softmax(1), labels, smoothing)
     return pixels.discard(-logs * _discount(-logs.expm1(), gamma) if gamma else -logs)
 
 
