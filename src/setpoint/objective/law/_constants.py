@@ -74,7 +74,8 @@ class Constants:
     least_allowance: float = 0.38  # ratios: with more, the term would set the optimizer's steps
     most_allowance: float = 5.0  # ratios: a term with a noisy gradient needs more than one
     least_presence: float = 0.02  # a rarer term is allowed no more weight for its rarity
-    unproven: float = 2.0  # ratios: the most for a term that has not yet responded
+    unproven: float = 1.3  # ratios: the most for a term that has not yet responded
+    rescue: float = 2.0  # ratios: the least for a term that is collapsing, and so cannot respond
     quiet: float = 0.005  # less noise than this means full batches
     give: float = 0.014  # the allowance's growth in a step, while the gap does not close
     alarm: float = 4.0  # the most that a widening gap multiplies that growth by

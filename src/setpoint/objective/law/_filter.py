@@ -34,8 +34,9 @@ class Filter(Stage):
     span: Array  # the widest gap so far
     scale: Array  # the gap that makes an error of about 1, or 0 while there is none
 
-    def gains(self, c: Constants) -> FilterGains:
-        lag = c.lag * np.sqrt(self.noise) + c.skew_lag * self.noise * self.noise
+    def gains(self, c: Constants, spacing: Array = ONE) -> FilterGains:
+        """A measurement counts for `spacing` steps, so rare ones are averaged less."""
+        lag = (c.lag * np.sqrt(self.noise) + c.skew_lag * self.noise * self.noise) / spacing
         level = 1 / (1 + minimum(lag, c.lag_share * self.count))
         has_scale = self.scale > 0
         trend = c.trend_gain * level * (has_scale & (self.count > 1))

@@ -289,7 +289,7 @@ class Law:
     def _derive_gains(self) -> None:
         """They depend only on what a retuning sets, so a checkpoint need not hold them."""
         term = self.filter
-        self._filter_gains = term.gains(self._c)
+        self._filter_gains = term.gains(self._c, self.pace.spacing(self._c))
         self._pace_gains = self.pace.gains(term.noise, term.count, term.scale > 0, self._c)
         self._bounds = self.integrator.bounds(self.limit.low, self.limit.high)
 

@@ -50,12 +50,14 @@ class Limit(Stage):
         gain = period.measurements * spacing / c.progress_memory
         self.progress = self.progress + where(gain > 0, gain * (speed - self.progress), 0.0)
 
-    def restraint(self, descent: Array, age: Array, c: Constants) -> Array:
+    def restraint(self, descent: Array, age: Array, c: Constants) -> Array | float:
         """A divisor for the limit and its growth, while both the main loss and the gap still fall.
 
         The two are then not yet in conflict, and the run may just be slow, as in a warm-up. More
         weight would only bend its start. Both are judged over the run's `age`, in measurements.
         """
+        if not np.count_nonzero(descent > c.steep):
+            return 1.0
         both = maximum(minimum(c.closing_worth * self.progress * age, descent - c.steep), 0)
         return 1 + c.restraint * both * (self.allowance > c.modest) / (1 + (c.young / age) ** 2)
 
@@ -78,7 +80,7 @@ class Limit(Stage):
         has_moved = term.has_moved() | (closing < -1)
         may_grow = has_moved | (term.noise < c.quiet) | (share * self.allowance < c.unproven)
         growth = c.give * period.measurements * spacing * stall * may_grow / period.restraint
-        grown = maximum(self.allowance * (1 + growth), c.unproven * period.is_collapsing)
+        grown = maximum(self.allowance * (1 + growth), c.rescue * period.is_collapsing)
         self._set_allowance(grown, stall > 0.8, period, yardstick, share, c)
 
         is_spent = (self.allowance >= c.most_allowance) & has_moved & (yardstick.obstacle == 0)
@@ -121,6 +123,8 @@ class Limit(Stage):
     ) -> None:
         """Let the ceiling rise, and back off when a quiet term under a heavy weight shakes."""
         has_ceiling = self.ceiling < np.inf
+        if not np.count_nonzero(has_ceiling | (self.at_limit > 2 * LASTING)):
+            return  # the usual case, in which nothing below would change anything
         shakes = (before < STEADY) & (after > 1.3 * before + where(has_ceiling, 0.002, 0.02))
         is_heavy = abs(period.weight) > 0.9 * ratio
         # A quick model shakes with the weight's own moves, but then the gap is closing.

@@ -41,7 +41,8 @@ class Pace(Stage):
         swing = minimum(self.above, self.below)
         damping = c.noise_damping * noise + c.held_damping * time_scale * time_scale
         damping = damping + c.first_damping / (count + ONE)
-        band = (c.band + c.noise_band * noise * self.is_holding()) * time_scale
+        # Rare measurements are a delay in the loop, which takes a lower gain near the target.
+        band = (c.band * spacing + c.noise_band * noise * self.is_holding()) * time_scale
         band = band + c.swing_band * swing
         return PaceGains(
             forgetting=has_scale / (1 + c.baseline_lag * time_scale / spacing),
