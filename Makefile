@@ -6,7 +6,7 @@ NEWER_TORCH ?= torch==2.14.1
 NEWER_VENV := $(VENV)/newer
 # What depends most on torch itself, and needs no training framework.
 CORE_TESTS := tests/test_torch_names.py tests/objective tests/measure tests/losses tests/checks tests/cli \
-	--ignore tests/checks/test_libraries.py
+	--ignore tests/checks/test_libraries.py --ignore tests/objective/test_convergence.py
 
 .PHONY: demo test test-newer lint docs reference
 

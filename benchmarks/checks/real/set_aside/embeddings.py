@@ -14,6 +14,10 @@ def _class_centres():
     return torch.randn(8, 5, generator=torch.Generator().manual_seed(1))
 
 
+def _on_their_centres(_, labels):
+    return _class_centres().T[labels].requires_grad_(), labels
+
+
 def _the_opposite_direction_beats_a_nearer_one(loss, *_):
     """The nearer embedding turns along an axis to which every class is blind."""
     centres = F.normalize(_class_centres(), dim=0)
@@ -34,7 +38,8 @@ def _the_opposite_direction_beats_a_nearer_one(loss, *_):
     FORMULA,
     batch=lambda: (output(16, 8), torch.randint(5, (16,))),
     trigger=_the_opposite_direction_beats_a_nearer_one,
-    still_nonfinite_on=lambda _, labels: (_class_centres().T[labels].requires_grad_(), labels),
+    # From torch 2.14, `clamp` passes no gradient at its bounds, which stops that of `acos`.
+    still_nonfinite_on=_on_their_centres if torch.__version__ < "2.14" else None,
 )
 def arcface_margin(fixed):
     class ArcFace(torch.nn.Module):
