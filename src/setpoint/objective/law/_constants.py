@@ -139,8 +139,8 @@ STANDALONE = Constants(
     lag=3.7,
     lead=5.5,
     noise_damping=2.5,
-    held_damping=0.001,
+    held_damping=0.0003,
     # A value that answers at once would ring with that part, and its answer would pass for a spike.
-    first_damping=10.0,
+    first_damping=15.0,
     outlier=1.0,
 )
