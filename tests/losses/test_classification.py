@@ -264,3 +264,11 @@ def test_a_sample_whose_classes_are_all_skipped_is_not_counted_as_perfect(weight
     labels[1] = 0
     dice = partial(losses.dice_loss, skip_absent=True, weight=weight, reduction="sample_mean")
     assert_close(dice(logits, labels), dice(logits[:1], labels[:1]))
+
+
+@each_loss
+def test_compiled_it_ignores_nan_at_unlabelled_pixels_as_in_eager_mode(loss):
+    logits, labels = 30 * torch.randn(2, 7, 5, 6, dtype=torch.float64), torch.randint(7, (2, 5, 6))
+    logits[:, :, 0], labels[:, 0] = math.nan, -100
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    assert_close(evaluate(compiled, logits, labels), evaluate(loss, logits, labels))
