@@ -271,4 +271,4 @@ def test_compiled_it_ignores_nan_at_unlabelled_pixels_as_in_eager_mode(loss):
     logits, labels = 30 * torch.randn(2, 7, 5, 6, dtype=torch.float64), torch.randint(7, (2, 5, 6))
     logits[:, :, 0], labels[:, 0] = math.nan, -100
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    assert_close(evaluate(compiled, logits, labels), evaluate(loss, logits, labels))
+    assert_close(evaluate(compiled, [logits, labels]), evaluate(loss, [logits, labels]))

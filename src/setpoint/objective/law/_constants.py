@@ -141,6 +141,6 @@ STANDALONE = Constants(
     noise_damping=2.5,
     held_damping=0.0003,
     # A value that answers at once would ring with that part, and its answer would pass for a spike.
-    first_damping=15.0,
+    first_damping=25.0,
     outlier=1.0,
 )
