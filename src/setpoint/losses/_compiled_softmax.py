@@ -28,8 +28,5 @@ class LabelLogProbability(torch.autograd.Function):
         logits, peak, log_total, labels, valid = ctx.saved_tensors
         classes = torch.arange(logits.shape[1], dtype=logits.dtype, device=logits.device)
         one_hot = (labels == spread(classes[None], logits)).to(logits.dtype)
-        return (
-            keep_above((one_hot - (logits - peak - log_total).exp()) * grad, valid, 0),
-            None,
-            None,
-        )
+        slope = one_hot - (logits - peak - log_total).exp()
+        return keep_above(slope * grad, valid, 0), None, None

@@ -150,7 +150,7 @@ def _axis(dim: int, shape: torch.Size) -> int:
             f"dim must be the axis of the vectors' components, got {dim} for shape {tuple(shape)}."
         )
     # In `(B, views, H, W, 3)`, it is the width that is long.
-    is_long = len(shape) > 2 and max(shape[1], shape[-2] * (len(shape) > 4)) >= _MANY
+    is_long = (len(shape) > 2 and shape[1] >= _MANY) or (len(shape) > 4 and shape[-2] >= _MANY)
     if dim == 1 and is_long and 2 <= shape[-1] <= 3:
         raise ValueError(
             f"dim=1 would take vectors of {shape[1]} components from shape {tuple(shape)}, where "
