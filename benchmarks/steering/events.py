@@ -34,7 +34,7 @@ def calm(task: Task) -> Task:
 def freeze(task: Task) -> Task | None:
     """At first, the parameters that the goals reach are frozen; if that is all, the first half."""
     reached = _reached_by_goals(task)
-    if len(reached) == 1:
+    if len(reached) == 1 or not _has_plain_steps(task):
         return None
     frozen = [i < len(reached) / 2 for i in range(len(reached))] if all(reached) else reached
     stretch = range(min(LONG, task.steps))
@@ -47,25 +47,27 @@ def freeze(task: Task) -> Task | None:
     return _with_batches(replace(task, inserted=stretch), disturb)
 
 
-def pause(task: Task) -> Task:
+def pause(task: Task) -> Task | None:
     """The learning rate is 0 for a long stretch, from so early that the goals are not yet met."""
     begin = task.steps // 20
     stretch = range(begin, begin + min(LONG, task.steps))
     return _with_rate(replace(task, inserted=stretch), lambda step: float(step not in stretch))
 
 
-def warm_up(task: Task) -> Task:
+def warm_up(task: Task) -> Task | None:
     """The learning rate rises from 0 over a long stretch, which costs half of that stretch."""
     length = min(LONG, task.steps)
     longer = replace(task, inserted=range(length // 2))
     return _with_rate(longer, lambda step: min(step / length, 1.0))
 
 
-def spike(task: Task) -> Task:
+def spike(task: Task) -> Task | None:
     """A few batches have huge terms and gradients.
 
     From then on, gradients are clipped to the largest norm in the tenth of the run before them.
     """
+    if not _has_plain_steps(task):
+        return None
     begin = task.steps * 2 // 5
     wild = range(begin, begin + WILD_STEPS)
 
@@ -74,7 +76,7 @@ def spike(task: Task) -> Task:
         return {name: scaled(term, factor) for name, term in run.batch_terms().items()}
 
     def start() -> Run:
-        run, clock, norms = task.start(), _clock(task), []
+        (run, clock), norms = _started(task), []
 
         def clip(*_: object) -> None:
             step = clock()
@@ -160,10 +162,16 @@ EVENTS: dict[str, Event] = {
 }
 
 
-def _clock(task: Task) -> Callable[[], int]:
-    """To be called once for each update. It gives the step that the update belongs to."""
-    updates = itertools.count()
-    return lambda: next(updates) // task.updates_per_step
+def _started(task: Task) -> tuple[Run, Callable[[], int]]:
+    """A new run, and a clock that gives the step that its present update belongs to."""
+    run, updates = task.start(), []
+    run.optimizer.register_step_post_hook(lambda *_: updates.append(None))
+    return run, lambda: len(updates) // task.updates_per_step
+
+
+def _has_plain_steps(task: Task) -> bool:
+    """L-BFGS chooses its own step, and its line search cannot bear frozen layers or wild values."""
+    return not isinstance(task.start().optimizer, torch.optim.LBFGS)
 
 
 def _parameters(run: Run) -> list[Tensor]:
@@ -179,7 +187,7 @@ def _reached_by_goals(task: Task) -> list[bool]:
 
 def _with_batches(task: Task, disturb: Callable[[Run, int], Terms]) -> Task:
     def start() -> Run:
-        run, clock = task.start(), _clock(task)
+        run, clock = _started(task)
         return replace(run, batch_terms=lambda: disturb(run, clock()))
 
     return replace(task, start=start)
@@ -206,11 +214,13 @@ def _with_measurements(task: Task, change: Callable[[Tensor, int], Tensor | None
     return _with_batches(task, disturb)
 
 
-def _with_rate(task: Task, factor: Callable[[int], float]) -> Task:
+def _with_rate(task: Task, factor: Callable[[int], float]) -> Task | None:
     """Scale the learning rate only inside `optimizer.step`, so that schedulers do not see it."""
+    if not _has_plain_steps(task):
+        return None
 
     def start() -> Run:
-        run, clock = task.start(), _clock(task)
+        run, clock = _started(task)
         groups, rates = run.optimizer.param_groups, []
 
         def scale(*_: object) -> None:

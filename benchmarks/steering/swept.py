@@ -19,7 +19,7 @@ class Swept:
     """The best constant weights on seed 0, and how a run with them ends on each seed."""
 
     weights: dict[str, float]  # negative where a held term must be pulled up
-    runs: int  # the training runs that the sweep needed
+    runs: int  # the training runs that the sweep needed, or 0 if the weights came with the task
     scores: list[Score]
 
 

@@ -145,15 +145,23 @@ def train(
     steps = task.steps + len(task.inserted)
     checkpoints = {steps - 1 - i * (task.steps // 100) for i in range(10)}
     reached, proxies = [], []
+
+    def differentiate() -> Tensor:
+        terms = run.batch_terms().items()
+        loss = method.combine({n: scaled(v, unit) if n in task.goals else v for n, v in terms})
+        run.optimizer.zero_grad()
+        loss.backward()
+        return loss
+
     for step in range(steps):
         for _ in range(task.updates_per_step):
-            terms = run.batch_terms().items()
-            loss = method.combine({n: scaled(v, unit) if n in task.goals else v for n, v in terms})
+            if isinstance(run.optimizer, torch.optim.LBFGS):
+                loss = run.optimizer.step(differentiate)
+            else:  # a hook that clips the gradients needs them before the step
+                loss = differentiate()
+                run.optimizer.step()
             if not loss.isfinite():
                 return DIVERGED
-            run.optimizer.zero_grad()
-            loss.backward()
-            run.optimizer.step()
         method.step()
         if run.scheduler is not None and step not in task.inserted:
             run.scheduler.step()

@@ -19,14 +19,14 @@ from ..task import Run, Terms
 T = TypeVar("T")
 
 
-def same_for_all_seeds(build: Callable[[], T]) -> Callable[[], T]:
+def same_for_all_seeds(build: Callable[[], T], seed: int = 1234) -> Callable[[], T]:
     """Build a data set or a pretrained model once, without touching the run's random numbers."""
 
     @cache
     @wraps(build)
     def built() -> T:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(1234)
+            torch.manual_seed(seed)
             return build()
 
     return built
@@ -81,6 +81,23 @@ def standardised(x: Tensor) -> Tensor:
 def draw(data: Tensor, count: int) -> Tensor:
     """`count` random rows, with replacement."""
     return data[torch.randint(len(data), (count,))]
+
+
+def pick(count: int, *tables: Tensor) -> list[Tensor]:
+    """The same `count` random rows of each table."""
+    rows = torch.randint(len(tables[0]), (count,))
+    return [table[rows] for table in tables]
+
+
+def averaged(batch_terms: Callable[[], Terms], batches: int) -> Callable[[], Terms]:
+    """Scores terms that depend on their batch, such as a load balance, over many batches."""
+
+    @torch.no_grad()
+    def full_terms() -> Terms:
+        seen = [batch_terms() for _ in range(batches)]
+        return {name: torch.stack([terms[name] for terms in seen]).mean() for name in seen[0]}
+
+    return full_terms
 
 
 def sampled(

@@ -1,4 +1,4 @@
-"""Gradient clipping and a learning-rate schedule that several tasks share."""
+"""Gradient clipping and learning-rate schedules that several tasks share."""
 
 from __future__ import annotations
 
@@ -27,3 +27,15 @@ def warm_cosine(optimizer: Optimizer, warm_up: int, steps: int) -> LambdaLR:
         optimizer,
         lambda step: min((step + 1) / warm_up, (1 + math.cos(math.pi * step / steps)) / 2),
     )
+
+
+def floored_cosine(optimizer: Optimizer, steps: int, warm_share: float, floor: float) -> LambdaLR:
+    """A linear warm-up over a share of the run, then a cosine down to `floor` times the rate."""
+    warm = round(steps * warm_share)
+
+    def factor(step: int) -> float:
+        if step < warm:
+            return (step + 1) / warm
+        return floor + (1 - floor) * (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
+
+    return LambdaLR(optimizer, factor)
