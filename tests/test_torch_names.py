@@ -11,7 +11,6 @@ from torch import nn
 
 import setpoint as sp
 from setpoint import _torch
-from setpoint.objective.measure import _nodes
 
 
 def run_python(source):
@@ -129,14 +128,14 @@ def test_only_torchs_own_nodes_are_built_in():
     view = x.clone()
     view[0].relu_()
     copies = [x.double(), x.clone(), x[...]]
-    assert {_torch.builtin_node_name(y.grad_fn) for y in copies} == _nodes.COPIES
+    assert {_torch.builtin_node_name(y.grad_fn) for y in copies} == _torch.copy_nodes
     assert _torch.builtin_node_name(view.grad_fn) == "CopySlices"
     assert _torch.builtin_node_name(x.sin().grad_fn.next_functions[0][0]) == "AccumulateGrad"
     assert _torch.builtin_node_name(Double.apply(x).grad_fn) is None
     assert _torch.node_function(Double.apply(x).grad_fn) is Double
 
 
-@pytest.mark.parametrize("name", sorted(x for x in _nodes.WRAPPERS if x.startswith("torch.")))
+@pytest.mark.parametrize("name", sorted(x for x in _torch.wrappers if x.startswith("torch.")))
 def test_a_wrapper_is_where_it_was(name):
     module, _, attribute = name.rpartition(".")
     function = _torch.find(f"{module}:{attribute}")
@@ -177,15 +176,25 @@ def test_python_that_is_called_from_cpp_is_stopped():
     assert not calls and sys.gettrace() is tracer
 
 
-@pytest.mark.parametrize("donate", [False, True])
-def test_a_compiled_node_says_whether_it_donates_buffers(donate):
+def test_a_compiled_node_is_seen():
     torch.compiler.reset()
     x = torch.ones(2, requires_grad=True)
-    with torch._functorch.config.patch(donated_buffer=donate):
-        result = torch.compile(lambda x: x.cos().sin(), backend="aot_eager")(x)
-    assert _torch.is_compiled_node(result.grad_fn)
-    assert _torch.may_donate_buffers(result.grad_fn) is donate
+    assert _torch.is_compiled_node(torch.compile(torch.sin, backend="aot_eager")(x).grad_fn)
     assert not any(_torch.is_compiled_node(y.grad_fn) for y in (x.sin(), Double.apply(x)))
+
+
+def test_a_split_shows_its_axis():
+    x = torch.ones(2, 2, requires_grad=True)
+    parts = x.unbind(-1), x.chunk(2, 1), x.split([1, 1]), [x.sin()]
+    assert [_torch.split_dim(part[0].grad_fn) for part in parts] == [-1, 1, 0, None]
+
+
+def test_autocast_is_switched_off():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        with _torch.without_autocast():
+            assert (x @ x).dtype is torch.float32
+        assert (x @ x).dtype is torch.bfloat16
 
 
 def test_a_replica_is_seen():

@@ -2,7 +2,8 @@
 
     python -m benchmarks.steering.gradient_cost
 
-A run counts from its first measurement to its last step, without loading and plotting.
+A run counts from its first measurement to its last step, without loading and plotting. Without a
+GPU it counts CPU time, so set OMP_NUM_THREADS=1.
 """
 
 import argparse
@@ -11,13 +12,13 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from unittest import mock
 
 import torch
 
 import setpoint as sp
-from setpoint.objective.measure import _gradient_recording
+from setpoint.objective.measure import _recording
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ["depth", "finetune_kl"]
@@ -26,7 +27,8 @@ NAMES = ["depth", "finetune_kl"]
 def now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return perf_counter()
+        return perf_counter()
+    return process_time()
 
 
 def timed(owner: object, name: str, spans: list[tuple[float, float]]):
@@ -46,7 +48,7 @@ def row(name: str, options: list[str]) -> str:
     steps: list[tuple[float, float]] = []
     example = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
     with (
-        timed(_gradient_recording, "_for_goals", measurements),
+        timed(_recording, "_for_goals", measurements),
         timed(sp.Objective, "step", steps),
         tempfile.TemporaryDirectory() as folder,
         redirect_stdout(sys.stderr),

@@ -3,13 +3,15 @@
 Importing this module must succeed whichever of them torch has dropped.
 """
 
+import ctypes
 import functools
 import gc
 import pkgutil
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -69,6 +71,23 @@ def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in module.__dict__
 
 
+SHAPE_INFERENCE = "torch.distributed.pipelining.stage:PipelineStage._backward_metadata_inference"
+
+
+def is_inferring_shapes() -> bool:
+    """Whether a pipeline stage is calling its loss on uninitialised memory, to learn the shapes."""
+    return is_called_from(SHAPE_INFERENCE)
+
+
+def is_called_from(function: str) -> bool:
+    """Whether a function named `module:attribute` is among the callers."""
+    module, _, attribute = function.partition(":")
+    if torch.compiler.is_compiling() or module not in sys.modules:
+        return False
+    name = attribute.rpartition(".")[2]
+    return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 # For the checker, which skips each probe whose names it cannot `find`, and reports that.
 
 VERSION_COUNTER = "torch:Tensor._version"
@@ -119,14 +138,31 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-# For measuring gradients. Where one of these fails, a goal's gradient counts as unseen.
+# For measuring gradients. Where one of these fails, a goal goes unmeasured, with a warning.
 
 BUILTIN_NODES = "torch:_C._functions"
 NO_TORCH_FUNCTION = "torch:_C.DisableTorchFunction"
+NO_AUTOCAST = "torch:_C._DisableAutocast"
 NO_DISPATCH_MODES = "torch.utils._python_dispatch:_disable_current_modes"
 DISABLE_COMPILER = "torch:_disable_dynamo"  # the public name loads the compiler when it decorates
 never_compiled = find(DISABLE_COMPILER) or torch.compiler.disable
 _shows_unpack_hook = find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
+
+# Functions that return their last arguments unchanged, to be told when backward gets there.
+wrappers = {
+    "torch.nn.modules._functions.BackwardHookFunction",
+    "torch.nn.parallel.distributed._DDPSink",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group.RegisterPostBackwardFunction",
+    "deepspeed.runtime.zero.parameter_offload.PreBackwardFunctionForModule",
+    "deepspeed.runtime.zero.parameter_offload.PostBackwardFunctionModule",
+}
+copy_nodes = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
+split_nodes = {"UnbindBackward0", "SplitBackward0", "SplitWithSizesBackward0"}
+
+
+def without_autocast() -> AbstractContextManager:
+    """Switch autocast off on every kind of device."""
+    return find(NO_AUTOCAST)()
 
 
 @contextmanager
@@ -156,9 +192,11 @@ def is_compiled_node(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
 
 
-def may_donate_buffers(node: Any) -> bool:
-    """Whether a compiled backward may overwrite the tensors that it saved."""
-    return node._forward_cls.metadata.bw_donated_idxs is not None
+def split_dim(node: Any) -> int | None:
+    """The axis along which `node` is the backward of `unbind`, `split` or `chunk`, if it is."""
+    if builtin_node_name(node) not in split_nodes:
+        return None
+    return ctypes.c_int64(node._saved_dim).value  # a negative axis is shown as unsigned
 
 
 def gradient_metadata(node: Any) -> Any:

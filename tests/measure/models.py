@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import setpoint as sp
-from setpoint.objective.measure._goal_norms import goal_gradients
+from setpoint.objective.measure._goal_norms import Comparison
 
 
 def mlp():
@@ -132,6 +132,13 @@ MODELS = [
     own_losses,
     gpt2,
 ]
+
+
+def goal_gradients(main, goals, at=()):
+    """For each goal, its gradient norm, the main loss's and the checksum: (3, goals)."""
+    comparison = Comparison(main, at)
+    found = [[float(x) for x in comparison.measure(goal)[0]] for goal in goals]
+    return torch.tensor(found, dtype=torch.float64).T
 
 
 def two_losses(output):

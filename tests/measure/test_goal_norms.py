@@ -7,9 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from setpoint import _torch
-from setpoint.objective.measure._goal_norms import goal_gradients
-from tests.measure.models import MODELS, Counted, engine_norm, mlp, two_losses
+from tests.measure.models import MODELS, Counted, engine_norm, goal_gradients, mlp, two_losses
 
 
 def norms(main, goal, at=()):
@@ -94,6 +92,17 @@ def test_autocast_in_any_units(model, x, dtype, unit):
         assert norms(*(unit * loss for loss in two_losses(model(x).float()))) == wanted
 
 
+class Several(torch.autograd.Function):
+    forward = staticmethod(lambda _, *tensors: tuple(x.clone() for x in tensors))
+    backward = staticmethod(lambda _, *gradients: gradients)
+
+
+def test_offloaded_errors_whose_mean_is_taken_are_not_taken_for_outputs(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        output = model(x)
+        assert is_unseen(norms(output.square().mean(), (1000 * output).abs().mean()))
+
+
 class TestFrontier:
     @pytest.fixture(params=["function", "checkpoint", "reentrant", "offload", "compile"])
     def hide(self, request):
@@ -101,9 +110,17 @@ class TestFrontier:
             with torch.autograd.graph.save_on_cpu():
                 return module(x)
 
+        def in_function(module, x):
+            outputs = module(x)
+            return (
+                Several.apply(*outputs)
+                if isinstance(outputs, tuple)
+                else Counted.apply(outputs, [])
+            )
+
         torch.compiler.reset()
         return {
-            "function": lambda module, x: Counted.apply(module(x), []),
+            "function": in_function,
             "checkpoint": lambda module, x: checkpoint(module, x, use_reentrant=False),
             "reentrant": lambda module, x: checkpoint(
                 module, x.requires_grad_(), use_reentrant=True
@@ -137,6 +154,23 @@ class TestFrontier:
         for other in hidden, hidden + 1e-6 * seen:
             assert is_unseen(norms(seen, other))
             assert is_unseen(norms(other, seen))
+
+    def test_an_inner_state_is_compared_with_the_last_one(self, hide, model, x):
+        inner = hide(model[:2], x)
+        last = hide(model[2], inner)
+        main, goal = last.square().mean(), inner.abs().mean()
+        found = norms(main, goal)
+        assert found == pytest.approx([inner.numel() ** -0.5, engine_norm(main, last)], rel=1e-5)
+
+    def test_two_outputs_of_one_block_are_measured_each_at_its_own(self, hide, model, x):
+        first, second = hide(lambda x: (x.sin(), x[:, :2].exp()), model(x))
+        main, goal = first.square().mean(), second.square().sum()
+        assert norms(main, goal) == pytest.approx(
+            [engine_norm(goal, second), engine_norm(main, first)], rel=1e-5
+        )
+
+    def test_losses_from_inside_hidden_code_are_not_taken_for_outputs(self, hide, model, x):
+        assert is_unseen(norms(*hide(lambda x: two_losses(model(x)), x)))
 
     def test_only_whole_gradients_count_where_the_main_loss_has_a_bypass(self, hide, model, x):
         code = model[:2](x)
@@ -185,18 +219,25 @@ def test_freed_parameters_are_not_read(model, x, free, in_place):
     assert norms(main, goal) == wanted
 
 
-def test_a_graph_that_cannot_run_is_unseen(model, x):
-    main, goal = two_losses(model(x))
-    goal.backward()
-    assert is_unseen(norms(main, goal))
+@pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.parametrize("how", ["unbind", "chunk", "uneven"])
+def test_goals_that_are_parts_of_one_tensor(model, x, how, dim):
+    output = model(x[:6])
+    parts = {
+        "unbind": output.unbind(dim),
+        "chunk": output.chunk(4, dim),
+        "uneven": output.split([1, 0, 3, 2], dim),
+    }[how]
+    main = output.square().mean()
+    for goal in parts[0].exp().sum(), parts[-1].exp().sum() - parts[0].sum():
+        assert norms(main, goal) == expected(main, goal, model.parameters())
 
 
-@pytest.mark.parametrize(
-    "name", ["builtin_node_name", "gradient_metadata", "sequence_number", "saved_tensors"]
-)
-def test_a_broken_private_name_leaves_it_unseen(model, x, monkeypatch, name):
-    monkeypatch.delattr(_torch, name)
-    assert is_unseen(norms(*two_losses(model(x))))
+def test_a_float16_bias_that_adds_up_a_million_elements():
+    bias, scale = (nn.Parameter(torch.ones(1, dtype=torch.float16)) for _ in range(2))
+    image = torch.full((4, 1, 480, 640), 3.0, dtype=torch.float16)
+    output = torch.conv2d(image, scale.view(1, 1, 1, 1), bias).float()
+    assert norms(output.mean(), 2 * output.mean()) == pytest.approx([40**0.5, 10**0.5], rel=0.01)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

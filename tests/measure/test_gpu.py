@@ -7,9 +7,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import setpoint as sp
-from setpoint.objective.measure._goal_norms import goal_gradients
 from tests.measure import models
-from tests.measure.models import MODELS, engine_norm, mlp, step_and_read, two_losses
+from tests.measure.models import MODELS, engine_norm, goal_gradients, mlp, step_and_read, two_losses
 from tests.stacks.test_gpu import synchronising_is_an_error
 
 pytestmark = pytest.mark.gpu
@@ -66,7 +65,7 @@ def test_measuring_does_not_synchronise(dtype, share):
     with synchronising_is_an_error(), torch.autocast("cuda", dtype, dtype is not torch.float32):
         main, term = two_losses(model(x).float())
         objective({"main": main, "term": term}, at=model.parameters() if share else None)
-    # A goal's measurement would swallow the error, and find nothing.
+    # A goal's measurement would turn the error into a warning at the step, and find nothing.
     found = step_and_read(objective).term_norm[1]
     assert found == pytest.approx(engine_norm(256 * term, model.parameters()) / 256, rel=0.02)
 

@@ -56,13 +56,8 @@ def test_only_the_first_call_that_has_the_goal_is_measured(weight):
     assert term_norms(make_objective(), weight, goals) == [None, 2, None]
 
 
-def test_a_goal_is_measured_once_it_is_switched_on(weight):
-    assert term_norms(make_objective(start=2), weight, [[weight.sum()]] * 4) == [
-        None,
-        None,
-        2,
-        None,
-    ]
+def test_a_goal_is_measured_before_it_is_switched_on_and_again_then(weight):
+    assert term_norms(make_objective(start=2), weight, [[weight.sum()]] * 4) == [2, None, 2, None]
 
 
 def test_a_detached_goal_is_measured_again_when_it_is_attached_but_not_each_time(weight):

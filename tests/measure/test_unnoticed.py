@@ -7,8 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from setpoint.objective.measure._goal_norms import goal_gradients
-from tests.measure.models import MODELS, Counted, assert_unnoticed, mlp, two_losses
+from tests.measure.models import MODELS, Counted, assert_unnoticed, goal_gradients, mlp, two_losses
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
@@ -118,7 +117,15 @@ def test_what_may_not_be_repeatable_runs_only_once(wrap):
         return model, lambda: model[2](wrap(block, model[0](torch.randn(8, 6)), calls))
 
     torch.compiler.reset()
-    assert_unnoticed(build)
+    if wrap in (function_on_a_view, offloaded_on_a_view):
+        torch.manual_seed(0)
+        main, goal = two_losses(build(calls := [])[1]())
+        before = list(calls)
+        with pytest.raises(RuntimeError, match="in-place operation on a view"):
+            goal_gradients([(main, 1.0)], [goal])
+        assert calls == before
+    else:
+        assert_unnoticed(build)
 
 
 def test_a_flop_counter_and_saved_tensor_hooks_around_it_see_nothing():

@@ -125,7 +125,9 @@ def test_a_vector_goal_is_one_term_without_its_absent_elements():
     )
     output = model(models.like(model, 5, 6))
     sums, fit = output.square().sum(0).view(2, 3) * (counts > 0), output.mean()
-    view = objective.gradients({"floors": sp.Term(sums / counts, count=counts), "fit": fit})
+    view = objective.gradients(
+        {"floors": sp.Term(sums / counts.clamp(min=1), count=counts), "fit": fit}
+    )
     floors = -(starts * sums / counts.clamp(min=1)).sum()
     assert list(view) == ["floors", "fit"]
     assert_matches(view, {"floors": floors, "fit": fit}, [*model.parameters()])
@@ -186,18 +188,28 @@ def test_under_ddp_it_shows_the_batch_of_any_one_rank():
     on_two_ranks(compare_on_rank)
 
 
-def test_it_sees_through_a_checkpoint_unless_that_is_reentrant():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_it_stops_in_front_of_a_checkpoint_and_says_so(reentrant):
     model, objective = models.mlp().double(), sp.Objective(WEIGHTS)
-    x = models.like(model, 5, 6).requires_grad_()
-    terms = terms_of(checkpoint(model, x, use_reentrant=False))
-    assert_matches(objective.gradients(terms), weighted(terms), [*model.parameters()])
+    features = checkpoint(
+        model[:2], models.like(model, 5, 6).requires_grad_(), use_reentrant=reentrant
+    )
+    terms, head = terms_of(model[2](features)), [*model[2].parameters()]
+    for at, reached in (None, [features, *head]), (model, [features, *head]), (model[2], head):
+        view = objective.gradients(terms, at=at)
+        assert_matches(view, weighted(terms), reached)
+        assert all(("short of `at`" in row.note) == (reached is not head) for row in view.values())
 
-    terms = terms_of(model[2](checkpoint(model[:2], x, use_reentrant=True)))
-    for at in None, model:
-        with pytest.raises(RuntimeError, match="use_reentrant=False"):
-            objective.gradients(terms, at=at)
-    view = objective.gradients(terms, at=model[2])
-    assert_matches(view, weighted(terms), [*model[2].parameters()])
+
+def test_it_refuses_terms_that_do_not_meet_in_front_of_a_checkpoint():
+    model = models.mlp()
+    output = checkpoint(model, torch.randn(5, 6), use_reentrant=False)
+    for terms in (
+        terms_of(output) | {"size": model[0].weight.norm()},
+        checkpoint(terms_of, model(output), use_reentrant=False),
+    ):
+        with pytest.raises(RuntimeError, match="outputs as `at`"):
+            sp.Objective(WEIGHTS).gradients(terms)
 
 
 def test_bad_input_gets_its_remedy():

@@ -13,6 +13,7 @@ import setpoint as sp
 FIXTURES = {
     1: Path(__file__).with_name("released.pt.xz"),
     2: Path(__file__).with_name("released_2.pt.xz"),  # from commit 1635135
+    3: Path(__file__).with_name("released_3.pt.xz"),  # from commit 439caef
 }
 SAVED_AT, MORE_STEPS = 603, 60
 GOALS = {"Hold": 1.0, "AtMost": 3.0, "AtLeast": -1.0}  # with their Lagrange multipliers
@@ -51,6 +52,22 @@ def train(model, steps):
     return weights
 
 
+def steer_elements(objective, controller, x, steps):
+    """A vector goal and a controller, whose right weights are 1 and 3, and 2."""
+    for _ in range(steps):
+        loss = objective({"main": (x - 2).square().sum(), "sizes": x.square()})
+        x.data -= 0.02 * torch.autograd.grad(loss, x)[0]
+        objective.step()
+        controller.update(3 / (1 + controller.weight))
+    return [*objective.weights["sizes"].tolist(), controller.weight]
+
+
+def make_elements():
+    objective = sp.Objective({"main": 1.0, "sizes": sp.AtMost(torch.tensor([1.0, 0.25]))})
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    return objective, controller, torch.zeros(2, dtype=torch.float64, requires_grad=True)
+
+
 def load(version):
     return torch.load(io.BytesIO(lzma.decompress(FIXTURES[version].read_bytes())))
 
@@ -70,4 +87,12 @@ if __name__ == "__main__":
     whole.x, whole.objective = model.x, model.objective
     fixture["pickle"] = torch.tensor(list(_saved([whole, model.objective.report()]))).byte()
     fixture["later"] = train(model, range(SAVED_AT, SAVED_AT + MORE_STEPS))
+    if fixture["objective"]["format"] >= 3:  # the first with vector goals and controllers
+        objective, controller, x = elements = make_elements()
+        weights = steer_elements(*elements, SAVED_AT)
+        fixture["elements"] = {
+            "weights": weights,
+            "states": [objective.state_dict(), controller.state_dict(), x.detach()],
+            "pickle": torch.tensor(list(_saved(elements))).byte(),
+        }
     FIXTURES[int(fixture["objective"]["format"])].write_bytes(lzma.compress(_saved(fixture)))

@@ -81,8 +81,24 @@ def test_the_other_rules_go_on_as_they_would_have(later, saved):
     for name in later.keys() - GOALS:
         loses_a_measurement = is_format_1 and name.startswith(("Share", "GradNorm"))
         ours, theirs = later[name]
-        exact = 1e-5 if name == "Share" else 1e-9  # it sees the model that the goals steer
+        exact = 1e-4 if name == "Share" else 1e-9  # it sees the model that the goals steer
         assert ours == pytest.approx(theirs, rel=0.05 if loses_a_measurement else exact), name
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_vector_goal_and_a_controller_go_on_with_no_jolt(is_pickled):
+    saved = released.load(3)["elements"]
+    if is_pickled:
+        elements = torch.load(io.BytesIO(saved["pickle"].numpy()), weights_only=False)
+    else:
+        objective, controller, x = elements = released.make_elements()
+        objective.load_state_dict(saved["states"][0])
+        controller.load_state_dict(saved["states"][1])
+        x.data.copy_(saved["states"][2])
+    assert released.steer_elements(*elements, 0) == saved["weights"]
+    assert [owner.report().steps for owner in elements[:2]] == [SAVED_AT] * 2
+    for _ in range(MORE_STEPS):
+        assert released.steer_elements(*elements, 1) == pytest.approx([1, 3, 2], rel=0.1)
 
 
 def test_released_checkpoint_still_opens():

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from matplotlib import pyplot
 
 import setpoint as sp
-from setpoint.objective.measure import _gradient_recording
+from setpoint.objective.measure import _recording
 from tests.objective.problems import assert_same_state
 
 ONE = torch.tensor(1.0)
@@ -87,13 +87,13 @@ def test_loads_that_add_up_to_one_are_capped():
 
 
 def test_the_measuring_passes_do_not_grow_with_the_elements(monkeypatch):
-    passes, measure = [], _gradient_recording.goal_gradients
+    passes, measure = [], _recording.goal_gradients
 
     def counting(main, goals, *rest):
         passes.append(len(goals))
         return measure(main, goals, *rest)
 
-    monkeypatch.setattr(_gradient_recording, "goal_gradients", counting)
+    monkeypatch.setattr(_recording, "goal_gradients", counting)
     solve(sp.AtMost(1.0, shape=300), lambda x: ((x - 2).square().sum(), x + torch.randn(300)), 300)
     assert set(passes) == {4} and 5 < len(passes) < 30
 
@@ -148,7 +148,7 @@ def test_an_absent_element_of_0_over_0_reaches_neither_the_sum_nor_the_gradient(
 def test_elements_that_are_mostly_absent_land():
     def terms(x):
         count = (torch.rand(8) < 0.3).double()
-        return (x - 2).square().sum(), sp.Term(count * x / count, count=count)
+        return (x - 2).square().sum(), sp.Term(count * x / count.clamp(min=1), count=count)
 
     objective = solve(sp.AtMost(1.0, shape=8), terms, 8, steps=1500, lr=0.01)
     assert objective.weights["goal"].mean().item() == pytest.approx(2 / 0.3, rel=0.25)

@@ -93,12 +93,50 @@ def test_hooks_and_retained_gradients_see_only_the_real_backward(model, x):
     assert_close(output.grad, torch.full_like(x, 3.0))
 
 
-def test_activation_checkpointing(model, x):
-    def call():
-        output = checkpoint(model, x, use_reentrant=False)
-        return F.mse_loss(output, x), output.abs().mean(), list(model.parameters())
+@pytest.mark.parametrize("block", ["checkpoint", "reentrant", "compiled", "freed"])
+def test_it_stops_in_front_of_what_must_not_run_twice_and_says_so_once(model, x, block):
+    torch.compiler.reset()
+    forward = {
+        "checkpoint": lambda: checkpoint(model, x, use_reentrant=False),
+        "reentrant": lambda: checkpoint(model, x.requires_grad_(), use_reentrant=True),
+        "compiled": lambda: torch.compile(model, backend="aot_eager")(x),
+        "freed": lambda: model(x),
+    }[block]
+    objective, output = make_objective(), forward()
+    terms = {"main": F.mse_loss(output, x.detach()), "term": output.abs().mean()}
+    expected = wanted(*terms.values(), output)
+    if block == "freed":
+        model[2].weight.untyped_storage().resize_(0)
+    with pytest.warns(sp.SetpointWarning, match="'term': .* short of `at`") as caught:
+        for _ in range(6):
+            objective(terms, at=model)
+            objective.step()
+    assert len(caught) == 1 and "short of `at`" in objective.report()["term"].advice
+    assert objective.weights["term"] == pytest.approx(expected, rel=1e-5)
+    assert all(parameter.grad is None for parameter in model.parameters())
 
-    assert settle(call) == pytest.approx(wanted(*call()), rel=1e-5)
+
+def test_with_no_place_in_common_it_is_refused_at_once(model, x):
+    output = model(x)
+    terms = {
+        "main": output.sum(),
+        "term": checkpoint(torch.tanh, output, use_reentrant=False).sum(),
+    }
+    with pytest.raises(RuntimeError, match="outputs as `at`"):
+        make_objective(start=5)(terms, at=output)
+
+
+def test_a_call_without_the_term_needs_no_at():
+    assert make_objective()({"main": torch.ones((), requires_grad=True), "term": None}) == 1
+
+
+def test_a_share_is_not_logged_from_a_stale_at():
+    objective, old = make_objective(), torch.ones(4, requires_grad=True)
+    for x in [old] * 5 + [torch.full((6,), 30.0, requires_grad=True)] * 15:
+        objective({"main": x.square().sum(), "term": x.abs().sum()}, at=old)
+        objective.step()
+    assert "term/share" not in objective.metrics()
+    assert "reaches `at`" in objective.report()["term"].advice
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -164,7 +202,6 @@ def test_a_term_that_does_not_reach_at_is_warned_of(model, x, culprit, subject):
     ("at", "message"),
     [
         (None, "got None"),
-        (nn.Linear(1, 1), "got Linear"),
         ({"depth": torch.ones(1)}, "got dict of str"),
         (iter([]), "a generator works only once"),
         (torch.ones(1), "detached or frozen"),
@@ -193,20 +230,10 @@ class TestCompiled:
 
         return call
 
-    @pytest.mark.parametrize(("where", "donate"), [("output", True), ("parameters", False)])
-    def test_a_share_switches_on_at_step_5(self, model, x, where, donate):
-        with torch._functorch.config.patch(donated_buffer=donate):
-            call = self.caller(model, x, where, torch.compile(model, backend="aot_eager"))
-            weight = settle(call, make_objective(start=5), steps=10)
-        assert weight == pytest.approx(wanted(*self.caller(model, x, where)()), rel=1e-5)
-
-    @pytest.mark.parametrize("history", [None, "backward", "retain_graph"])
-    def test_passing_through_compiled_code_fails_at_once(self, model, x, history):
-        compiled = torch.compile(model, backend="aot_eager")
-        if history:
-            compiled(x).sum().backward(retain_graph=history == "retain_graph")
-        with pytest.raises(RuntimeError, match="Pass the compiled model's output"):
-            settle(self.caller(model, x, "parameters", compiled), make_objective(start=5), steps=1)
+    def test_a_share_switches_on_at_step_5(self, model, x):
+        call = self.caller(model, x, "output", torch.compile(model, backend="aot_eager"))
+        weight = settle(call, make_objective(start=5), steps=10)
+        assert weight == pytest.approx(wanted(*self.caller(model, x, "output")()), rel=1e-5)
 
     def test_a_compiled_part_beside_the_path_is_no_obstacle(self, model, x):
         body = torch.compile(model[:2], backend="aot_eager")
@@ -249,8 +276,10 @@ def test_a_loss_from_inside_the_model_shares_the_original_of_a_copied_output(mod
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_custom_function_with_an_unused_output_inside_a_checkpoint(model, x, dtype):
+def test_a_repeatable_function_with_an_unused_output(model, x, dtype):
     class Split(torch.autograd.Function):
+        setpoint_repeatable = True
+
         @staticmethod
         def forward(ctx, scale, x):
             ctx.save_for_backward(x)
@@ -262,42 +291,17 @@ def test_a_custom_function_with_an_unused_output_inside_a_checkpoint(model, x, d
 
     def call(autocast=dtype is torch.float16):
         with torch.autocast("cpu", torch.float16, enabled=autocast):
-            output = checkpoint(lambda x: Split.apply(3, model(x))[0], x, use_reentrant=False)
+            output = Split.apply(3, model(x))[0]
         return F.mse_loss(output.float(), x), 1e-9 * output.float().mean(), [*model.parameters()]
 
     assert settle(call) == pytest.approx(wanted(*call(False)), rel=10 * torch.finfo(dtype).eps)
 
 
-def test_a_checkpoint_is_recomputed_once_for_each_pass(model, x):
-    calls = []
-    model.register_forward_pre_hook(lambda *_: calls.append("forward"))
-    output = checkpoint(model, x, use_reentrant=False)
-    make_objective()({"main": output.sum(), "term": output.norm()}, at=model.parameters())
-    assert len(calls) == 3
-
-
-def test_a_reentrant_checkpoint_is_refused_before_it_adds_to_a_gradient(model, x):
-    hidden = model[0](x)
-    output = checkpoint(model[1:], hidden, use_reentrant=True)
-    with pytest.raises(RuntimeError, match="use_reentrant"):
-        make_objective()({"main": output.sum(), "term": output.norm()}, at=hidden)
-    assert all(parameter.grad is None for parameter in model.parameters())
-
-
-def test_freed_parameters_are_refused_before_they_are_read(model, x):
-    hidden = model[0](x)
-    output = model[1:](hidden)
-    model[2].weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="Pass the sharded model's output"):
-        make_objective()({"main": output.sum(), "term": output.norm()}, at=hidden)
-
-
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
-def test_nested_tensors_between_at_and_the_terms(model, x, layout):
+def test_nested_tensors_between_at_and_the_terms(model, x):
     def call():
         output = model(x)
-        nested = torch.nested.as_nested_tensor([output[:5], output[5:]], layout=layout)
+        nested = torch.nested.as_nested_tensor([output[:5], output[5:]])
         short, long = (3 * nested).unbind()
         return short.square().mean(), long.mean(), output
 

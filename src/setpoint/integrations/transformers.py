@@ -22,6 +22,7 @@ from setpoint.integrations._trainer import counts  # noqa: E402
 from setpoint.integrations._trainer.outputs import ForwardPass, Outputs  # noqa: E402
 from setpoint.integrations._trainer.stepper import Stepper  # noqa: E402
 from setpoint.objective import Objective, Terms  # noqa: E402
+from setpoint.objective.measure._at_argument import ModelOutputs  # noqa: E402
 
 __all__ = ["ObjectiveTrainer"]
 
@@ -42,6 +43,8 @@ class ObjectiveTrainer(Trainer):
         objective: The objective. By default, the one that is a submodule of the model.
         compute_terms: A function from the model's outputs and inputs to the terms. Leave it out
             if the model's `forward`, `compute_loss_func` or a subclass calls the objective itself.
+            `Share` and `GradNorm` measure at the outputs, such as the logits, where a term and
+            the main loss both depend on them, and otherwise where a goal would.
         strict_loading: If false, a run resumes from a checkpoint with other terms: those that
             match are kept, and the others start afresh.
         **kwargs: As for `Trainer`.
@@ -188,7 +191,9 @@ class ObjectiveTrainer(Trainer):
                 f"compute_terms must return a dict from name to loss, got {type(terms).__name__}. "
                 "Return the terms themselves: the trainer calls the objective."
             )
-        return self.loss_objective(counts.with_count(terms, share))
+        fields = outputs.values() if isinstance(outputs, Mapping) else [outputs]
+        arrays = ModelOutputs(x for x in fields if isinstance(x, Tensor) and x.numel() > 1)
+        return self.loss_objective(counts.with_count(terms, share), at=arrays)
 
     def _row_counts(self, batch: Mapping[str, Any]) -> Tensor:
         return counts.row_counts(batch, cast(nn.Module, self.model))

@@ -10,8 +10,8 @@ from torch import Tensor
 from setpoint._validate import as_float
 from setpoint.objective._objective import Objective
 from setpoint.objective._per_element import as_array, has_elements
-from setpoint.objective._term import Term
-from setpoint.objective.measure._batch import Batch, as_shaped
+from setpoint.objective._term import Term, as_shaped
+from setpoint.objective.measure._batch import Batch
 from setpoint.objective.report._report import Report
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.targets._target import RelativeTarget, TargetLike

@@ -3,7 +3,7 @@
 import copy
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,9 +19,9 @@ from setpoint.objective._usage_warnings import UsageWatch
 from setpoint.objective.checkpoint._migration import pickled_rules
 from setpoint.objective.checkpoint._packing import to_bytes, to_tensor
 from setpoint.objective.measure._accumulator import Accumulator
-from setpoint.objective.measure._at_argument import At, AtOrModules
+from setpoint.objective.measure._at_argument import At
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._gradient_recording import record_gradients
+from setpoint.objective.measure._recording import record_gradients
 from setpoint.objective.report._diagnosis import diagnose, new_warnings
 from setpoint.objective.report._gradient_comparison import compare_gradients
 from setpoint.objective.report._gradient_view import GradientView
@@ -64,8 +64,8 @@ class Objective(nn.Module):
         Args:
             terms: For every name in the rules, a scalar tensor, a `Term`, or None if the term is
                 absent from this batch. A vector goal's tensor has the goal's shape.
-            at: Where `Share` and `GradNorm` measure gradients: a tensor, several tensors or
-                parameters that the terms depend on. Goals need none, but use it if given.
+            at: Where `Share` and `GradNorm` measure gradients: tensors, parameters or modules
+                that the terms depend on. Goals need none, but use it if given.
         """
         batch, weights = self._observe(terms, at)
         return torch.dot(batch.summed, weights)
@@ -151,10 +151,11 @@ class Objective(nn.Module):
         """A matplotlib figure of each term against its target, and its weight (`plot` extra)."""
         return plot_history(self._steering)
 
-    def gradients(self, terms: Terms, at: AtOrModules = None) -> GradientView:
+    def gradients(self, terms: Terms, at: At = None) -> GradientView:
         """A printable table of each weighted term's gradient norm, its share, and their cosines.
 
         Call it before `backward()`. It records nothing, and leaves `.grad` and the graph alone.
+        It stops in front of code that must not run twice, and each row then says so.
 
         Args:
             terms: As for a call.
@@ -170,7 +171,8 @@ class Objective(nn.Module):
         steering.advance(plan, accumulator.send(self.process_group))
         accumulator.set_weights(steering.weights)
         misuses = [] if usage is None else usage.stepped(steering, plan.reading)
-        for message in misuses + new_warnings(steering):
+        fallbacks, steering.requests.warnings = steering.requests.warnings, []
+        for message in fallbacks + misuses + new_warnings(steering):
             warnings.warn(message, SetpointWarning, stacklevel=stacklevel)
 
     def _allocate(self, rules: Rules, device: torch.device) -> None:
@@ -186,7 +188,8 @@ class Objective(nn.Module):
         steering, accumulator = self._steering, self._accumulator
         batch = Batch(terms, steering.layout, steering.switched_on, accumulator.device)
         summed = batch.summed
-        if not self.training or not torch.is_grad_enabled() or summed.is_meta:
+        is_dry_run = summed.is_meta or _torch.is_inferring_shapes()
+        if not self.training or not torch.is_grad_enabled() or is_dry_run:
             # The cast is made on the side that is sure to have the dtype.
             weights = accumulator.weights.cpu() if summed.is_cpu else accumulator.weights
             return batch, weights.to(summed, copy=True)
@@ -224,6 +227,10 @@ class Objective(nn.Module):
             with torch.inference_mode(False):
                 self._accumulator.move(device)
         return super()._apply(fn, recurse)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        self._usage.asked_for_buffers()
+        return super().named_buffers(*args, **kwargs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -280,6 +287,7 @@ class Objective(nn.Module):
         missing, unexpected = checkpoint.load(
             self._steering, self._accumulator, checkpoint.arrays_in(own)
         )
+        self._usage.was_passed_over = False
         missing_keys.extend(prefix + key for key in missing)
         unexpected_keys.extend(prefix + key for key in unexpected)
 

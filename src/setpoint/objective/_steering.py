@@ -14,9 +14,9 @@ from setpoint.objective.measure._accumulator import (
     LOSS,
     VALUE,
     Transfer,
+    gradient_norms,
 )
-from setpoint.objective.measure._gradient_requests import Requests
-from setpoint.objective.measure._norm_channels import gradient_norms
+from setpoint.objective.measure._requests import Requests
 from setpoint.objective.report._history import History, new_history
 from setpoint.objective.rules._rule import Array, Reading, State, latest
 from setpoint.objective.rules._state import first_state, next_state
@@ -57,7 +57,7 @@ class Steering:
         self.ramp = Ramp(layout)
         self.steps = 0
         self.law = new_law(layout)
-        self.requests = Requests(layout.vector_slots)
+        self.requests = Requests()
         self.states = {
             slots: first_state(rule, layout.names_of(slots)) for rule, slots in layout.stateful
         }
@@ -101,7 +101,6 @@ class Steering:
         final = evaluator.ask_one(slot, step, self.values, self.final_targets)
         if not np.array_equal(final, self.final_targets, equal_nan=True):
             self.ramp.begin_again(self.layout.spans[slot], step, self.targets)
-            self.requests.hurry(slot)
             self.warned[slot] = False
         self.evaluator, self.final_targets = evaluator, final
         self.targets = self.ramp.targets(step, final)
@@ -181,12 +180,25 @@ class Steering:
         return Observation(value, target, loss, main, *gradients)
 
     def _ask_for_gradients(self) -> None:
-        wanted, slots = self.law.wants_gradients, []
+        layout, wanted = self.layout, self.law.wants_gradients
         if np.count_nonzero(wanted):
-            slots = self.layout.goal_slots[
-                np.logical_or.reduceat(wanted, self._first_rows)
-            ].tolist()
-        self.requests.ask(slots, self.steps)
+            slots = layout.goal_slots[wanted[self._first_rows]].tolist()
+            self.requests.ask(slot for slot in slots if slot < layout.scalars)
+        if self.steps <= self._last_start:
+            self.requests.ask(
+                x for x in layout.goal_slots.tolist() if layout.starts[x] == self.steps
+            )
+        # Among many elements one is always asking, so a vector goal goes by the step alone.
+        ages = ((slot, self.steps - layout.starts[slot]) for slot in layout.vector_slots)
+        self.requests.ask(slot for slot, age in ages if age > 0 and _turn(age) > _turn(age - 1))
+
+    def has_gradient_scale(self) -> Array:
+        """By column, whether the weight has been scaled by a measurement of gradients."""
+        measured = np.zeros(self.layout.columns)
+        measured[self._goals] = self.law.yardstick.main_peak > 0
+        for _, slots in self.layout.gradient_entries:
+            measured[slots] = ~np.isnan(self.states[slots].get("measured_at", 0.0))
+        return measured
 
     def _gather_weights(self, set_weights: Array) -> None:
         """Join the weights that are set with those that are steered."""
@@ -198,6 +210,11 @@ class Steering:
         if len(self._waiting):
             weights[self._waiting] = 0.0
         self.weights = weights
+
+
+def _turn(age: float) -> int:
+    """Rises by 1 after three steps, and later each time that `age` has grown by 15%."""
+    return int(math.log(1 + age / 20, 1.15))
 
 
 def _as_index(columns: np.ndarray) -> slice | np.ndarray:

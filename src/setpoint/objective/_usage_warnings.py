@@ -1,10 +1,11 @@
-"""Notices a loop that never steps the objective, steps it on nothing, or omits a main term."""
+"""Notices an objective that is never stepped, is not restored, or lacks its terms."""
 
 import math
 import warnings
 
 import numpy as np
 
+from setpoint import _torch
 from setpoint._messages import SetpointWarning
 from setpoint.objective._steering import Steering
 from setpoint.objective.measure._accumulator import FINITE
@@ -12,17 +13,25 @@ from setpoint.objective.rules._rule import Reading
 
 PATIENCE = 200  # above any usual number of micro-batches or line-search calls in one step
 EMPTY_STEPS = 50
+# It loads a single file buffer by buffer, and so passes an objective over.
+LIGHTNING_LOADER = (
+    "lightning.fabric.strategies.model_parallel:_named_parameters_and_buffers_to_load"
+)
 
 
 class UsageWatch:
     """Each mistake is reported once."""
 
     def __init__(self, main_slots: list[int]) -> None:
+        self.was_passed_over = False
         self._calls = 0
         self._empty_steps = 0
         self._warned_of_calls = False
         self._warned_of_steps = False
         self._absences = dict.fromkeys(main_slots, 0)  # of the main terms that have not been seen
+
+    def asked_for_buffers(self) -> None:
+        self.was_passed_over |= _torch.is_called_from(LIGHTNING_LOADER)
 
     def called(self) -> None:
         self._calls += 1
@@ -39,6 +48,13 @@ class UsageWatch:
 
     def stepped(self, steering: Steering, reading: Reading) -> list[str]:
         self._calls = 0
+        if self.was_passed_over:
+            self.was_passed_over = False
+            return [
+                "Lightning's ModelParallelStrategy restored the model from a single file, but not "
+                "the objective, which has started afresh. Add ObjectiveCallback(), or save with "
+                "save_distributed_checkpoint=True."
+            ]
         if not (math.isnan(reading.loss.item(0)) and np.isnan(reading.loss).all()):
             self._empty_steps = 0
             return self._absent_main_terms(steering, reading) if self._absences else []

@@ -11,7 +11,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.trainer_pt_utils import find_batch_size
 
 from setpoint.objective import Term, Terms
-from setpoint.objective._term import brought_count
+from setpoint.objective._term import brought_count, presence
 
 IGNORED_LABEL = -100
 
@@ -71,7 +71,8 @@ def with_count(terms: Terms, count: Tensor) -> Terms:
         if brought_count(term) is not None:
             continue
         if isinstance(term, Term) and isinstance(term.loss, Tensor) and term.count is None:
-            counted[name] = replace(term, count=count.expand(term.loss.shape))
+            own = count if (is_present := presence(term)) is None else count * is_present
+            counted[name] = replace(term, count=own.expand(term.loss.shape))
     return counted
 
 

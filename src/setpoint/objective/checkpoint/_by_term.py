@@ -33,7 +33,7 @@ LAST = {"last_loss": LOSS, "last_value": VALUE, "last_finite": FINITE}
 def gather(steering: Steering, accumulator: Accumulator) -> ByTerm:
     """The state by term. Its arrays may be views, and must not be written into."""
     layout, tally = steering.layout, accumulator.tally.cpu().double().numpy()
-    terms: ByTerm = {name: steering.requests.state(slot) for slot, name in enumerate(layout.names)}
+    terms: ByTerm = {name: {} for name in layout.names}
 
     def share_out(part: str, array: Array, first: int = 0) -> None:
         """Give each term its columns of `array`, which begins at the column `first`."""
@@ -58,6 +58,7 @@ def gather(steering: Steering, accumulator: Accumulator) -> ByTerm:
         share_out("recent", history.latest, span.start)
     for slot, name in enumerate(layout.names):
         terms[name]["warned"] = np.array(steering.warned[slot], float)
+        terms[name]["gradient_request"] = np.array(steering.requests.standing.get(slot, 0), float)
     for slot in (slot for _, slots in layout.gradient_entries for slot in slots):
         terms[layout.names[slot]] |= {
             "sketch_in_flight": steering.in_flight.sketches()[:, slot],
@@ -143,8 +144,9 @@ def restore(steering: Steering, accumulator: Accumulator, steps: int, by_name: B
     steering.targets = steering.ramp.targets(steps - 1, targets)
     steering.applied = joined("applied_weight")
     steering.warned = np.array([term["warned"] > 0 for term in terms])
-    for slot, term in enumerate(terms):
-        steering.requests.restore(slot, term)
+    requests = enumerate(int(term["gradient_request"]) for term in terms)
+    steering.requests.standing = {slot: request for slot, request in requests if request}
+    steering.requests.remarks.clear()
     steering.in_flight = Transfer(torch.from_numpy(in_flight), layout.columns)
     groups = [range(layout.scalars)] * bool(layout.scalars) + [[x] for x in layout.vector_slots]
     for (_, history), slots in zip(steering.histories, groups, strict=True):

@@ -1,4 +1,4 @@
-"""Opens what earlier releases saved: checkpoints of formats 1 and 2, and whole pickles."""
+"""Opens what earlier releases saved: checkpoints of formats 1 to 3, and whole pickles."""
 
 import importlib
 import sys
@@ -56,6 +56,9 @@ VECTORS: dict[str, tuple[str, list[Any]]] = {
 LENGTHS = {"goal": 49, "share": 21}  # of the vectors that hold more than those fields
 RESUMED = [0, 1, 7]  # where a goal had its weight, its age and the scale of its error
 LAST = ("last_loss", "last_value", "last_target", "applied_weight", "warned")
+DROPPED = {"gradient_turns"} | {
+    f"Share.{field}" for field in ("fall", "peak", "last_main", "levels", "trends", "errors")
+}
 
 
 class Roster:
@@ -95,13 +98,21 @@ def upgrade(
     """Each term's parts, `found` in an earlier format, in the layout of its `own`."""
     upgraded = dict(found)
     for name, rule, shape in zip(layout.names, layout.rules, layout.shapes, strict=True):
-        if name in found and not shape:
+        if name in found and not shape and version < 3:
             convert = _from_format_1 if version == 1 else _from_format_2
             unused = {
                 part: np.full_like(own[name][part], np.nan) for part in ("changed_target", "ramp")
             }
             upgraded[name] = convert(found[name], own[name], rule) | unused
-    return upgraded
+    return {name: _from_format_3(parts) for name, parts in upgraded.items()}
+
+
+def _from_format_3(saved: Arrays) -> Arrays:
+    """Up to format 3, `Share` forecast its ratio with five filters, and vector goals took turns."""
+    parts = {part: array for part, array in saved.items() if part not in DROPPED}
+    if "Share.levels" in saved and not np.isnan(saved["Share.measured_at"]):
+        parts["Share.log_ratio"] = saved["Share.levels"][1, ...]  # the nearest to today's average
+    return parts
 
 
 def _from_format_2(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
@@ -144,10 +155,10 @@ def _rule_fields(kind: str, vector: np.ndarray) -> dict[str, Any]:
         field, absent = (entry, None) if isinstance(entry, str) else entry
         fields[field] = np.nan if number == absent else number
     if kind == "Share":
-        fields["levels"], fields["trends"], fields["errors"] = vector[len(order) :].reshape(-1, 3).T
+        fields["levels"] = vector[len(order) :: 3]
         if np.isnan(fields["measured_at"]):
-            fields["log_ratio"] = fields["peak"] = np.nan
-        fields["largest_norms"] = fields["last_main"] = np.full(2, np.nan)
+            fields["log_ratio"] = np.nan
+        fields["largest_norms"] = np.full(2, np.nan)
     elif kind == "FAMO":
         fields["peak"] = fields["level"]
     return fields

@@ -15,7 +15,7 @@ from setpoint.objective.checkpoint._packing import damaged, pack, to_bytes, unar
 from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.rules._rule import Array
 
-FORMAT = 3
+FORMAT = 4
 PACKED = "_extra_state"  # the key under which a model holds the packed form
 
 # NaN and infinity would make equal checkpoints compare unequal, and sound ones look diverged.

@@ -1,6 +1,6 @@
 """The objective's tensors on the training device, and their journey to the host."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -8,15 +8,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from setpoint.objective._layout import Layout
+from setpoint.objective.measure import _count_sketch
 from setpoint.objective.measure._all_reduce import Ranks
-from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._norm_channels import NORMS, SKETCHES
 from setpoint.objective.rules._rule import Array
+
+if TYPE_CHECKING:
+    from setpoint.objective.measure._batch import Batch
 
 # The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
 # tells a diverged term from an absent one. Those from GRADIENTS on hold gradient measurements.
 LOSS, VALUE, FINITE, GRADIENTS = range(4)
+TERM_SQUARE, MAIN_SQUARE, PARAMETER_SUM, NORMS = range(4)  # counted from GRADIENTS
 CHANNELS = GRADIENTS + NORMS
+SKETCHES = 2 * _count_sketch.CHANNELS  # the term's and the main loss's, if a rule may need them
 Cells = TypeVar("Cells", Tensor, np.ndarray)
 
 
@@ -34,6 +38,18 @@ def sketches_in(cells: Cells, columns: int) -> Cells:
     """A view, from (..., cells) to (..., SKETCHES, scalars or 0)."""
     rest = cells[..., CHANNELS * columns :]
     return rest.reshape(*cells.shape[:-1], SKETCHES, rest.shape[-1] // SKETCHES)
+
+
+def gradient_norms(means: Array, sketches: Array) -> tuple[Array, Array, Array] | None:
+    """The pooled term_norm, main_norm and parameter_sum, or None if nothing was measured."""
+    if np.isnan(means).all():
+        return None
+    squares = means[:PARAMETER_SUM].copy()
+    if sketches.size:
+        uncancelled = _count_sketch.uncancelled(sketches.reshape(2, _count_sketch.CHANNELS, -1))
+        squares[:, : uncancelled.shape[1]] *= uncancelled
+    term_norm, main_norm = np.sqrt(squares)
+    return term_norm, main_norm, means[PARAMETER_SUM]
 
 
 class Accumulator:
@@ -63,7 +79,7 @@ class Accumulator:
         if device != self.device:
             self._place(self.weights.cpu(), self.tally.cpu(), device)
 
-    def record_terms(self, batch: Batch) -> None:
+    def record_terms(self, batch: "Batch") -> None:
         """Add the batch's values, leaving out those that are not finite."""
         values, counts = batch.values, batch.counts
         if values.device != self.device:  # a replica's, under `nn.DataParallel`
@@ -79,7 +95,8 @@ class Accumulator:
         self._terms.add_(self._attempt if counts is None else self._attempt * counts)
 
     def record_norms(self, values: Tensor, counts: Tensor | None) -> None:
-        """Add `values`, of shape (NORMS, columns), leaving out those that are not finite."""
+        """Add the finite ones of the norms and checksums (NORMS, columns), which it overwrites."""
+        values[:PARAMETER_SUM].square_()
         sample = _sample(self._is_count, self._is_sum, values, counts)
         channels_in(self.tally, self._columns)[:, GRADIENTS:].add_(sample)
 
@@ -102,13 +119,7 @@ class Accumulator:
         return transfer
 
     def set_weights(self, weights: Array) -> None:
-        staged = torch.from_numpy(weights)
-        if self.weights.is_cpu:
-            self.weights.copy_(staged)
-        elif _copies_in_background(self.device):
-            self.weights.copy_(staged.to(self.weights.dtype).pin_memory(), non_blocking=True)
-        else:
-            self.weights.copy_(staged.to(self.weights.dtype))
+        self.weights.copy_(upload(torch.from_numpy(weights), self.weights))
 
     def set_tally(self, tally: Array) -> None:
         self.tally.copy_(torch.from_numpy(tally).to(self.tally.dtype))
@@ -160,6 +171,16 @@ class Transfer:
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._means.astype(float, copy=False)
+
+
+def upload(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor` with the dtype and device of `like`. A GPU does not wait for one from the host."""
+    if not tensor.is_cpu or like.is_cpu or torch.compiler.is_compiling():
+        return tensor.to(like)
+    tensor = tensor.to(like.dtype)  # here, where float64 exists
+    if not _copies_in_background(like.device):
+        return tensor.to(like.device)
+    return tensor.contiguous().pin_memory().to(like.device, non_blocking=True)
 
 
 def _sample(offsets: Tensor, gains: Tensor, values: Tensor, counts: Tensor | None) -> Tensor:

@@ -4,59 +4,32 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-At = Tensor | Iterable[Tensor] | None
-AtOrModules = nn.Module | Tensor | Iterable[nn.Module | Tensor] | None
+At = nn.Module | Tensor | Iterable[nn.Module | Tensor] | None
+REMEDY = "Pass at=output with the model's output, or a layer that the terms depend on."
 
 
-def tensors_for_goals(at: At) -> list[Tensor]:
-    """Goals can do without `at`, so nothing is refused."""
-    return [x for x in _listed(at) if isinstance(x, Tensor)]
+class ModelOutputs(tuple):
+    """An adapter's `at`, for a user who cannot give one. Rules then find a place as goals do."""
 
 
-def tensors_for_rules(at: At) -> list[Tensor]:
-    """Where `Share` and `GradNorm` measure."""
-    remedy = "Call objective(terms, at=output) with the model's output, or at=layer.parameters()."
-    given = _listed(at)
-    for item in given:
-        if not isinstance(item, Tensor):
-            raise (ValueError if at is None else TypeError)(
-                "at must be a tensor or several, where Share and GradNorm measure gradients, got "
-                f"{_describe(item, at)}. {remedy}"
-            )
-        if hasattr(item, "full_tensor"):
-            raise TypeError(
-                "at must hold ordinary tensors, got a sharded one (a DTensor). Under FSDP, call "
-                "objective(terms, at=output) with the model's output."
-            )
-    return _differentiable(given, remedy)
-
-
-def tensors_for_comparison(at: AtOrModules) -> list[Tensor]:
-    """Where `Objective.gradients` measures. A module stands for its parameters."""
-    remedy = "Leave it out, or pass a module, its parameters, or a tensor that the terms depend on."
+def tensors_in(at: At) -> list[Tensor]:
+    """The distinct tensors of `at` that require grad. A module stands for its parameters."""
     given: list[Tensor] = []
-    for item in _listed(at):
+    is_several = isinstance(at, Iterable) and not isinstance(at, Tensor | nn.Module | str)
+    for item in at if is_several else [at]:  # type: ignore[union-attr]
         if not isinstance(item, Tensor | nn.Module):
-            raise TypeError(f"at must be modules or tensors, got {_describe(item, at)}. {remedy}")
+            kind = "None" if item is None else type(item).__name__
+            raise (ValueError if at is None else TypeError)(
+                "at must be the tensors or modules where gradients are measured, got "
+                f"{f'{type(at).__name__} of {kind}' if is_several else kind}. {REMEDY}"
+            )
         given += item.parameters() if isinstance(item, nn.Module) else [item]
-    return _differentiable(given, remedy)
-
-
-def _listed(at: AtOrModules) -> list:
-    is_several = isinstance(at, Iterable) and not isinstance(at, Tensor | str)
-    # A `Sequential` is one module, but a `ParameterList` is several tensors.
-    is_several &= not isinstance(at, nn.Module) or isinstance(at, nn.ParameterList)
-    return list(at) if is_several else [at]  # type: ignore[arg-type]
-
-
-def _differentiable(given: list[Tensor], remedy: str) -> list[Tensor]:
-    """The distinct tensors that require grad. There must be one."""
+    if any(hasattr(x, "full_tensor") for x in given):
+        raise TypeError(
+            "at must hold ordinary tensors, got a sharded one (a DTensor). Under FSDP, pass "
+            "at=output with the model's output."
+        )
     if tensors := {id(x): x for x in given if x.requires_grad}:
         return list(tensors.values())
     received = "only detached or frozen ones" if given else "none (a generator works only once)"
-    raise ValueError(f"at must hold a tensor that requires grad, got {received}. {remedy}")
-
-
-def _describe(item: object, at: object) -> str:
-    kind = "None" if item is None else type(item).__name__
-    return kind if item is at else f"{type(at).__name__} of {kind}"
+    raise ValueError(f"at must hold a tensor that requires grad, got {received}. {REMEDY}")

@@ -3,7 +3,7 @@
 Everything here is an allow-list: a node that is not recognised is never run.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -11,21 +11,25 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import CheckpointFunction
 
 from setpoint import _torch
 
 Node = Any
 Edge = tuple[Node, int]  # a node, and which of its forward outputs
+Graph = dict[Node, list[Edge]]  # each node's inputs
 
-# Functions that return their last arguments unchanged, to be told when backward gets there.
-WRAPPERS = {
-    "torch.nn.modules._functions.BackwardHookFunction",
-    "torch.nn.parallel.distributed._DDPSink",
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group.RegisterPostBackwardFunction",
-    "deepspeed.runtime.zero.parameter_offload.PreBackwardFunctionForModule",
-    "deepspeed.runtime.zero.parameter_offload.PostBackwardFunctionModule",
-}
-COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
+
+def walk(edges: Iterable[Edge], onward: Callable[[Node], list[Edge]]) -> Graph:
+    """The nodes of `edges`, and all that `onward` leads to from them."""
+    graph: Graph = {}
+    pending = list(edges)
+    while pending:
+        node, _ = pending.pop()
+        if node not in graph:
+            graph[node] = onward(node)
+            pending += graph[node]
+    return graph
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -39,7 +43,7 @@ def edge_of(tensor: Tensor) -> Edge:
 def original_of(tensor: Tensor) -> Edge:
     """The edge of the tensor that `tensor` is a cast or a copy of, or else its own."""
     edge = edge_of(tensor)
-    while _torch.builtin_node_name(edge[0]) in COPIES:
+    while _torch.builtin_node_name(edge[0]) in _torch.copy_nodes:
         (edge,) = inputs_of(edge[0])
     return edge
 
@@ -55,8 +59,8 @@ def _next_edges(node: Node) -> list[Edge]:
 
 def _unwrapped(edge: Edge) -> Edge:
     node, output = edge
-    while isinstance(node, BackwardCFunction) and _function_name(node) in WRAPPERS:
-        needed = _needed_arguments(node)
+    while isinstance(node, BackwardCFunction) and _function_name(node) in _torch.wrappers:
+        needed = node.needs_input_grad  # for each of its arguments, tensors or not
         argument = len(needed) - len(_torch.gradient_metadata(node)) + output
         if not needed[argument]:
             break
@@ -78,7 +82,7 @@ def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
     """Those of `nodes` that must not be run before the real backward pass."""
     found, on_views, any_freed = set(), set(), False
     for node in nodes:
-        saved = _torch.saved_tensors(node) if is_repeatable_kind(node) else None
+        saved = _torch.saved_tensors(node) if _is_repeatable_kind(node) else None
         if saved is None or not all(map(is_plain, saved)):
             found.add(node)
         elif any(map(is_freed, saved)):
@@ -90,11 +94,17 @@ def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
     return found | on_views if any_freed else found
 
 
-def is_repeatable_kind(node: Node) -> bool:
+def _is_repeatable_kind(node: Node) -> bool:
     """Whether `node` is built into torch, or of a Function that is marked as repeatable."""
     if isinstance(node, BackwardCFunction):  # not inherited: a subclass has its own backward
         return vars(_torch.node_function(node)).get("setpoint_repeatable", False)
     return _torch.builtin_node_name(node) is not None
+
+
+def is_reentrant(node: Node) -> bool:
+    """Whether `node` is a reentrant checkpoint: torch's, or a library's of the same name."""
+    is_custom = isinstance(node, BackwardCFunction)
+    return is_custom and _torch.node_function(node).__name__ == CheckpointFunction.__name__
 
 
 def _is_in_place_on_view(node: Node) -> bool:
@@ -121,27 +131,23 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def call(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The gradients for `inputs_of(node)`. It fires no hook and frees nothing."""
+    """Run a repeatable node, for its inputs' gradients. It fires no hook, and frees nothing."""
+    needed = [source is not None for source, _ in node.next_functions]
     if isinstance(node, BackwardCFunction):
-        return _select(node.apply(*gradients), _needed_arguments(node))
-    return _select(node(*gradients), _connected(node))
-
-
-def call_repeatable(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Like `call`, for a node that `unrepeatable` has let through."""
-    if _is_in_place_on_view(node):  # it hides a node, which may be custom or have hooks
-        return _select(_torch.call_without_python(node, *gradients), _connected(node))
-    return call(node, gradients)
-
-
-def _select(results: Any, needed: Iterable[bool]) -> list[Tensor | None]:
+        like = _torch.gradient_metadata(node)
+        filled = (
+            torch.zeros(y.shape, dtype=y.dtype, device=y.device) if x is None else x
+            for x, y in zip(gradients, like, strict=True)
+        )
+        results, needed = node.apply(*filled), node.needs_input_grad
+    elif _is_in_place_on_view(node):  # it hides a node, which may be custom or have hooks
+        try:
+            results = _torch.call_without_python(node, *gradients)
+        except _torch.PythonCalledError:
+            raise RuntimeError(
+                "An in-place operation on a view hides code that must not run twice. Do it out of "
+                "place, or pass its result as `at`."
+            ) from None
+    else:
+        results = node(*gradients)
     return list(compress(results if isinstance(results, (tuple, list)) else [results], needed))
-
-
-def _connected(node: Node) -> list[bool]:
-    return [source is not None for source, _ in node.next_functions]
-
-
-def _needed_arguments(node: Node) -> tuple[bool, ...]:
-    """For a custom Function: which of its arguments, tensors or not, need a gradient."""
-    return node.needs_input_grad

@@ -17,7 +17,7 @@ from setpoint.objective.report._advice import (
 )
 from setpoint.objective.report._findings import Findings, examine
 from setpoint.objective.report._history import RECENT
-from setpoint.objective.report._report import Report, Status, TermReport
+from setpoint.objective.report._report import Report, Scale, Status, TermReport
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Rule
 
@@ -69,9 +69,9 @@ def _rows(steering: Steering) -> list[tuple[TermReport, Findings]]:
     }
     hardest = heapq.nlargest(RIVALS + 1, pushes, key=pushes.__getitem__)
     wording = FOR_CONTROLLER if layout.is_standalone else FOR_OBJECTIVE
-    rows = []
-    for name, rule, span, shape in zip(
-        layout.names, layout.rules, layout.spans, layout.shapes, strict=True
+    rows, by_gradients = [], steering.has_gradient_scale()
+    for slot, (name, rule, span, shape) in enumerate(
+        zip(layout.names, layout.rules, layout.spans, layout.shapes, strict=True)
     ):
         columns = range(span, span + 1) if isinstance(span, int) else range(span.start, span.stop)
         verdicts = [_judge(rule, weights[i], findings[i], steering.steps, wording) for i in columns]
@@ -90,13 +90,28 @@ def _rows(steering: Steering) -> list[tuple[TermReport, Findings]]:
             advice = f"It has not been measured for {found.silence:.0f} steps. {advice}".strip()
         value = math.nan if found.diverged else found.value
         target = None if rule.target is None else found.target
-        row = TermReport(name, type(rule).__name__, value, weight, target, status, advice)
+        advice = f"{advice} {steering.requests.remarks.get(slot, '')}".strip()
+        was_read = steering.steps > rule.start + 1 and not math.isnan(found.value)
+        scale = _scale(rule, bool(by_gradients[span].any()), was_read)
+        kind = type(rule).__name__
+        row = TermReport(name, kind, value, weight, target, status, advice, scale=scale)
         if shape:
             met = sum(status not in SEVERITY for status, _ in verdicts)
             index = tuple(map(int, np.unravel_index(worst, shape)))
             row = replace(row, elements=len(columns), met=met, worst=index)
         rows.append((row, found))
     return rows
+
+
+def _scale(rule: Rule, by_gradients: bool, was_read: bool) -> Scale | None:
+    is_given = np.any(getattr(rule, "initial_weight", 0))
+    if isinstance(rule, Goal):
+        if is_given or by_gradients:
+            return "initial_weight" if is_given else "gradients"
+        return "values" if was_read else None
+    if by_gradients:
+        return "gradients"
+    return "initial_weight" if rule.needs_gradients and is_given else None
 
 
 def _rank(rule: Rule, status: Status | None, found: Findings) -> tuple[int, bool, float]:

@@ -21,7 +21,7 @@ class TermGradient:
         name: The term's name.
         norm: The norm of the gradient of the term times its weight.
         share: `norm` over the sum of every term's. It is 0 if they are all 0.
-        note: Why the norm is 0 or not finite, or an empty string.
+        note: Why the norm is 0 or not finite, or that the pass stopped short of `at`. Else empty.
     """
 
     name: str

@@ -8,6 +8,7 @@ from typing import Literal
 from setpoint.objective.report._table import Table, printable
 
 Status = Literal["met", "slack", "approaching", "oscillating", "unreachable", "diverged"]
+Scale = Literal["gradients", "values", "initial_weight"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class TermReport:
         elements: How many elements a vector goal has. None for a scalar, as are the next two.
         met: How many of them are met or slack.
         worst: The index of the element that is furthest from that.
+        scale: Where the weight's scale came from: `"initial_weight"` if a goal was given one,
+            `"gradients"` once they have been measured, and else the losses' `"values"`, a rougher
+            guide. None before the first measurement, and under a rule that needs no scale.
     """
 
     name: str
@@ -38,6 +42,7 @@ class TermReport:
     elements: int | None = None
     met: int | None = None
     worst: tuple[int, ...] | None = None
+    scale: Scale | None = None
 
 
 class Report(Table[TermReport]):
@@ -53,7 +58,7 @@ class Report(Table[TermReport]):
         table = [["term", "rule", "value", "target", "weight", "status", ""]]
         for row in self.values():
             numbers = [_number(x) for x in (row.value, row.target, row.weight)]
-            table.append([printable(row.name), row.rule, *numbers, row.status or "", _count(row)])
+            table.append([printable(row.name), row.rule, *numbers, row.status or "", _notes(row)])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             "  ".join(
@@ -69,10 +74,9 @@ class Report(Table[TermReport]):
         return "\n".join([title, *lines, *advice])
 
 
-def _count(row: TermReport) -> str:
-    if row.worst is None:
-        return ""
-    return f"{row.met} of {row.elements} met, worst {list(row.worst)}"
+def _notes(row: TermReport) -> str:
+    notes = [f"{row.met} of {row.elements} met, worst {list(row.worst)}"] if row.worst else []
+    return "; ".join(notes + ["scale from values, not gradients"] * (row.scale == "values"))
 
 
 def _number(value: float | None) -> str:

@@ -6,17 +6,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from setpoint._validate import as_finite, positive_number
-from setpoint.objective.rules import _forecast
 from setpoint.objective.rules._rule import Array, Fields, GradientRule, Reading, State, raise_peak
 
 LARGEST_WEIGHT = 1e30  # leaves float32 room for the weighted sum
 # A term that starts at its minimum, like a KL to a reference model, has only rounding error for a
 # gradient until the model moves. So the first weight waits, and longer while the loss is exactly 0.
 WARM_UP, EVIDENCE, EVIDENCE_AT_ZERO = 24, 8, 1
-# When a gradient collapses it may come back. So the weight never gives more than HEADROOM times the
-# fraction to the largest recent gradient, which fades by PEAK_DECAY a step. Both are logarithms.
-HEADROOM, PEAK_DECAY = math.log(5), 0.1
-LONGEST_GAP = 10  # a longer wait between measurements ages the peak no further
+# The log ratio is averaged over about five steps, and two measurements at least.
+MEMORY, LEAST_MEMORY = 0.8, 0.5
+# A gradient that collapses may come back, so one measurement lowers the average by MOST_FALL at
+# most. One that leaps cannot wait, so the average is never more than HEADROOM below the newest.
+MOST_FALL, HEADROOM = math.log(1.4), math.log(5)
+STALE = 10  # missed measurements, after which the share is no longer logged
 # A gradient that vanishes for good would ask for an infinite weight. Without a max_weight, the
 # limit is this many times the weight that suits the run's largest gradients. At 1,000, SGD blew up.
 MOST_GAIN = 100.0
@@ -27,7 +28,7 @@ class Share(GradientRule):
 
     `weight = fraction * norm(gradient of the fixed terms' weighted sum) / norm(term's gradient)`,
     measured at the call's `at=`. Terms under `Weight` or a group rule count as fixed; goals and
-    other shares do not. The ratio is smoothed according to its noise, and its trend is followed.
+    other shares do not. The ratio's logarithm is averaged over the last few measurements.
     Ratios of gradient norms also set the weights of VQGAN (Esser et al., 2021) and EnCodec
     (Défossez et al., 2022).
 
@@ -80,12 +81,8 @@ class Share(GradientRule):
             "weight": self.initial_weight,
             "measured_at": math.nan,
             "evidence": 0.0,
-            "log_ratio": math.nan,  # of the term's unweighted norm to the fixed terms'
-            "fall": 0.0,  # in `log_ratio`, from the measurement before
-            "peak": math.nan,  # of `log_ratio`, lately
+            "log_ratio": math.nan,  # the average, of the term's unweighted norm to the fixed terms'
             "largest_norms": [[math.nan] * 2],  # the term's and the fixed terms', in the whole run
-            "last_main": [[math.nan] * 2],  # the fixed terms' sum, and its gradient's norm
-            **_forecast.begin(0.0),
         }
 
     def is_due(self, step: int, state: State) -> ArrayLike:
@@ -95,51 +92,37 @@ class Share(GradientRule):
     def update(self, state: State, reading: Reading) -> Fields:
         if (observed := _log_ratio(reading)) is None:
             return {}
-        elapsed = reading.step - state["measured_at"].item()
-        fall, peak = 0.0, observed
-        if not math.isnan(elapsed):
-            fall = state["log_ratio"].item() - observed
-            # Two falls in a row are a trend and not a collapse, so the peak follows them.
-            trend = min(fall, state["fall"].item())
-            fading = max(PEAK_DECAY * min(elapsed, LONGEST_GAP), trend)
-            peak = max(state["peak"].item() - fading, observed)
-
         weight, evidence = state["weight"].item(), state["evidence"].item()
-        largest = np.array([[reading.term_norm.item(), reading.main_norm.item()]])
-        main = [[reading.main, reading.main_norm.item()]]
+        average, largest = (
+            observed,
+            np.array([[reading.term_norm.item(), reading.main_norm.item()]]),
+        )
         if evidence < WARM_UP:
             evidence += EVIDENCE if reading.loss.item() else EVIDENCE_AT_ZERO
-            filters = _forecast.begin(observed)
         else:
-            filters = _forecast.observe(state, observed, min(elapsed, max(self.every, LONGEST_GAP)))
-            if fall > 0 and main == state["last_main"].tolist():
-                # While the model stands still, a gradient falls only because its term is rescaled.
-                state["largest_norms"][0, 0] *= max(math.exp(-fall), 1 / MOST_GAIN)
+            before = state["log_ratio"].item()
+            memory = max(MEMORY ** (reading.step - state["measured_at"].item()), LEAST_MEMORY)
+            average = memory * before + (1 - memory) * observed
+            average = max(average, before - MOST_FALL, observed - HEADROOM)
             largest = raise_peak(state["largest_norms"], largest)
         if evidence >= WARM_UP:
-            # The weight is first applied two steps after the measurement, and for `every` steps.
-            expected = _forecast.predict(filters, ahead=2 + (self.every - 1) / 2)
-            weight = self.fraction * _exp(min(-expected, HEADROOM - peak))
-            weight = min(weight, self._limit(largest))
+            weight = min(self.fraction * _exp(-average), self._limit(largest))
         return {
             "weight": weight,
             "measured_at": reading.step,
             "evidence": evidence,
-            "log_ratio": observed,
-            "fall": fall,
-            "peak": peak,
+            "log_ratio": average,
             "largest_norms": largest,
-            "last_main": main,
-            **filters,
         }
 
     def restore(self, state: State) -> Fields:
         return {"weight": min(state["weight"].item(), self.max_weight)}
 
     def metrics(self, state: State, reading: Reading) -> Fields:
-        observed = _log_ratio(reading)
-        ratio = _exp(state["log_ratio"].item() if observed is None else observed)
-        return {"share": reading.weight * ratio}
+        if (observed := _log_ratio(reading)) is None:
+            is_stale = reading.step - state["measured_at"].item() > STALE * self.every
+            observed = math.nan if is_stale else state["log_ratio"].item()
+        return {"share": reading.weight * _exp(observed)}
 
     def _limit(self, largest_norms: Array) -> float:
         if self.max_weight != LARGEST_WEIGHT:

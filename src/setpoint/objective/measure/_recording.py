@@ -1,0 +1,179 @@
+"""Records the gradient norms that the goals and the other rules ask for."""
+
+import math
+from contextlib import suppress
+from functools import cache
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from setpoint import _torch
+from setpoint.objective._layout import Layout
+from setpoint.objective.measure import _count_sketch
+from setpoint.objective.measure._accumulator import NORMS, SKETCHES, Accumulator
+from setpoint.objective.measure._at_argument import At, ModelOutputs, tensors_in
+from setpoint.objective.measure._backward import WeightedSum, joint_norm, norm
+from setpoint.objective.measure._batch import Batch, put
+from setpoint.objective.measure._element_norms import Directions
+from setpoint.objective.measure._goal_norms import Comparison
+from setpoint.objective.measure._gradients import BLOCK, SHORT, Loss, Place, dense
+from setpoint.objective.measure._requests import Requests
+from setpoint.objective.rules._rule import Array, State
+
+UNREACHED = (
+    "No gradient of {} reaches `at`, so the weight cannot move. Pass tensors of this forward pass "
+    "that all these terms depend on, such as the model's output or its parameters."
+)
+NO_PLACE = (
+    f"Its gradient and the fixed terms' do not meet in front of {BLOCK}, so its weight stays."
+)
+FAILED = "Measuring its gradient raised an error ({!r}). An initial_weight can stand in for it."
+
+
+class Run(Protocol):
+    """What measuring reads of the host's side of an objective. Arrays are by column."""
+
+    layout: Layout
+    steps: int
+    weights: Array
+    final_targets: Array
+    states: dict[range, State]
+    requests: Requests
+
+
+def record_gradients(run: Run, accumulator: Accumulator, batch: Batch, at: At) -> None:
+    """Record the gradient norms that are due at this call."""
+    if any(batch.losses[i] is not None for _, slots in run.layout.gradient_entries for i in slots):
+        # The error for fullgraph=True quotes the next line, comment and all.
+        at = _for_rules(run, accumulator, batch, at)  # for Share and GradNorm, compile the model
+    if torch.compiler.is_compiling() or not run.requests.standing:
+        return
+    if batch.summed.is_cuda and torch.cuda.is_current_stream_capturing():
+        return  # a CUDA graph would repeat the measurement at every replay
+    if goals := run.requests.take(batch.losses):
+        # After a graph break this runs eagerly, but the compiler would take up what it calls.
+        record = _torch.never_compiled(_for_goals) if _torch.is_compiler_loaded() else _for_goals
+        record(run, accumulator, batch, goals, None if isinstance(at, ModelOutputs) else at)
+
+
+def _main_loss(run: Run, batch: Batch) -> WeightedSum:
+    terms = ((batch.losses[i], run.weights.item(i)) for i in run.layout.main_slots)
+    return [(x, weight) for x, weight in terms if weight and x is not None and x.requires_grad]
+
+
+def _for_goals(
+    run: Run, accumulator: Accumulator, batch: Batch, goals: dict[int, Tensor], at: At
+) -> None:
+    """Compare each of `goals` with the main loss, wherever that can be done. It never raises."""
+    layout, tensors = run.layout, []
+    with suppress(TypeError, ValueError):  # goals can do without `at`
+        tensors = tensors_in(at)
+    comparison = cache(lambda: Comparison(_main_loss(run, batch), tensors))
+    has_samples = None if batch.counts is None else batch.counts > 0
+    channels = accumulator.tally.new_full((NORMS, layout.columns), math.nan)
+
+    def measure(slot: int, weight: Tensor | float, cells: Tensor) -> None:
+        numbers, is_short = comparison().measure(goals[slot], weight)
+        for row, number in enumerate(numbers):
+            put(cells, row, number)
+        remark = SHORT if is_short else ""
+        if layout.rules[slot].needs_gradients and not isinstance(numbers[0], Tensor):
+            remark = NO_PLACE if math.isnan(numbers[0]) else remark
+        run.requests.remark(slot, layout.names[slot], remark)
+
+    for slot, loss in goals.items():
+        span = layout.spans[slot]
+        try:
+            with torch.no_grad(), _torch.without_modes():
+                if slot < layout.scalars:
+                    measure(slot, 1.0, channels[:, span])
+                    continue
+                weights, targets = accumulator.weights[span], run.final_targets[span]
+                present = None if has_samples is None else has_samples[span]
+                directions = Directions(weights, targets, present, run.steps)
+                found = channels.new_empty(len(directions.seeds), NORMS)
+                for seed, cells in zip(directions.seeds, found, strict=True):
+                    measure(slot, seed.view(loss.shape), cells)
+                channels[:, span] = directions.by_element(found.T)
+        except Exception as error:  # such as a lack of memory, which need not end the run
+            run.requests.remark(slot, layout.names[slot], FAILED.format(error))
+    if has_samples is not None:
+        has_samples[layout.scalars :].fill_(True)  # an absent element gets a ratio too
+    accumulator.record_norms(channels, has_samples)
+
+
+@_torch.never_compiled
+def _for_rules(run: Run, accumulator: Accumulator, batch: Batch, at: At) -> At:
+    """Returns `at` anew, since a generator can be read only once."""
+    layout = run.layout
+    losses = {i: x for i, x in enumerate(batch.losses) if x is not None and x.requires_grad}
+    due: dict[int, Tensor] = {}
+    inspected: set[int] = set()
+    for rule, slots in layout.gradient_entries:
+        present = {slot: losses[slot] for slot in slots if slot in losses}
+        wanted = np.broadcast_to(rule.is_due(run.steps, run.states[slots]), len(slots))
+        if any(wanted[slot - slots.start] for slot in present):
+            due |= present
+        elif run.steps == 0:  # what would be refused at the rule's `start` is refused at once
+            inspected.update(present, layout.main_slots if rule.needs_reference else ())
+    if isinstance(at, ModelOutputs):
+        if due:
+            _for_goals(run, accumulator, batch, due, at)
+        return at
+    tensors = tensors_in(at)
+    if inspected:
+        Place([[(losses[slot], 1.0)] for slot in inspected & losses.keys()], tensors)
+    if due:
+        _at_place(run, accumulator, batch, due, tensors)
+    return tensors
+
+
+def _at_place(
+    run: Run, accumulator: Accumulator, batch: Batch, due: dict[int, Tensor], at: list[Tensor]
+) -> None:
+    """Measure all of `due`, and the main loss if one of their rules needs it, at one place."""
+    layout = run.layout
+    main = _main_loss(run, batch) if any(layout.rules[i].needs_reference for i in due) else []
+    place = Place([main, *([(loss, 1.0)] for loss in due.values())], at)
+    channels = accumulator.tally.new_full((NORMS, layout.columns), math.nan)
+    sketches = accumulator.tally.new_full((SKETCHES, layout.scalars), math.nan)
+    reference, *summaries = (_summary(loss, place, run.steps) for loss in place.losses)
+    for slot, own in zip(due, summaries, strict=True):
+        pair = [own, reference] if layout.rules[slot].needs_reference else [own]
+        if len(known := [x for x in pair if x is not None]) < len(pair):
+            if own is None or main:  # and not just because the fixed terms are absent
+                remark = UNREACHED.format("the term" if own is None else "the fixed terms")
+                run.requests.remark(slot, layout.names[slot], remark, not _was_measured(run, slot))
+            continue
+        run.requests.remark(slot, layout.names[slot], SHORT if place.is_short else "")
+        found = torch.stack(known).to(channels)
+        found += 0 * found.sum()  # 0 * inf is NaN, so one bad number drops the whole measurement
+        channels[: len(found), slot] = found[:, 0]
+        if found.shape[1] > 1:
+            sketch = _count_sketch.to_channels(found[:, 1:]).flatten()
+            sketches[: len(sketch), slot] = sketch
+    accumulator.record_norms(channels, None)
+    accumulator.record_sketches(sketches)
+
+
+def _summary(loss: Loss, place: Place, step: int) -> Tensor | None:
+    """The norm of the gradient of `loss`, then its sketch at parameters; None for no gradient."""
+    parameters = {edge: x for edge, x in place.ends.items() if isinstance(x, nn.Parameter)}
+    if not (gradients := loss.gradients(place.ends, lambda gradient: gradient)):
+        return None
+    device = loss.parts[0][0].device
+    size = joint_norm([norm(x) for x in gradients.values()]).to(device).unsqueeze(0)
+    if len(parameters) < len(place.ends):
+        return size
+    # A sketch needs each part in its place.
+    parts = (gradients[e] if e in gradients else torch.zeros_like(x) for e, x in parameters.items())
+    with _torch.without_autocast():
+        return torch.cat([size, _count_sketch.sketch([dense(x).to(device) for x in parts], step)])
+
+
+def _was_measured(run: Run, slot: int) -> bool:
+    slots = next(slots for slots in run.states if slot in slots)
+    measured_at = run.states[slots].get("measured_at")
+    return measured_at is not None and not np.isnan(measured_at[slot - slots.start])
