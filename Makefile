@@ -4,20 +4,30 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NEWER_TORCH ?= torch==2.14.1
 NEWER_VENV := $(VENV)/newer
-# What depends most on torch itself, and needs no training framework.
-CORE_TESTS := tests/test_torch_names.py tests/objective tests/measure tests/losses tests/checks tests/cli \
-	--ignore tests/checks/test_libraries.py --ignore tests/objective/test_convergence.py
+# What depends on torch itself, and needs no training framework. Steering's host side is NumPy.
+CORE_TESTS := tests/test_torch_names.py tests/measure tests/losses tests/rules/test_gradients.py \
+	tests/objective/test_objective.py tests/objective/test_migration.py tests/stacks/test_compile.py \
+	tests/checks/test_custom_functions.py tests/checks/test_devices.py \
+	tests/checks/test_findings.py tests/checks/test_state.py
+PYTEST := pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-newer lint docs reference
+.PHONY: demo test test-slow test-newer gpu lint docs reference
 
 demo: $(VENV)/.demo
 	$(BIN)/setpoint demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m slow $(ARGS)
 
 test-newer: $(NEWER_VENV)/.core
-	$(NEWER_VENV)/bin/pytest -n 2 --dist worksteal $(CORE_TESTS) $(ARGS)
+	$(NEWER_VENV)/bin/$(PYTEST) -m "not slow" $(CORE_TESTS) $(ARGS)
+
+gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Test workers share the cores, and the processes that they start inherit this.
@@ -6,6 +7,11 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection, of which some frameworks ask for many, visits all the imports.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

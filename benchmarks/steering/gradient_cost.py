@@ -3,7 +3,8 @@
     python -m benchmarks.steering.gradient_cost
 
 A run counts from its first measurement to its last step, without loading and plotting. Without a
-GPU it counts CPU time, so set OMP_NUM_THREADS=1.
+GPU it counts CPU time, so set OMP_NUM_THREADS=1. A second table shows how the cost grows with the
+number of goals.
 """
 
 import argparse
@@ -63,6 +64,34 @@ def row(name: str, options: list[str]) -> str:
     )
 
 
+SPLITS = {
+    "unbind": torch.unbind,
+    "split": lambda x: x.split(1),
+    "index": lambda x: [x[i] for i in range(len(x))],
+}
+
+
+def measuring_time(split: str, goals: int) -> float:
+    """The least of five first calls, each of which measures every goal."""
+    model, names = torch.nn.Linear(8, goals), list(map(str, range(goals)))
+    times = []
+    for _ in range(5):
+        objective = sp.Objective({"main": 1.0} | dict.fromkeys(names, sp.AtMost(0.1)))
+        errors = model(torch.randn(16, 8)).square().mean(0)
+        terms = dict(zip(names, SPLITS[split](errors), strict=True)) | {"main": errors.mean()}
+        start = now()
+        objective(terms)
+        times.append(now() - start)
+    return min(times)
+
+
+def print_growth() -> None:
+    print("\n| Terms from | 100 goals | 1,000 goals | Ratio |\n|---|---|---|---|")
+    for split in SPLITS:
+        few, many = measuring_time(split, 100), measuring_time(split, 1000)
+        print(f"| {split} | {few:.3f} s | {many:.3f} s | {many / few:.1f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--examples", nargs="+", choices=NAMES, default=NAMES)
@@ -71,6 +100,7 @@ def main() -> None:
     rows = [row(name, ["--steps", args.steps] if args.steps else []) for name in args.examples]
     print("| Example | Steps | Training | Measurements | Each costs | Added |")
     print("|---|---|---|---|---|---|", *rows, sep="\n")
+    print_growth()
 
 
 if __name__ == "__main__":

@@ -67,17 +67,19 @@ def presence_of(loss: Tensor) -> Tensor | int | None:
         return 0
     # An empty micro-batch has a pooling factor of 0, and its 0 belongs in the mean over the calls.
     # So a term in which every loss is multiplied by 0 is a measurement.
-    if all(factors := [_constant_factors(products) for _, products in sources]):
-        flags.append(reduce(and_, (reduce(or_, (x == 0 for x in own)) for own in factors)))
-    return reduce(or_, (x if x.shape in ((), loss.shape) else x.any() for x in flags))
+    is_zero = reduce(and_, (_has_factor_0(products) for _, products in sources))
+    if is_zero is True:
+        return None
+    return reduce(or_, (x if x.shape in ((), loss.shape) else x.any() for x in flags)) | is_zero
 
 
-def _constant_factors(products: tuple) -> list[Tensor]:
+def _has_factor_0(products: tuple) -> Tensor | bool:
     try:
         saved = [x for node in products for x in _torch.saved_tensors(node) or ()]
     except RuntimeError:  # backward has already freed them
-        return []
-    return [x for x in saved if not x.requires_grad and x.dim() == 0]
+        return False
+    factors = (x for x in saved if not x.requires_grad and x.dim() == 0)
+    return reduce(or_, ((x.tolist() if x.is_cpu else x) == 0 for x in factors), False)
 
 
 def _writes(loss: Tensor) -> int | None:

@@ -32,6 +32,7 @@ def test_the_demo_lands_and_beats_the_baselines(tmp_path, monkeypatch, capsys):
         assert imread(folder / name).std() > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lidar", "stereo"), [(0.02, 0.012), (0.06, 0.02)])
 def test_other_targets_land(lidar, stereo):
     scene = problem.load_scene(stride=4)

@@ -47,6 +47,7 @@ def test_it_trains_reports_and_draws(script, tmp_path, capsys, monkeypatch):
     assert_is_a_picture(picture)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("name", ["gradient_ascent", "multi_task"])
 def test_its_full_run_lands_with_no_warning(name, tmp_path, monkeypatch):

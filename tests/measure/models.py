@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import setpoint as sp
+from setpoint import _torch
 from setpoint.objective.measure._goal_norms import Comparison
 
 
@@ -136,8 +137,9 @@ MODELS = [
 
 def goal_gradients(main, goals, at=()):
     """For each goal, its gradient norm, the main loss's and the checksum: (3, goals)."""
-    comparison = Comparison(main, at)
-    found = [[float(x) for x in comparison.measure(goal)[0]] for goal in goals]
+    with _torch.without_modes():
+        comparison = Comparison(main, at)
+        found = [[float(x) for x in comparison.measure(goal)[0]] for goal in goals]
     return torch.tensor(found, dtype=torch.float64).T
 
 

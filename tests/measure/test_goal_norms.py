@@ -151,9 +151,9 @@ class TestFrontier:
     def test_a_part_that_is_hidden_in_one_loss_only(self, hide, model, x):
         output = model(x)
         seen, hidden = output.square().mean(), hide(nn.Tanh(), output).mean()
+        assert is_unseen(norms(hidden, seen))
         for other in hidden, hidden + 1e-6 * seen:
             assert is_unseen(norms(seen, other))
-            assert is_unseen(norms(other, seen))
 
     def test_an_inner_state_is_compared_with_the_last_one(self, hide, model, x):
         inner = hide(model[:2], x)

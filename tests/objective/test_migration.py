@@ -81,7 +81,7 @@ def test_the_other_rules_go_on_as_they_would_have(later, saved):
     for name in later.keys() - GOALS:
         loses_a_measurement = is_format_1 and name.startswith(("Share", "GradNorm"))
         ours, theirs = later[name]
-        exact = 1e-4 if name == "Share" else 1e-9  # it sees the model that the goals steer
+        exact = 0.01 if name == "Share" else 1e-9  # it averages in another way since 0.4
         assert ours == pytest.approx(theirs, rel=0.05 if loses_a_measurement else exact), name
 
 

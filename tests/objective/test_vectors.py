@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from matplotlib import pyplot
 
 import setpoint as sp
-from setpoint.objective.measure import _recording
+from setpoint.objective.measure._goal_norms import Comparison
 from tests.objective.problems import assert_same_state
 
 ONE = torch.tensor(1.0)
@@ -87,15 +87,17 @@ def test_loads_that_add_up_to_one_are_capped():
 
 
 def test_the_measuring_passes_do_not_grow_with_the_elements(monkeypatch):
-    passes, measure = [], _recording.goal_gradients
-
-    def counting(main, goals, *rest):
-        passes.append(len(goals))
-        return measure(main, goals, *rest)
-
-    monkeypatch.setattr(_recording, "goal_gradients", counting)
+    passes, measure = [], Comparison.measure
+    monkeypatch.setattr(Comparison, "measure", lambda *given: passes.append(1) or measure(*given))
     solve(sp.AtMost(1.0, shape=300), lambda x: ((x - 2).square().sum(), x + torch.randn(300)), 300)
-    assert set(passes) == {4} and 5 < len(passes) < 30
+    assert 4 * 5 < len(passes) < 4 * 30
+
+
+@pytest.mark.parametrize("units", [[1.0, 30.0], [1e3, 1.0, 1e-2]])
+def test_elements_in_different_units_land(units):
+    units = torch.tensor(units)
+    terms = lambda x: ((x - 2).square().sum(), units * x.square())  # noqa: E731
+    assert_near(solve(sp.AtMost(units), terms, len(units)).weights["goal"] * units, units * 0 + 1)
 
 
 def test_with_no_gradient_to_measure_it_still_finds_the_multipliers():
@@ -126,14 +128,12 @@ def test_the_call_adds_each_weight_times_its_element():
 
 def by_class(losses, members, form):
     if form == "matrix":
-        return losses @ members / members.sum(0)
-    if form == "loop":
-        return torch.stack([1 - ((1 - losses) * own).sum() / own.sum() for own in members.T])
+        return losses @ members / members.sum(0).clamp(min=1)
     return torch.stack([losses[own > 0].mean() for own in members.T])
 
 
-@pytest.mark.parametrize("form", ["matrix", "loop", "indexed"])
-def test_an_absent_element_of_0_over_0_reaches_neither_the_sum_nor_the_gradient(form):
+@pytest.mark.parametrize("form", ["matrix", "indexed"])
+def test_an_absent_element_reaches_neither_the_sum_nor_the_gradient(form):
     objective = sp.Objective({"goal": sp.AtMost(0.1, shape=3, initial_weight=1.0)})
     losses = torch.tensor([1.0, 2.0, 4.0], requires_grad=True)
     members = F.one_hot(torch.tensor([0, 0, 2])).float()

@@ -107,7 +107,7 @@ def test_it_stops_in_front_of_what_must_not_run_twice_and_says_so_once(model, x,
     expected = wanted(*terms.values(), output)
     if block == "freed":
         model[2].weight.untyped_storage().resize_(0)
-    with pytest.warns(sp.SetpointWarning, match="'term': .* short of `at`") as caught:
+    with pytest.warns(sp.SetpointWarning, match="short of `at`.*'term'") as caught:
         for _ in range(6):
             objective(terms, at=model)
             objective.step()

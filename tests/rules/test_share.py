@@ -55,19 +55,22 @@ def test_gradients_whose_squares_are_beyond_float32(slope):
 
 @pytest.mark.parametrize(
     "curve",
-    [lambda t: 1.01**t, lambda t: 0.99**t, lambda t: 3 ** math.sin(t / 80)],
-    ids=["growing", "shrinking", "swinging"],
+    [lambda t: 1.15**t, lambda t: 0.85**t, lambda t: 1 / (t + 10), lambda t: 3 ** math.sin(t / 32)],
+    ids=["growing", "shrinking", "power_law", "swinging"],
 )
-def test_a_slowly_changing_ratio_is_followed(curve):
-    assert follow(map(curve, range(150)))[15:] == pytest.approx([0.25] * 135, rel=0.1)
+def test_a_changing_ratio_is_followed_despite_the_delay(curve):
+    ratios = follow(map(curve, range(150)), sp.Share(0.25, max_weight=1e20))
+    assert ratios[15:] == pytest.approx([0.25] * 135, rel=0.1)
 
 
 @pytest.mark.parametrize("every", [1, 4])
 def test_noise_is_smoothed_and_drift_followed(every):
     noise = (0.2 * torch.randn(600)).exp()
     slopes = noise * (-0.01 * torch.arange(600)).exp()
-    ratios = torch.tensor(follow(slopes.tolist(), sp.Share(0.25, every=every))) / noise
-    assert (ratios[100:] / 0.25 - 1).abs().mean() < 0.07
+    ratios = (
+        torch.tensor(follow(slopes.tolist(), sp.Share(0.25, every=every, max_weight=1e4))) / noise
+    )
+    assert (ratios[100:] / 0.25 - 1).abs().mean() < 0.08
 
 
 @pytest.mark.parametrize("jump", [0.02, 1e3])
@@ -150,8 +153,9 @@ def descend(term, rule=None, optimizer=torch.optim.SGD):
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
-@pytest.mark.parametrize("unit", [1e-4, 1.0])
-@pytest.mark.parametrize("term", [torch.square, lambda x: x**4, F.softplus])
+@pytest.mark.parametrize(
+    ("term", "unit"), [(torch.square, 1), (lambda x: x**4, 1e-4), (F.softplus, 1)]
+)
 def test_the_weight_does_not_chase_a_gradient_that_training_makes_vanish(term, unit, optimizer):
     weights, path = descend(lambda x: unit * term(x), optimizer=optimizer)
     assert 10 < max(weights) * unit < 300

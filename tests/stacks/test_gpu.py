@@ -48,6 +48,9 @@ def test_the_call_does_not_synchronise():
             fit, size = sp.Term(x, count=step + 1), sp.Term(2 * x, measured=2 * x, count=x)
             objective({"fit": fit, "size": size, "pull": None}).backward()
             objective({"fit": x, "size": sp.Term(2 * x, measured=None), "pull": None}).backward()
+            error = sp.losses.l1_loss(x[None], x.detach()[None])
+            size = sp.Term(x, measured=torch.tensor(2.0), count=torch.tensor(3))
+            objective({"fit": error, "size": size, "pull": 2 * error}).backward()
         objective.step()
     assert objective.metrics()["size/value"] == 2
 

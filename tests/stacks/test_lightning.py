@@ -248,6 +248,12 @@ def fit_sharded_on_rank(rank, folder, expected):
             result = fit(Sharded(inside), halves, saver.best_model_path or None, **options)
         assert_same(result, expected)
 
+    module, strategy = Sharded(), ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+    module.callback = L.Callback()
+    fit(module, halves, folder / "True-False" / "last.ckpt", **options | {"strategy": strategy})
+    with pytest.warns(sp.SetpointWarning, match="but not the objective"):
+        module.objective.step()
+
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 does not run on a CPU")
 def test_the_model_parallel_strategy_resumes_from_a_whole_or_sharded_checkpoint(tmp_path):

@@ -11,6 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 
 import setpoint as sp
 from setpoint.integrations.transformers import ObjectiveTrainer
+from tests.rules.cases import norm
 from tests.stacks.logs import tensorboard_scalars
 from tests.stacks.problem import (
     LR,
@@ -86,6 +87,25 @@ def test_four_micro_batches_equal_one_batch_whatever_evaluation_sees(route, tmp_
     assert sum("eval_loss" in entry for entry in trainer.state.log_history) == STEPS // 2
 
 
+@pytest.mark.parametrize("source", ["output", "parameters"])
+def test_a_share_works_through_compute_terms(source, tmp_path):
+    model, objective = Regressor(), sp.Objective({"fit": 1.0, "size": sp.Share(0.25)})
+    batch, ratios = make_batches(1).repeat(8, 1, 1), []
+
+    def compute_terms(outputs, inputs):
+        at = [outputs["pred"]] if source == "output" else list(model.parameters())
+        fit = (outputs["pred"] - inputs["labels"]).square().mean()
+        size = sum(x.abs().sum() for x in at)
+        ratios.append(objective.weights["size"] * norm(size, at) / norm(fit, at))
+        return {"fit": fit, "size": size}
+
+    options = {"objective": objective, "compute_terms": compute_terms}
+    settings = arguments(tmp_path, learning_rate=0)
+    ObjectiveTrainer(model, settings, train_dataset=dataset(batch), **options).train()
+    assert ratios[-1] == pytest.approx(0.25)
+    assert objective.metrics()["size/share"] == pytest.approx(0.25)
+
+
 def test_a_short_and_uneven_last_window_equals_its_joined_batch(tmp_path):
     rows = make_batches(4).flatten(0, 1)[:62]  # the last window is of 6 and 2 rows
     options = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 3}
@@ -112,7 +132,7 @@ def test_the_best_model_comes_with_its_objective(route, save_only_model, tmp_pat
     assert_same(run(trainer), reference(make_batches()[:8]))
 
 
-@routes
+@pytest.mark.parametrize("route", ["compute_terms", "forward"])  # outside and inside the model
 def test_a_restart_at_a_smaller_batch_size_restarts_the_objective(route, tmp_path):
     trainer = make_trainer(tmp_path, route, auto_find_batch_size=True, max_steps=STEPS)
     start, sizes = make_model().state_dict(), []

@@ -151,6 +151,18 @@ def test_another_term_gets_its_weight_whatever_the_accumulation(case, tmp_path):
     assert_same(run(steered)[0], expected, 1e-5)
 
 
+@pytest.mark.parametrize("rule", [sp.AtLeast(5.0), sp.Share(0.25)], ids=repr)
+def test_the_entropy_has_its_gradient_measured(rule, tmp_path):
+    def compute_terms(outputs, inputs):
+        entropy = outputs.entropy.sum() / outputs.label_mask.sum().clamp(min=1)
+        return {"text": outputs.loss, "entropy": entropy}
+
+    objective = sp.Objective({"text": 1.0, "entropy": rule})
+    run(make_trainer("sft", tmp_path, objective, compute_terms, max_steps=6))
+    row = objective.report()["entropy"]
+    assert row.scale == "gradients" and row.weight != 0
+
+
 @pytest.mark.parametrize("source", ["log_probs", "logits"])
 def test_the_outputs_carry_their_gradient(source, tmp_path):
     def compute_terms(outputs, inputs):

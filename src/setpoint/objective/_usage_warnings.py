@@ -13,10 +13,8 @@ from setpoint.objective.rules._rule import Reading
 
 PATIENCE = 200  # above any usual number of micro-batches or line-search calls in one step
 EMPTY_STEPS = 50
-# It loads a single file buffer by buffer, and so passes an objective over.
-LIGHTNING_LOADER = (
-    "lightning.fabric.strategies.model_parallel:_named_parameters_and_buffers_to_load"
-)
+# Lightning loads a single file buffer by buffer, and so passes an objective over.
+LOADER = "lightning.fabric.strategies.model_parallel:_named_parameters_and_buffers_to_load"
 
 
 class UsageWatch:
@@ -31,7 +29,7 @@ class UsageWatch:
         self._absences = dict.fromkeys(main_slots, 0)  # of the main terms that have not been seen
 
     def asked_for_buffers(self) -> None:
-        self.was_passed_over |= _torch.is_called_from(LIGHTNING_LOADER)
+        self.was_passed_over |= _torch.is_called_from(LOADER)
 
     def called(self) -> None:
         self._calls += 1

@@ -110,8 +110,10 @@ def upgrade(
 def _from_format_3(saved: Arrays) -> Arrays:
     """Up to format 3, `Share` forecast its ratio with five filters, and vector goals took turns."""
     parts = {part: array for part, array in saved.items() if part not in DROPPED}
-    if "Share.levels" in saved and not np.isnan(saved["Share.measured_at"]):
-        parts["Share.log_ratio"] = saved["Share.levels"][1, ...]  # the nearest to today's average
+    if {"Share.levels", "Share.trends"} <= saved.keys():  # today's filter is the third of them
+        parts["Share.trend"] = saved["Share.trends"][2, ...]
+        if not np.isnan(saved["Share.measured_at"]):
+            parts["Share.log_ratio"] = saved["Share.levels"][2, ...]
     return parts
 
 
@@ -155,7 +157,7 @@ def _rule_fields(kind: str, vector: np.ndarray) -> dict[str, Any]:
         field, absent = (entry, None) if isinstance(entry, str) else entry
         fields[field] = np.nan if number == absent else number
     if kind == "Share":
-        fields["levels"] = vector[len(order) :: 3]
+        fields["levels"], fields["trends"], _ = vector[len(order) :].reshape(-1, 3).T
         if np.isnan(fields["measured_at"]):
             fields["log_ratio"] = np.nan
         fields["largest_norms"] = np.full(2, np.nan)

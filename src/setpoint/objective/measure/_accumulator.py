@@ -81,14 +81,11 @@ class Accumulator:
 
     def record_terms(self, batch: "Batch") -> None:
         """Add the batch's values, leaving out those that are not finite."""
-        values, counts = batch.values, batch.counts
-        if values.device != self.device:  # a replica's, under `nn.DataParallel`
-            values, counts = (
-                values.to(self.device),
-                None if counts is None else counts.to(self.device),
-            )
-        if batch.unmeasured and counts is not None:
-            counts = counts.repeat(GRADIENTS, 1)
+        # A replica's are on another device, under `nn.DataParallel`.
+        values = batch.values.to(self.device)
+        counts = None if batch.counts is None else batch.counts.to(self.device)
+        if batch.unmeasured:
+            counts = torch.ones_like(self._terms[0]) * (1 if counts is None else counts)
             for slot in batch.unmeasured:
                 counts[VALUE, self._spans[slot]].zero_()
         self._terms.add_(_sample(self._term_offsets, self._term_gains, values, counts))

@@ -43,4 +43,4 @@ class Requests:
         self.remarks[slot] = remark
         if remark and warns and (kind := remark.partition(" (")[0]) not in self._warned:
             self._warned.add(kind)
-            self.warnings.append(f"{name!r}: {remark}")
+            self.warnings.append(f"{remark} The term is {name!r}.")

@@ -12,12 +12,13 @@ LARGEST_WEIGHT = 1e30  # leaves float32 room for the weighted sum
 # A term that starts at its minimum, like a KL to a reference model, has only rounding error for a
 # gradient until the model moves. So the first weight waits, and longer while the loss is exactly 0.
 WARM_UP, EVIDENCE, EVIDENCE_AT_ZERO = 24, 8, 1
-# The log ratio is averaged over about five steps, and two measurements at least.
-MEMORY, LEAST_MEMORY = 0.8, 0.5
-# A gradient that collapses may come back, so one measurement lowers the average by MOST_FALL at
-# most. One that leaps cannot wait, so the average is never more than HEADROOM below the newest.
-MOST_FALL, HEADROOM = math.log(1.4), math.log(5)
-STALE = 10  # missed measurements, after which the share is no longer logged
+# The log ratio is averaged along with its trend (Brown's double exponential smoothing), or the
+# weight would lag behind a falling loss. The memory grows with the measurements, up to MEMORY.
+MEMORY, HALF_MEMORY = 0.85, 3
+# A gradient that collapses may come back, so a measurement counts as at most SURPRISE away from
+# what was expected. One that leaps cannot wait: the average is never HEADROOM below the newest.
+SURPRISE, HEADROOM = math.log(2), math.log(5)
+STALE = 10  # measurements missed, after which the trend is not followed nor the share logged
 # A gradient that vanishes for good would ask for an infinite weight. Without a max_weight, the
 # limit is this many times the weight that suits the run's largest gradients. At 1,000, SGD blew up.
 MOST_GAIN = 100.0
@@ -28,7 +29,8 @@ class Share(GradientRule):
 
     `weight = fraction * norm(gradient of the fixed terms' weighted sum) / norm(term's gradient)`,
     measured at the call's `at=`. Terms under `Weight` or a group rule count as fixed; goals and
-    other shares do not. The ratio's logarithm is averaged over the last few measurements.
+    other shares do not. The ratio's logarithm is averaged over the last few measurements,
+    allowing for a steady trend.
     Ratios of gradient norms also set the weights of VQGAN (Esser et al., 2021) and EnCodec
     (Défossez et al., 2022).
 
@@ -82,6 +84,7 @@ class Share(GradientRule):
             "measured_at": math.nan,
             "evidence": 0.0,
             "log_ratio": math.nan,  # the average, of the term's unweighted norm to the fixed terms'
+            "trend": 0.0,  # in `log_ratio`, per step
             "largest_norms": [[math.nan] * 2],  # the term's and the fixed terms', in the whole run
         }
 
@@ -93,25 +96,22 @@ class Share(GradientRule):
         if (observed := _log_ratio(reading)) is None:
             return {}
         weight, evidence = state["weight"].item(), state["evidence"].item()
-        average, largest = (
-            observed,
-            np.array([[reading.term_norm.item(), reading.main_norm.item()]]),
-        )
-        if evidence < WARM_UP:
-            evidence += EVIDENCE if reading.loss.item() else EVIDENCE_AT_ZERO
-        else:
-            before = state["log_ratio"].item()
-            memory = max(MEMORY ** (reading.step - state["measured_at"].item()), LEAST_MEMORY)
-            average = memory * before + (1 - memory) * observed
-            average = max(average, before - MOST_FALL, observed - HEADROOM)
-            largest = raise_peak(state["largest_norms"], largest)
+        norms = np.array([[reading.term_norm.item(), reading.main_norm.item()]])
+        average, trend, largest = observed, 0.0, norms
         if evidence >= WARM_UP:
-            weight = min(self.fraction * _exp(-average), self._limit(largest))
+            average, trend = self._average(state, observed, reading.step)
+            largest = raise_peak(state["largest_norms"], norms)
+        evidence += EVIDENCE if reading.loss.item() else EVIDENCE_AT_ZERO
+        if evidence >= WARM_UP:
+            # The weight is first applied two steps after the measurement, and for `every` steps.
+            expected = average + trend * (2 + (self.every - 1) / 2)
+            weight = min(self.fraction * _exp(-expected), self._limit(largest))
         return {
             "weight": weight,
             "measured_at": reading.step,
             "evidence": evidence,
             "log_ratio": average,
+            "trend": trend,
             "largest_norms": largest,
         }
 
@@ -123,6 +123,16 @@ class Share(GradientRule):
             is_stale = reading.step - state["measured_at"].item() > STALE * self.every
             observed = math.nan if is_stale else state["log_ratio"].item()
         return {"share": reading.weight * _exp(observed)}
+
+    def _average(self, state: State, observed: float, step: int) -> tuple[float, float]:
+        """The log ratio's average and its trend, after one more measurement."""
+        elapsed = min(step - state["measured_at"].item(), max(self.every, STALE))
+        trend, count = state["trend"].item(), (state["evidence"].item() - WARM_UP) / EVIDENCE
+        expected = state["log_ratio"].item() + trend * elapsed
+        memory = min(count / (count + HALF_MEMORY), MEMORY)
+        surprise = min(max(observed - expected, -SURPRISE), SURPRISE)
+        average = max(expected + (1 - memory**2) * surprise, observed - HEADROOM)
+        return average, trend + (1 - memory) ** 2 * surprise / elapsed
 
     def _limit(self, largest_norms: Array) -> float:
         if self.max_weight != LARGEST_WEIGHT:
