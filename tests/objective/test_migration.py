@@ -79,10 +79,11 @@ def test_goals_go_on_with_no_jolt(later):
 def test_the_other_rules_go_on_as_they_would_have(later, saved):
     is_format_1 = saved["objective"]["format"] == 1
     for name in later.keys() - GOALS:
-        loses_a_measurement = is_format_1 and name.startswith(("Share", "GradNorm"))
         ours, theirs = later[name]
-        exact = 0.01 if name == "Share" else 1e-9  # it averages in another way since 0.4
-        assert ours == pytest.approx(theirs, rel=0.05 if loses_a_measurement else exact), name
+        loses_a_measurement = is_format_1 and name.startswith("GradNorm")
+        tolerance = 0.05 if loses_a_measurement else 1e-9
+        # `Share` now averages over fewer steps, so it follows this run's ripple more closely.
+        assert ours == pytest.approx(theirs, rel=0.1 if name == "Share" else tolerance), name
 
 
 @pytest.mark.parametrize("is_pickled", [False, True])

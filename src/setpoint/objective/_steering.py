@@ -213,8 +213,8 @@ class Steering:
 
 
 def _turn(age: float) -> int:
-    """Rises by 1 after three steps, and later each time that `age` has grown by 15%."""
-    return int(math.log(1 + age / 20, 1.15))
+    """Rises by 1 after eight steps, and later each time that `age` has grown by about 15%."""
+    return int(math.log(1 + age / 50, 1.15))
 
 
 def _as_index(columns: np.ndarray) -> slice | np.ndarray:

@@ -12,6 +12,7 @@ from setpoint.objective.checkpoint._by_term import Arrays
 from setpoint.objective.checkpoint._packing import damaged
 from setpoint.objective.law import Law
 from setpoint.objective.measure._accumulator import CHANNELS, FINITE, LOSS, VALUE
+from setpoint.objective.rules import _share
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Rule
 from setpoint.objective.rules._weight import Fixed, Weight
@@ -114,6 +115,8 @@ def _from_format_3(saved: Arrays) -> Arrays:
         parts["Share.trend"] = saved["Share.trends"][2, ...]
         if not np.isnan(saved["Share.measured_at"]):
             parts["Share.log_ratio"] = saved["Share.levels"][2, ...]
+        if saved["Share.evidence"] >= _share.WARM_UP:  # it stopped counting there
+            parts["Share.evidence"] = np.array(_share.WARM_UP + saved["Share.measured_at"].item())
     return parts
 
 

@@ -139,7 +139,7 @@ def call(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
             torch.zeros(y.shape, dtype=y.dtype, device=y.device) if x is None else x
             for x, y in zip(gradients, like, strict=True)
         )
-        results, needed = node.apply(*filled), node.needs_input_grad
+        results, needed = node.apply(*filled), list(node.needs_input_grad)
     elif _is_in_place_on_view(node):  # it hides a node, which may be custom or have hooks
         try:
             results = _torch.call_without_python(node, *gradients)
