@@ -119,7 +119,9 @@ class ObjectiveCallback(Callback):
             if stepped:
                 objective.step()
             if logs:
-                pl_module.log_dict({prefix + key: x for key, x in objective.metrics().items()})
+                pl_module.log_dict(
+                    {prefix + key: x for key, x in objective.metrics(averaged=True).items()}
+                )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Stop watching the optimizers."""

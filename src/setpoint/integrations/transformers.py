@@ -153,9 +153,9 @@ class ObjectiveTrainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Add `objective.metrics()` to the training logs."""
+        """Add `objective.metrics()` to the logs, as means since the last log, like the loss."""
         if "loss" in logs:
-            logs.update(self.loss_objective.metrics())
+            logs.update(self.loss_objective.metrics(averaged=True))
         super().log(logs, start_time)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:

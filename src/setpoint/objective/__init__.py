@@ -2,8 +2,8 @@
 
 from setpoint.objective._controller import Controller
 from setpoint.objective._objective import Objective
+from setpoint.objective._pickles import register_moved_modules
 from setpoint.objective._term import Term, Terms
-from setpoint.objective.checkpoint._migration import register_moved_modules
 from setpoint.objective.report._gradient_view import GradientView, TermGradient
 from setpoint.objective.report._report import Report, TermReport
 from setpoint.objective.rules._dwa import DWA

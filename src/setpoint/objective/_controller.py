@@ -1,34 +1,39 @@
 """Steering for a coefficient that lives outside a loss."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from setpoint._validate import as_float
-from setpoint.objective._objective import Objective
+from setpoint.objective._layout import Layout
+from setpoint.objective._means import CHANNELS, FINITE, LOSS, VALUE, Means
+from setpoint.objective._module import SteeredModule
 from setpoint.objective._per_element import as_array, has_elements
-from setpoint.objective._term import Term, as_shaped
-from setpoint.objective.measure._batch import Batch
-from setpoint.objective.report._report import Report
+from setpoint.objective._steering import Steering
+from setpoint.objective._term import as_shaped
+from setpoint.objective.measure._all_reduce import Ranks
+from setpoint.objective.report._metrics import latest_metrics
 from setpoint.objective.rules._goals import Goal
+from setpoint.objective.rules._rule import Array
 from setpoint.objective.targets._target import RelativeTarget, TargetLike
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from torch.distributed import ProcessGroup
 
 
-class Controller:
+class Controller(SteeredModule):
     """Steers a coefficient in a reward, a critic's target or another library's trainer.
 
     A larger coefficient must lower the value under `AtMost` and `Hold`, and raise it under
     `AtLeast`. Each `update` is one step, for the goal's `start` and `over` and for a moving target.
+    It is a module, so a model that holds it saves it.
 
     Args:
-        goal: A `Hold`, `AtMost` or `AtLeast` with an `initial_weight`, which gives the scale.
+        goal: A `Hold`, `AtMost` or `AtLeast` with an `initial_weight`, which gives the scale. The
+            coefficient goes at most 5,000 times higher.
         name: What the report, the metrics and a checkpoint call the value.
         process_group: The ranks whose values are averaged, so that all hold one coefficient. By
             default all of them, if `torch.distributed` is initialised.
@@ -41,9 +46,12 @@ class Controller:
         ```
     """
 
+    _is_controller = True
+
     def __init__(
         self, goal: Goal, *, name: str = "controller", process_group: "ProcessGroup | None" = None
     ) -> None:
+        super().__init__()
         if not isinstance(goal, Goal):
             raise TypeError(
                 f"goal must be a Hold, AtMost or AtLeast, got {goal!r}. "
@@ -58,22 +66,21 @@ class Controller:
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be a non-empty string, got {name!r}. Pass, say, 'kl'.")
         _refuse_relative(goal.target)
-        self._name, self._goal, self._device = name, goal, torch.device("cpu")
-        self._objective = _Standalone({name: goal}, process_group=process_group)
+        self.process_group = process_group
+        self._build(Steering(Layout({name: goal}, True), {}).begin(), torch.device("cpu"))
 
     def update(self, value: float | Tensor | None) -> float | Tensor:
         """Take in one measurement, and return the next coefficient. Call it on every rank.
 
         Args:
-            value: A number, or a tensor of a vector goal's shape. None or NaN is no measurement.
+            value: A number, or a tensor of a vector goal's shape. None is no measurement. NaN or
+                infinity leaves the coefficient alone too, but the report calls it diverged.
         """
-        term = None
-        if value is not None:
-            measured = self._as_tensor(value)
-            term = Term(measured, count=~measured.isnan())
-            if isinstance(value, Tensor):
-                self._device = value.device
-        self._objective.update({self._name: term})
+        values, plan = self._as_array(value), self._steering.plan()  # either may raise
+        self._steering.advance(plan, self._pooled(values))
+        if isinstance(value, Tensor):
+            self._last_device = value.device
+        self._warn()
         return self.weight
 
     @property
@@ -82,60 +89,61 @@ class Controller:
 
         A vector goal's is a float32 tensor, on the device of the last value.
         """
-        weight = self._objective.weights[self._name]
-        weight = abs(weight) if self._goal.side else weight
-        return weight.to(self._device, torch.float32) if isinstance(weight, Tensor) else weight
+        weights = self._steering.shown(self._steering.weights)
+        (shape,) = self._steering.layout.shapes
+        if not shape:
+            return weights.item()
+        return torch.from_numpy(weights.astype(np.float32)).view(shape).to(self._last_device)
 
     def set_target(self, target: TargetLike) -> None:
         """Change the target, as `Objective.set_target` does."""
         _refuse_relative(target)
-        self._objective.set_target(self._name, target)
+        self._steering.set_target(0, target)
 
-    def metrics(self) -> dict[str, float]:
-        """The latest value, its target and the coefficient, keyed as by `Objective.metrics`."""
-        metrics = self._objective.metrics()
-        metrics.pop(f"{self._name}/loss", None)
+    def metrics(self, *, averaged: bool = False) -> dict[str, float]:
+        """The latest value, its target and the coefficient, as from `Objective.metrics`."""
+        metrics = latest_metrics(self._steering, Means.empty(self._steering.layout), averaged)
+        metrics.pop(f"{self._steering.layout.names[0]}/loss", None)
         return metrics
 
-    def report(self) -> Report:
-        """A printable table of the value, the target, the coefficient and the status."""
-        return self._objective.report()
+    def extra_repr(self) -> str:
+        return repr(self._steering.layout.rules[0])
 
-    def plot(self) -> "Figure":
-        """A matplotlib figure of the value against its target, and the coefficient."""
-        return self._objective.plot()
+    def _as_array(self, value: Any) -> Array | None:
+        if value is None:
+            return None
+        if not isinstance(value, Tensor):
+            numbers = as_array(value, "value") if has_elements(value) else as_float(value, "value")
+            value = torch.from_numpy(np.asarray(numbers))
+        (shape,) = self._steering.layout.shapes
+        return as_shaped(value.detach(), "value", shape).cpu().double().numpy().ravel()
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the state, as tensors."""
-        return self._objective.state_dict()
+    def _pooled(self, values: Array | None) -> Means:
+        """The mean of the ranks' finite values, and the share of their values that are finite."""
+        columns = self._steering.layout.columns
+        sums = np.zeros((3, columns))
+        if values is not None:
+            is_finite = np.isfinite(values)
+            sums[0], sums[1], sums[2] = np.where(is_finite, values, 0.0), is_finite, 1
+        if dist.is_available() and dist.is_initialized():
+            sums = self._ranks.add_up(torch.from_numpy(sums), self.process_group).numpy()
+        channels = np.full((CHANNELS, columns), np.nan)
+        with np.errstate(invalid="ignore"):
+            channels[[LOSS, VALUE]], channels[FINITE] = sums[0] / sums[1], sums[1] / sums[2]
+        return Means(channels.ravel(), columns)
 
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> Any:
-        """Restore what `state_dict` returned, as `Objective.load_state_dict` does."""
-        return self._objective.load_state_dict(state_dict, strict)
+    def _build(self, steering: Steering, device: torch.device) -> None:
+        self._steering, self._last_device, self._ranks = steering, device, Ranks()
 
-    def _as_tensor(self, value: object) -> Tensor:
-        if isinstance(value, Tensor):
-            shaped = as_shaped(value.detach(), "value", self._goal.shape)
-            return shaped.cpu().double()
-        numbers = as_array(value, "value") if has_elements(value) else as_float(value, "value")
-        return as_shaped(torch.from_numpy(np.asarray(numbers)), "value", self._goal.shape)
+    def _device(self) -> torch.device:
+        return self._last_device
 
-    def __repr__(self) -> str:
-        return f"Controller({self._goal!r})"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(vars(state["_objective"]) if "_objective" in state else state)
 
 
-class _Standalone(Objective):
-    """An objective of one goal, whose weight answers each measurement at once."""
-
-    _is_standalone = True
-
-    def update(self, terms: dict[str, Term | None]) -> None:
-        steering, accumulator = self._steering, self._accumulator
-        plan = steering.plan()  # first, since a target may raise
-        accumulator.record_terms(
-            Batch(terms, steering.layout, steering.switched_on, accumulator.device)
-        )
-        self._advance(plan, None, stacklevel=4)
+class _Standalone:
+    """In a pickle from version 0.3, this holds a controller's state."""
 
 
 def _refuse_relative(target: object) -> None:

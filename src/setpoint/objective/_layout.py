@@ -33,16 +33,16 @@ class Layout:
         goal_slots: The slots of `goals`, which the law steers in the order of `goal_columns`.
         set_slots: Those whose weight is a number or a schedule.
         followed: By slot, the rule's target or schedule.
-        is_standalone: Whether this is a `Controller`'s goal, with no loss to be part of.
+        is_controller: Whether this is a `Controller`'s goal, with no loss to be part of.
     """
 
-    def __init__(self, rules: Rules, is_standalone: bool = False) -> None:
+    def __init__(self, rules: Rules, is_controller: bool = False) -> None:
         if not isinstance(rules, Mapping) or not rules:
             raise (ValueError if isinstance(rules, Mapping) else TypeError)(
                 f"rules must be a dict with at least one term, got {rules!r}. "
                 "Pass, for example, {'recon': 1.0, 'kl': Hold(5.0)}."
             )
-        self.given, self.is_standalone = dict(rules), is_standalone
+        self.given, self.is_controller = dict(rules), is_controller
         self.names: tuple[str, ...] = ()
         self.rules: list[Rule] = []  # by slot
         self.entries: list[tuple[Rule, range]] = []
@@ -58,12 +58,13 @@ class Layout:
         if repeated:
             raise ValueError(f"rules names {repeated} more than once. Give each term one rule.")
         self.shapes = list(map(_shape, self.rules))
+        self.sizes = list(map(math.prod, self.shapes))
         self.scalars = self.columns = self.shapes.count(())
         self.vector_slots = range(self.scalars, len(self.names))
         self.spans: list[Span] = list(range(self.scalars))
-        for shape in self.shapes[self.scalars :]:
-            self.spans.append(slice(self.columns, self.columns + math.prod(shape)))
-            self.columns += math.prod(shape)
+        for size in self.sizes[self.scalars :]:
+            self.spans.append(slice(self.columns, self.columns + size))
+            self.columns += size
         self.main_slots = [slot for slot, rule in enumerate(self.rules) if rule.is_main]
         self.set_slots = [slot for slot, rule in enumerate(self.rules) if isinstance(rule, Weight)]
         self.goal_slots = np.flatnonzero([isinstance(rule, Goal) for rule in self.rules])
@@ -78,6 +79,10 @@ class Layout:
 
     def names_of(self, slots: range) -> tuple[str, ...]:
         return self.names[slots.start : slots.stop]
+
+    def columns_of(self, slot: int) -> slice:
+        span = self.spans[slot]
+        return span if isinstance(span, slice) else slice(span, span + 1)
 
     def in_given_order(self, by_name: Mapping[str, T]) -> dict[str, T]:
         return {name: by_name[name] for name in self._given_order if name in by_name}

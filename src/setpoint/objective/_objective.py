@@ -1,44 +1,35 @@
 """The module that weights the terms and records them."""
 
-import copy
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from setpoint import _torch
-from setpoint._messages import SetpointWarning
-from setpoint.objective import checkpoint
 from setpoint.objective._layout import Layout, Rules
-from setpoint.objective._steering import Plan, Steering
+from setpoint.objective._module import SteeredModule
+from setpoint.objective._requests import ASKED
+from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
 from setpoint.objective._usage_warnings import UsageWatch
-from setpoint.objective.checkpoint._migration import pickled_rules
-from setpoint.objective.checkpoint._packing import to_bytes, to_tensor
 from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.measure._at_argument import At
 from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._recording import record_gradients
-from setpoint.objective.report._diagnosis import diagnose, new_warnings
-from setpoint.objective.report._gradient_comparison import compare_gradients
-from setpoint.objective.report._gradient_view import GradientView
+from setpoint.objective.report._gradient_view import GradientView, compare_gradients
 from setpoint.objective.report._metrics import latest_metrics
-from setpoint.objective.report._plot import plot_history
-from setpoint.objective.report._report import Report
-from setpoint.objective.targets._evaluator import Evaluator
-from setpoint.objective.targets._target import TargetLike, as_followed
+from setpoint.objective.rules._rule import Array
+from setpoint.objective.targets._target import TargetLike
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from torch.distributed import ProcessGroup
 
 _REPLICA_LOCK = threading.Lock()  # `nn.DataParallel` runs each replica in a thread
 
 
-class Objective(nn.Module):
+class Objective(SteeredModule):
     """A weighted sum of named terms, whose weights are steered by rules.
 
     Calling it returns the sum and records the terms; `step()` moves the weights. In `eval()` or
@@ -51,12 +42,10 @@ class Objective(nn.Module):
             `torch.distributed` is initialised. It is shared by a deep copy and not pickled.
     """
 
-    _is_standalone = False
-
     def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
         super().__init__()
         self.process_group = process_group
-        self._allocate(rules, torch.device("cpu"))
+        self._build(Steering(Layout(rules), {}).begin(), torch.device("cpu"))
 
     def forward(self, terms: Terms, *, at: At = None) -> Tensor:
         """The weighted sum of `terms`, as a scalar of at least float32 precision.
@@ -86,11 +75,15 @@ class Objective(nn.Module):
     def step(self) -> None:
         """Pool what was recorded since the last step, and move the weights.
 
-        Call it once for each optimizer step, and on every rank. The weights respond to the step
-        before this one, so that a GPU is never waited for.
+        Call it once for each optimizer step, and on every rank. After the first, the weights
+        respond to the step before this one, so that a GPU is never waited for.
         """
-        plan = self._steering.plan()
-        self._advance(plan, self._usage, stacklevel=3)
+        steering = self._steering
+        plan = steering.plan()
+        steering.advance(plan, self._accumulator.send(self.process_group))
+        self._accumulator.set_weights(steering.weights)
+        fallbacks, steering.requests.warnings = steering.requests.warnings, []
+        self._warn(fallbacks + self._usage.stepped(steering, plan.reading))
 
     def set_target(self, name: str, target: TargetLike) -> None:
         """Give the term `name` another target from now on. Call it on every rank.
@@ -112,14 +105,14 @@ class Objective(nn.Module):
                 f"name must be that of a term with a target, got {name!r}. Pass one of {aimed}, or "
                 "build the objective with a goal for it and load the state with strict=False."
             )
-        slot = layout.names.index(name)
-        self._steering.set_target(slot, as_followed(target, "target", layout.shapes[slot]))
+        self._steering.set_target(layout.names.index(name), target)
 
     @property
     def weights(self) -> dict[str, Any]:
         """The signed weight that the next call applies to each term.
 
-        It is a float, or for a vector goal a tensor of its shape, on the terms' device.
+        It is a float, or for a vector goal a tensor of its shape, on the terms' device. The run's
+        first batch is an exception: it finds a weight of its own for a bound that it misses.
         """
         layout = self._steering.layout
         weights = self._steering.weights[: layout.scalars].tolist()
@@ -129,27 +122,23 @@ class Objective(nn.Module):
             )
         return layout.in_given_order(dict(zip(layout.names, weights, strict=True)))
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self, *, averaged: bool = False) -> dict[str, float]:
         """The latest step, for any logger. On a GPU it waits for that step's forward pass.
+
+        Args:
+            averaged: Give the values and losses as means over the steps since the last such call.
 
         Returns:
             `"<term>/value"`, `"<term>/loss"` (which differs only under `Term.measured`) and
             `"<term>/weight"`, the weight that was applied to that loss. A goal adds
-            `"<term>/target"` and `"<term>/error"`, the value minus the target, and a `Share`
-            adds `"<term>/share"`. An absent term keeps its last value, and a key is left out
+            `"<term>/target"`, `"<term>/error"`, the value minus the target, and `"<term>/missed"`:
+            1 while the report finds it off its target, and else 0. A `Share` adds
+            `"<term>/share"`. An absent term keeps its last value, and a key is left out
             until it has one. A term that has diverged gives NaN. A vector goal gives the `value`,
             `target` and `error` of its worst element, then `mean_value`, the mean `weight`,
             `largest_weight`, and `active`, the number of weights that are not 0.
         """
-        return latest_metrics(self._steering, self._accumulator)
-
-    def report(self) -> Report:
-        """A printable table of each term's value, target, weight and status, with advice."""
-        return diagnose(self._steering)
-
-    def plot(self) -> "Figure":
-        """A matplotlib figure of each term against its target, and its weight (`plot` extra)."""
-        return plot_history(self._steering)
+        return latest_metrics(self._steering, self._accumulator.means(), averaged)
 
     def gradients(self, terms: Terms, at: At = None) -> GradientView:
         """A printable table of each weighted term's gradient norm, its share, and their cosines.
@@ -166,22 +155,22 @@ class Objective(nn.Module):
         batch = Batch(terms, steering.layout, steering.switched_on, self._accumulator.device)
         return compare_gradients(steering.layout, self.weights, batch, at)
 
-    def _advance(self, plan: Plan, usage: UsageWatch | None, stacklevel: int) -> None:
-        steering, accumulator = self._steering, self._accumulator
-        steering.advance(plan, accumulator.send(self.process_group))
-        accumulator.set_weights(steering.weights)
-        misuses = [] if usage is None else usage.stepped(steering, plan.reading)
-        fallbacks, steering.requests.warnings = steering.requests.warnings, []
-        for message in fallbacks + misuses + new_warnings(steering):
-            warnings.warn(message, SetpointWarning, stacklevel=stacklevel)
-
-    def _allocate(self, rules: Rules, device: torch.device) -> None:
-        layout = Layout(rules, self._is_standalone)
+    def _build(self, steering: Steering, device: torch.device) -> None:
         with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
-            self._steering = Steering(layout)
-            self._accumulator = Accumulator(layout, device)
-        self._accumulator.set_weights(self._steering.weights)
-        self._usage = UsageWatch(layout.main_slots)
+            self._accumulator = Accumulator(steering.layout, device)
+        self._usage = UsageWatch(steering.layout.main_slots)
+        self._adopt(steering, self._tally())
+
+    def _adopt(self, steering: Steering, tally: Array) -> None:
+        self._steering, self._usage.was_passed_over = steering, False
+        self._accumulator.set_tally(tally)
+        self._accumulator.set_weights(steering.weights)
+
+    def _tally(self) -> Array:
+        return self._accumulator.tally.cpu().double().numpy()
+
+    def _device(self) -> torch.device:
+        return self._accumulator.device
 
     def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
@@ -197,8 +186,12 @@ class Objective(nn.Module):
             self._record_replica(batch, at)
         else:
             accumulator.move(summed.device)
+            is_first = not (torch.compiler.is_compiling() or steering.steps)
+            is_first = is_first and ASKED in steering.requests.standing.values()
             record_gradients(steering, accumulator, batch, at)
             accumulator.record_terms(batch)
+            if is_first:  # the one call that waits for the device
+                accumulator.set_weights(steering.first_weights(accumulator.means()))
         if not torch.compiler.is_compiling():
             self._usage.called()
         return batch, accumulator.weights.to(summed, copy=True)
@@ -232,88 +225,7 @@ class Objective(nn.Module):
         self._usage.asked_for_buffers()
         return super().named_buffers(*args, **kwargs)
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """Restore what `state_dict()` returned. A state that is refused changes nothing.
-
-        With `strict=False` it keeps the terms that match. New terms, and terms under another rule,
-        start afresh and are named in `missing_keys`. A model that holds the objective treats terms
-        as it does parameters: it loads those that match, and if strict, then raises for the rest.
-        """
-        if strict and isinstance(state_dict, Mapping) and state_dict:  # torch refuses the rest
-            checkpoint.require_same_terms(
-                self._steering, self._accumulator, checkpoint.arrays_in(state_dict)
-            )
-        return super().load_state_dict(state_dict, strict, assign)
-
-    def get_extra_state(self) -> Tensor:
-        """The whole state as one tensor, which is how a model's `state_dict()` holds it."""
-        return checkpoint.save_packed(self._steering, self._accumulator)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Restore what `get_extra_state` returned."""
-        saved = checkpoint.unpacked(state)
-        checkpoint.require_same_terms(self._steering, self._accumulator, saved)
-        checkpoint.load(self._steering, self._accumulator, saved)
-
-    # Accelerate's FSDP2 loader reads each key of a model's state as an attribute. `from_pretrained`
-    # assigns uninitialised memory to a key that its checkpoint lacks, which must change nothing.
-    _extra_state = property(get_extra_state, lambda self, unset: None)
-
-    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
-        # `torch.distributed.checkpoint` and `from_pretrained` look each key of a model up as an
-        # attribute. Besides parameters and buffers they know only the extra state.
-        if prefix:
-            destination[prefix + checkpoint.PACKED] = self.get_extra_state()
-        else:
-            destination.update(checkpoint.save(self._steering, self._accumulator))
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Tensor],
-        prefix: str,
-        local_metadata: dict,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        if not own:
-            missing_keys.extend(self.state_dict(prefix=prefix))
-            return
-        # `strict` is always True here. The caller's decides whether these keys are an error.
-        missing, unexpected = checkpoint.load(
-            self._steering, self._accumulator, checkpoint.arrays_in(own)
-        )
-        self._usage.was_passed_over = False
-        missing_keys.extend(prefix + key for key in missing)
-        unexpected_keys.extend(prefix + key for key in unexpected)
-
     def __getstate__(self) -> dict[str, Any]:
-        # Live tensors would be shared among the ranks that `torch.multiprocessing` sends them to.
-        state = super().__getstate__() | {"process_group": None}
-        steering, accumulator, _ = map(state.pop, ("_steering", "_accumulator", "_usage"))
-        # The weights only mark the device, so that `map_location` applies to it.
-        state["_saved"] = (
-            steering.layout.given,
-            accumulator.weights,
-            to_bytes(self.get_extra_state()),
-        )
-        state["_changed_targets"] = steering.evaluator.changed
+        state = super().__getstate__()
+        del state["_accumulator"], state["_usage"]
         return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        rules, marker, packed = state.pop("_saved")
-        changed = state.pop("_changed_targets", {})
-        super().__setstate__(state)
-        self._allocate(pickled_rules(rules), marker.device)
-        self._steering.evaluator = Evaluator(self._steering.layout, changed)
-        self.set_extra_state(to_tensor(packed))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Objective":
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin.process_group = self.process_group
-        return twin

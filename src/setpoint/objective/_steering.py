@@ -1,28 +1,47 @@
-"""The host's side of an objective: all state that outlasts a step, in NumPy arrays."""
+"""The host's side of an objective or a controller: all state that outlasts a step."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from setpoint.objective._history import History
 from setpoint.objective._layout import Layout
-from setpoint.objective.law import STANDALONE, Constants, Law, Observation
-from setpoint.objective.measure._accumulator import (
-    CHANNELS,
-    FINITE,
-    GRADIENTS,
-    LOSS,
-    VALUE,
-    Transfer,
-    gradient_norms,
-)
-from setpoint.objective.measure._requests import Requests
-from setpoint.objective.report._history import History, new_history
+from setpoint.objective._means import FINITE, GRADIENTS, LOSS, VALUE, Means
+from setpoint.objective._record import LONGEST_MEAN, TOLERANCE, TOLERANCE_AT_ZERO, Aim, Record
+from setpoint.objective._requests import Requests
+from setpoint.objective.law import CONTROLLER, Constants, Law, Observation, is_measuring_step
+from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Array, Reading, State, latest
 from setpoint.objective.rules._state import first_state, next_state
 from setpoint.objective.targets._evaluator import SET_WEIGHT, TARGET, Evaluator
 from setpoint.objective.targets._ramp import Ramp
-from setpoint.objective.targets._target import Target
+from setpoint.objective.targets._target import Target, TargetLike, as_followed
+
+Scale = Literal["gradients", "values", "initial_weight"]
+MOST_DRAWN = 32  # elements of a vector goal that have a history
+LARGE = 256  # a vector goal with more elements remembers less of each, and in float32
+
+
+@dataclass
+class Course:
+    """What is remembered of the scalar terms, or of one vector goal."""
+
+    slots: range
+    columns: slice
+    history: History
+    record: Record
+
+    @classmethod
+    def empty(cls, slots: range, columns: slice) -> "Course":
+        size = columns.stop - columns.start
+        is_large = size > max(LARGE, len(slots))
+        blocks, window, dtype = (32, 8, np.float32) if is_large else (256, LONGEST_MEAN, float)
+        count = max(len(slots), min(size, MOST_DRAWN))
+        drawn = np.linspace(columns.start, columns.stop - 1, count).round().astype(int)
+        return cls(slots, columns, History(drawn, blocks, dtype), Record.empty(size, window, dtype))
 
 
 class Plan(NamedTuple):
@@ -30,75 +49,91 @@ class Plan(NamedTuple):
 
     reading: Reading
     last: Array
-    set_weights: Array
+    scheduled: Array
     states: dict[range, State]
 
 
 class Steering:
-    """Runs the rules one step behind the model, on every device alike.
-
-    Arrays are by column. A step replaces them, and never writes into them.
+    """Runs the rules one step behind the model, on every device alike. Arrays are by column.
 
     Attributes:
         law: Runs all the goals, in the order of `layout.goal_columns`.
         states: The state of each rule in `layout.stateful`, by its slots.
-        last: The last that was measured of the channels `LOSS`, `VALUE` and `FINITE`.
-        weights: What the next call applies.
-        applied: What was applied to the measurements `in_flight`.
+        newest: The last step's measurements, which the rules have yet to read.
+        last: The last that was measured before those, of the channels `LOSS`, `VALUE` and `FINITE`.
+        weights: What the next call applies. `scheduled` holds those that no feedback moves.
+        applied: What was applied to the `newest` measurements.
         targets: Those in force for these measurements. They are `final_targets`, but for `over=`.
-        histories: One for the scalars and one for each vector goal, with its columns.
-        warned: By slot, whether the goal has been called unreachable.
+        unlogged: The sums, and the counts, of the losses and values that no log has averaged yet.
+        warned: By slot, whether the goal has had its warning.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        size = layout.columns
-        self.layout = layout
-        self.evaluator = Evaluator(layout, {})
-        self.ramp = Ramp(layout)
-        self.steps = 0
-        self.law = new_law(layout)
-        self.requests = Requests()
+    def __init__(self, layout: Layout, changed_targets: Mapping[int, Target]) -> None:
+        """It asks no target, since one may keep state. Call `begin` or `load` next."""
+        self.layout, self.steps = layout, 0
+        self.evaluator = Evaluator(layout, changed_targets)
+        self.ramp, self.requests, self.law = Ramp(layout), Requests(), _new_law(layout)
         self.states = {
             slots: first_state(rule, layout.names_of(slots)) for rule, slots in layout.stateful
         }
-        self.in_flight = Transfer.empty(layout)
-        vectors = [span for span in layout.spans if isinstance(span, slice)]
-        self.histories = [(span, new_history(span.stop - span.start)) for span in vectors]
+        self.courses = [
+            Course.empty(range(x, x + 1), layout.columns_of(x)) for x in layout.vector_slots
+        ]
         if layout.scalars:
-            self.histories.insert(0, (slice(0, layout.scalars), History(layout.scalars)))
-        self.last = np.full((GRADIENTS, size), np.nan)
+            self.courses.insert(0, Course.empty(range(layout.scalars), slice(0, layout.scalars)))
+        self.newest = Means.empty(layout)
+        self.last = np.full((GRADIENTS, layout.columns), np.nan)
+        self.unlogged = np.zeros((2, FINITE, layout.columns))
         self.warned = np.zeros(len(layout.names), bool)
-        self._unmeasured = np.full(size, np.nan)
-        # Most steps measure every term and no gradient. Bytes are the quickest to compare.
-        self._usual_gaps = np.repeat(np.arange(CHANNELS) >= GRADIENTS, size).tobytes()
-        self._goals = _as_index(layout.goal_columns)
-        self._goal_starts = layout.by_column(layout.starts)[layout.goal_columns]
-        slot_of_row = layout.by_column(range(len(layout.names)))[layout.goal_columns]
-        self._first_rows = np.searchsorted(slot_of_row, layout.goal_slots)
-        self._elements = layout.by_column(map(math.prod, layout.shapes))[layout.goal_columns]
-        self._last_start = max((start for start in layout.starts if start < math.inf), default=0)
-        self.final_targets, set_weights = self.evaluator.ask(-1, self.values)
-        self.targets = self.final_targets
-        self.refresh(set_weights)
+        self._goals, self._starts = layout.goal_columns, layout.by_column(layout.starts)
+        self._goal_slots_by_start: dict[float, list[int]] = {}
+        for slot in layout.goal_slots.tolist():
+            self._goal_slots_by_start.setdefault(layout.starts[slot], []).append(slot)
+        self._sides = layout.by_column(rule.side for rule in layout.rules)
+        self._tolerances = layout.option("tolerance", np.nan)
+        self.elements = layout.by_column(layout.sizes)
+        self.final_targets = self.targets = np.full(layout.columns, np.nan)
+        self._gather_weights(self.targets)
         self.applied = self.weights
-        self._ask_for_gradients()
+        # The main gradient's peak is wanted from before a goal's start, too.
+        self.requests.ask(layout.goal_slots.tolist())
 
-    @property
-    def values(self) -> Array:
-        return self.last[VALUE]
+    def begin(self) -> "Steering":
+        """Ask the targets and schedules for the first step."""
+        self.final_targets, scheduled = self.evaluator.ask(-1, self.last[VALUE])
+        self._gather_weights(scheduled)
+        self.targets, self.applied = self.final_targets, self.weights
+        return self
 
-    def refresh(self, set_weights: Array) -> None:
-        """Derive which terms are switched on, and the weights."""
-        # A list, since compiled code branches on it.
-        self.switched_on = [self.steps >= start for start in self.layout.starts]
-        self._waiting = np.flatnonzero(self.layout.by_column(self.switched_on) == 0)
-        self._gather_weights(set_weights)
+    def state(self) -> dict[str, Array]:
+        """What a checkpoint needs of every column, beside the rules' states and the courses."""
+        return {
+            "last_loss": self.last[LOSS],
+            "last_value": self.last[VALUE],
+            "last_finite": self.last[FINITE],
+            "last_target": self.final_targets,
+            "applied_weight": self.applied,
+            "ramp": self.ramp.state,
+        }
 
-    def set_target(self, slot: int, target: Target) -> None:
-        """Follow `target` from the measurements in flight on. If it fails, nothing moves."""
+    def load(self, steps: int, state: Mapping[str, Array], scheduled: Array) -> None:
+        """Go on from a `state`, under the targets and schedules as they are built now."""
+        self.steps, self.applied, saved = steps, state["applied_weight"], state["last_target"]
+        self.last = np.stack([state["last_loss"], state["last_value"], state["last_finite"]])
+        answers = self.evaluator.ask(steps - 1, self.last[VALUE], np.stack([saved, scheduled]))
+        self.final_targets = answers[TARGET]
+        self.ramp.restore(state["ramp"])
+        is_new = self.evaluator.is_constant & (abs(self.final_targets - saved) > 0)
+        self.ramp.begin_again(is_new, steps - 1, self.ramp.targets(steps - 1, saved))
+        self.targets = self.ramp.targets(steps - 1, self.final_targets)
+        self._gather_weights(answers[SET_WEIGHT])
+
+    def set_target(self, slot: int, given: TargetLike) -> None:
+        """Follow `given` from the newest measurements on. If it fails, nothing moves."""
+        target = as_followed(given, "target", self.layout.shapes[slot])
         evaluator = Evaluator(self.layout, self.evaluator.changed | {slot: target})
         step = max(self.steps - 1, 0)
-        final = evaluator.ask_one(slot, step, self.values, self.final_targets)
+        final = evaluator.ask_one(slot, step, self.last[VALUE], self.final_targets)
         if not np.array_equal(final, self.final_targets, equal_nan=True):
             self.ramp.begin_again(self.layout.spans[slot], step, self.targets)
             self.warned[slot] = False
@@ -107,34 +142,63 @@ class Steering:
 
     def shown(self, weights: Array) -> Array:
         """`weights` as the user knows them: a `Controller` gives a bound's size."""
-        return abs(weights) if self.layout.is_standalone and self.layout.rules[0].side else weights
+        return abs(weights) if self.layout.is_controller and self.layout.rules[0].side else weights
 
-    def reading(self, means: Array, sketches: Array, weights: Array) -> Reading:
-        """An accumulator's `means` and `sketches` as the rules see them."""
-        norms = gradient_norms(means[GRADIENTS:], sketches)
-        return self._reading(means, means, weights, self.targets, norms)
+    def aim(self, own: slice, targets: Array) -> Aim:
+        """The `targets` of the columns `own`, with how far off a term may be and count as met."""
+        size = abs(targets)
+        widest = latest(self._by_column(self.law.filter.widest(), np.nan)[own], size)
+        usual = np.where(size == 0, TOLERANCE_AT_ZERO * widest, TOLERANCE * np.fmin(size, widest))
+        return Aim(targets, self._sides[own], latest(self._tolerances[own], usual))
 
-    def _reading(
-        self, means: Array, last: Array, weights: Array, targets: Array, norms: tuple | None
-    ) -> Reading:
+    def records(self) -> list[Record]:
+        """Each course's record, with the newest measurements."""
+        values, is_on, records = self.newest.channels()[VALUE], self.steps > self._starts, []
+        for course in self.courses:
+            own, aim = course.columns, self.aim(course.columns, self.targets[course.columns])
+            records.append(course.record.after(values[own], aim, self.applied[own], is_on[own]))
+        return records
+
+    def causes(self) -> np.ndarray:
+        """What holds each goal's weight where it is, in the law's words."""
+        return self._by_column(self.law.causes(), "")
+
+    def has_gradients(self, slot: int) -> bool:
+        """Whether the term's weight has been scaled by a measurement of gradients."""
+        for _, slots in self.layout.gradient_entries:
+            if slot in slots:
+                measured_at = self.states[slots].get("measured_at", np.zeros(len(slots)))
+                return not np.isnan(measured_at[slot - slots.start])
+        return bool(self._by_column(self.law.has_gradients(), False)[self.layout.spans[slot]].any())
+
+    def scale(self, slot: int) -> Scale | None:
+        """Where the scale of the term's weight came from."""
+        rule = self.layout.rules[slot]
+        is_given = np.any(getattr(rule, "initial_weight", 0))
+        if self.has_gradients(slot) and not (is_given and isinstance(rule, Goal)):
+            return "gradients"
+        if is_given and (isinstance(rule, Goal) or rule.needs_gradients):
+            return "initial_weight"
+        is_measured = not np.isnan(self.last[VALUE, self.layout.spans[slot]]).all()
+        is_steered = isinstance(rule, Goal) and self.steps > rule.start + 1
+        return "values" if is_steered and is_measured else None
+
+    def reading(self, means: Means, last: Array, weights: Array, targets: Array) -> Reading:
+        """`means` as the rules see them. A main term that they lack counts with its `last` loss."""
         main = math.nan
         for slot in self.layout.main_slots:
             weight, loss = weights.item(slot), last.item(LOSS, slot)
             if weight and loss == loss:
                 main = main + weight * loss if main == main else weight * loss
-        gradients = norms or (self._unmeasured,) * 3
-        terms = means[LOSS], means[VALUE], means[FINITE]
-        return Reading(self.steps - 1, main, *terms, weights, targets, *gradients)
+        losses, values, finite = means.channels()[:GRADIENTS]
+        norms = means.gradient_norms()
+        return Reading(self.steps - 1, main, losses, values, finite, weights, targets, *norms)
 
     def plan(self) -> Plan:
-        """Read the means in flight, and ask the targets and rules. If one fails, nothing moves."""
-        means = self.in_flight.array()
-        last, norms = means[:GRADIENTS], None
-        if np.isnan(means).tobytes() != self._usual_gaps:
-            last = latest(last, self.last)
-            norms = gradient_norms(means[GRADIENTS:], self.in_flight.sketches())
+        """Read the newest means, and ask the targets and rules. If one fails, nothing moves."""
+        last = latest(self.newest.channels()[:GRADIENTS], self.last)
         answers = self.evaluator.ask(self.steps, last[VALUE])
-        reading = self._reading(means, last, self.applied, answers[TARGET], norms)
+        reading = self.reading(self.newest, last, self.applied, answers[TARGET])
         states = self.states.copy()
         for rule, slots in self.layout.stateful:
             if reading.step >= rule.start:
@@ -142,93 +206,91 @@ class Steering:
                 states[slots] = next_state(rule, names, states[slots], reading.select(slots))
         return Plan(reading, last, answers[SET_WEIGHT], states)
 
-    def advance(self, plan: Plan, transfer: Transfer) -> None:
-        """Carry out `plan`, move the goals' weights, and hold `transfer` until the next step."""
-        reading, self.last, set_weights, self.states = plan
-        seen = reading
-        if self.layout.is_standalone:  # there is no device to wait for
-            newest = transfer.array()[VALUE]
-            seen = reading._replace(step=self.steps, value=newest, loss=newest)
-        self.ramp.notice(seen.step, seen.value)
+    def advance(self, plan: Plan, means: Means) -> None:
+        """Carry out `plan`, move the goals' weights, and hold this step's `means`."""
+        reading, self.last, scheduled, self.states = plan
+        applied = self.weights
+        # The law reads `means` at once where there is no device to wait for, and at the first
+        # step, since a model can be lost within a few. The second step then has no news for it.
+        if self.layout.is_controller or not self.steps:
+            applied = self.first_weights(means)
+            now = self.reading(means, means.channels(), self.weights, reading.target)
+            targets = self._steer(now._replace(step=self.steps))
+        elif self.steps == 1:
+            targets = self.ramp.targets(self.steps, reading.target)
+        else:
+            targets = self._steer(reading)
+        if self.steps:
+            self._remember(reading, self.targets if self.layout.is_controller else targets)
+        self.final_targets, self.targets = reading.target, targets
+        self.newest, self.applied = means, applied
+        self.steps += 1
+        for start, slots in self._goal_slots_by_start.items():
+            if is_measuring_step(self.steps - start):
+                self.requests.ask(slots)
+        self._gather_weights(scheduled)
+
+    def first_weights(self, means: Means) -> Array:
+        """The weights, where the run's first batch gives one to each bound that it misses."""
+        if self.steps or not self.layout.goals:
+            return self.weights
+        targets = np.where(self.layout.option("over", 0) > 0, np.nan, self.targets)
+        seen = self.reading(means, means.channels(), self.weights, targets)._replace(step=0)
+        weights = self.weights.copy()
+        weights[self._goals] = self.law.first_weight(self._observation(seen, targets))
+        return np.where(self._starts == 0, weights, 0.0)
+
+    def _by_column(self, by_goal: np.ndarray, otherwise: object) -> np.ndarray:
+        array = np.full(self.layout.columns, otherwise, by_goal.dtype)
+        array[self._goals] = by_goal
+        return array
+
+    def _steer(self, reading: Reading) -> Array:
+        """Show `reading` to the law. Returns the targets in force."""
+        self.ramp.notice(reading.step, reading.value)
         targets = self.ramp.targets(self.steps, reading.target)
         if self.layout.goals:
-            self.law.update(self._observation(seen, targets))
-        if self.steps:
-            then = self.targets if self.layout.is_standalone else targets
-            for span, history in self.histories:
-                history.append(reading.value[span], reading.weight[span], then[span])
-        self.final_targets, self.targets = reading.target, targets
-        self.in_flight, self.applied = transfer, self.weights
-        self.steps += 1
-        self._ask_for_gradients()
-        if self.steps <= self._last_start:
-            self.refresh(set_weights)
-        else:
-            self._gather_weights(set_weights)
+            self.law.update(self._observation(reading, targets))
+        return targets
 
     def _observation(self, reading: Reading, targets: Array) -> Observation:
-        goals = self._goals
-        value, target, loss = reading.value[goals], targets[goals], reading.loss[goals]
-        if reading.step < self._last_start:
-            value = np.where(reading.step < self._goal_starts, np.nan, value)
-        main: Any = reading.main
-        if self.layout.vector_slots:  # without gradients, the main loss is their common yardstick
-            main = main / self._elements
-        if reading.term_norm is self._unmeasured:
-            return Observation(value, target, loss, main, None, None, None)
-        gradients = reading.term_norm[goals], reading.main_norm[goals], reading.parameter_sum[goals]
-        return Observation(value, target, loss, main, *gradients)
+        value = np.where(reading.step < self._starts, np.nan, reading.value)
+        main = reading.main / self.elements  # without gradients, elements share it as their scale
+        arrays = [value, targets, reading.loss, main]
+        if not np.isnan(reading.term_norm).all():
+            arrays += [reading.term_norm, reading.main_norm, reading.parameter_sum]
+        return Observation(*[array[self._goals] for array in arrays])
 
-    def _ask_for_gradients(self) -> None:
-        layout, wanted = self.layout, self.law.wants_gradients
-        if np.count_nonzero(wanted):
-            slots = layout.goal_slots[wanted[self._first_rows]].tolist()
-            self.requests.ask(slot for slot in slots if slot < layout.scalars)
-        if self.steps <= self._last_start:
-            self.requests.ask(
-                x for x in layout.goal_slots.tolist() if layout.starts[x] == self.steps
-            )
-        # Among many elements one is always asking, so a vector goal goes by the step alone.
-        ages = ((slot, self.steps - layout.starts[slot]) for slot in layout.vector_slots)
-        self.requests.ask(slot for slot, age in ages if age > 0 and _turn(age) > _turn(age - 1))
+    @np.errstate(over="ignore", invalid="ignore")  # a run may diverge
+    def _remember(self, reading: Reading, targets: Array) -> None:
+        """Enter the newest measurements in the courses, with the `targets` that they had."""
+        self.targets, rows = targets, np.stack([reading.value, reading.weight, targets])
+        for course, record in zip(self.courses, self.records(), strict=True):
+            course.history.add(reading.step, rows)
+            course.record = record
+        self.unlogged = self.unlogged + sums_and_counts(self.newest)
 
-    def has_gradient_scale(self) -> Array:
-        """By column, whether the weight has been scaled by a measurement of gradients."""
-        measured = np.zeros(self.layout.columns)
-        measured[self._goals] = self.law.yardstick.main_peak > 0
-        for _, slots in self.layout.gradient_entries:
-            measured[slots] = ~np.isnan(self.states[slots].get("measured_at", 0.0))
-        return measured
-
-    def _gather_weights(self, set_weights: Array) -> None:
-        """Join the weights that are set with those that are steered."""
-        self.set_weights = set_weights
-        weights = set_weights.copy()
+    def _gather_weights(self, scheduled: Array) -> None:
+        # A list, since compiled code branches on it.
+        self.switched_on = [self.steps >= start for start in self.layout.starts]
+        self.scheduled, weights = scheduled, scheduled.copy()
         weights[self._goals] = self.law.weight
         for slots, state in self.states.items():
             weights[slots.start : slots.stop] = state["weight"]
-        if len(self._waiting):
-            weights[self._waiting] = 0.0
-        self.weights = weights
+        self.weights = np.where(self.steps >= self._starts, weights, 0.0)
 
 
-def _turn(age: float) -> int:
-    """Rises by 1 after eight steps, and later each time that `age` has grown by about 15%."""
-    return int(math.log(1 + age / 50, 1.15))
+def sums_and_counts(means: Means) -> Array:
+    """What one step adds to `Steering.unlogged`."""
+    measured = means.channels()[:FINITE]
+    is_known = measured == measured
+    return np.stack([np.where(is_known, measured, 0.0), is_known])
 
 
-def _as_index(columns: np.ndarray) -> slice | np.ndarray:
-    """A slice where one will do, since it copies nothing."""
-    is_run = len(columns) and columns[-1] - columns[0] == len(columns) - 1
-    return slice(int(columns[0]), int(columns[-1]) + 1) if is_run else columns
-
-
-def new_law(layout: Layout, constants: Constants | None = None) -> Law:
-    """A law for `layout`'s goals that has seen nothing."""
+def _new_law(layout: Layout) -> Law:
     side, initial, least, most = (
         layout.option(name, 0)[layout.goal_columns]
         for name in ("side", "initial_weight", "min_weight", "max_weight")
     )
-    initial = np.where(side < 0, -initial, initial) + 0.0
-    usual = STANDALONE if layout.is_standalone else Constants()
-    return Law(side, initial, most, (constants or usual).shared_by(len(side)), min_weight=least)
+    constants = CONTROLLER if layout.is_controller else Constants()
+    return Law(side, initial, least, most, constants.shared_by(len(side)), not layout.is_controller)

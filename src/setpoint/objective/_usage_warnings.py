@@ -7,8 +7,8 @@ import numpy as np
 
 from setpoint import _torch
 from setpoint._messages import SetpointWarning
+from setpoint.objective._means import FINITE
 from setpoint.objective._steering import Steering
-from setpoint.objective.measure._accumulator import FINITE
 from setpoint.objective.rules._rule import Reading
 
 PATIENCE = 200  # above any usual number of micro-batches or line-search calls in one step

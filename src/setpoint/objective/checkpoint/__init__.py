@@ -1,13 +1,7 @@
-"""Saves and loads an objective: its state by term, as a flat dict, and packed as one tensor."""
+"""Saves and loads a `Steering`: its state by term, as a flat dict, and packed as one tensor."""
 
-from setpoint.objective.checkpoint._state_dict import (
-    PACKED,
-    arrays_in,
-    load,
-    require_same_terms,
-    save,
-    save_packed,
-    unpacked,
-)
+from setpoint.objective.checkpoint._load import load, require_same_terms
+from setpoint.objective.checkpoint._packing import PACKED, arrays_in, pack, unpacked
+from setpoint.objective.checkpoint._save import save
 
-__all__ = ["PACKED", "arrays_in", "load", "require_same_terms", "save", "save_packed", "unpacked"]
+__all__ = ["PACKED", "arrays_in", "load", "pack", "require_same_terms", "save", "unpacked"]

@@ -1,196 +1,115 @@
-"""Opens what earlier releases saved: checkpoints of formats 1 to 3, and whole pickles."""
+"""Reads a term of formats 1 to 3. Of a goal, only its core is needed: the law starts from that."""
 
-import importlib
-import sys
 from typing import Any
 
 import numpy as np
 
-from setpoint.objective._layout import Layout, Rules
-from setpoint.objective._steering import new_law
-from setpoint.objective.checkpoint._by_term import Arrays
-from setpoint.objective.checkpoint._packing import damaged
-from setpoint.objective.law import Law
-from setpoint.objective.measure._accumulator import CHANNELS, FINITE, LOSS, VALUE
-from setpoint.objective.rules import _share
+from setpoint.objective._means import CHANNELS, FINITE, LOSS, VALUE
+from setpoint.objective._record import Record
+from setpoint.objective.checkpoint._packing import Arrays, damaged
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Rule
-from setpoint.objective.rules._weight import Fixed, Weight
+from setpoint.objective.rules._share import WARM_UP
+from setpoint.objective.targets._saving import Change, fingerprint
 
-PACKED_SIGNATURE = b"PK"  # inside a model, format 1 was a `torch.save` archive
-
-# The modules of this package that a pickle names, and where their classes are now.
-PACKAGE = "setpoint.objective"
-MOVED = {
-    "_balancing": "rules",
-    **{f"_{name}": f"rules._{name}" for name in ("goals", "rule", "share", "weight")},
-    **{
-        f"_balancing._{name}": f"rules._{name}"
-        for name in ("dwa", "famo", "gradnorm", "relobralo", "softadapt", "uncertainty")
-    },
-    "_report": "report._report",
-    "_roster": "checkpoint._migration",
-    "_targets": "targets._target",
-    "_usage": "_usage_warnings",
+# Format 1 kept a rule's state as a vector. For each of today's kinds: its name then, its length,
+# and its first fields. A field in `UNMEASURED` had that number for NaN.
+VECTORS = {
+    **dict.fromkeys(["Hold", "AtMost", "AtLeast"], ("goal", 49, "weight _ _ _ _ _ _ span")),
+    **dict.fromkeys(["DWA", "SoftAdapt"], ("rate", 4, "weight last_mean total count")),
+    "Weight": ("weight", 1, "weight"),
+    "Share": ("share", 21, "weight measured_at evidence log_ratio"),
+    "Uncertainty": ("uncertainty", 3, "weight log_variance calibrating"),
+    "GradNorm": ("gradnorm", 5, "weight measured_at norm first_loss last_loss"),
+    "ReLoBRaLo": ("relobralo", 3, "weight first_loss last_loss"),
+    "FAMO": ("famo", 6, "weight level logit updates mean_gradient mean_square"),
 }
-
-# Format 1 kept a rule's state as a vector. For each of today's kinds: its name then, and the fields
-# in order. A pair also gives the number that stood for "not measured".
-_RATE = "rate", ["weight", ("last_mean", 0), "total", "count"]
-_GOAL = "goal", ["weight"]
-VECTORS: dict[str, tuple[str, list[Any]]] = {
-    "Weight": ("weight", ["weight"]),
-    "Hold": _GOAL,
-    "AtMost": _GOAL,
-    "AtLeast": _GOAL,
-    "Share": ("share", ["weight", ("measured_at", -1), "evidence", "log_ratio", "fall", "peak"]),
-    "Uncertainty": ("uncertainty", ["weight", "log_variance", "calibrating"]),
-    "GradNorm": (
-        "gradnorm",
-        ["weight", ("measured_at", -1), ("norm", 0), ("first_loss", 0), ("last_loss", 0)],
-    ),
-    "DWA": _RATE,
-    "SoftAdapt": _RATE,
-    "ReLoBRaLo": ("relobralo", ["weight", ("first_loss", 0), ("last_loss", 0)]),
-    "FAMO": ("famo", ["weight", ("level", 0), "logit", "updates", "mean_gradient", "mean_square"]),
+UNMEASURED = {
+    "measured_at": -1,
+    "last_mean": 0,
+    "norm": 0,
+    "first_loss": 0,
+    "last_loss": 0,
+    "level": 0,
 }
-LENGTHS = {"goal": 49, "share": 21}  # of the vectors that hold more than those fields
-RESUMED = [0, 1, 7]  # where a goal had its weight, its age and the scale of its error
 LAST = ("last_loss", "last_value", "last_target", "applied_weight", "warned")
-DROPPED = {"gradient_turns"} | {
-    f"Share.{field}" for field in ("fall", "peak", "last_main", "levels", "trends", "errors")
-}
 
 
-class Roster:
-    """What version 0.1 pickled in place of the rules."""
-
-    names: tuple[str, ...]
-    entries: list[tuple[Rule, range]]
-
-
-def register_moved_modules() -> None:
-    for old, new in MOVED.items():
-        sys.modules[f"{PACKAGE}.{old}"] = importlib.import_module(f"{PACKAGE}.{new}")
+def upgraded(version: int, saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
+    """The parts of one term, `saved` in the format `version`, in the layout of its `own`."""
+    if version < 3 and not own["last_value"].shape:  # there were no vector goals
+        saved = _from_format_1(saved, own, rule) if version == 1 else _from_format_2(saved, own)
+        saved |= {part: own[part] for part in ("changed_target", "ramp")}
+    has_shape = "last_value" in saved and saved["last_value"].shape == own["last_value"].shape
+    return _from_format_3(saved, own, rule) if version < 4 and has_shape else saved
 
 
-def pickled_rules(pickled: Rules | Roster) -> Rules:
-    """The rules in a pickle."""
-    if not isinstance(pickled, Roster):
-        return pickled
-    rules = {}
-    for rule, slots in pickled.entries:
-        if isinstance(rule, Fixed):
-            rule = Fixed(rule.weight)
-        elif isinstance(rule, Weight) and "target" in vars(rule):
-            rule.schedule = vars(rule).pop("target")
-        names = tuple(pickled.names[slot] for slot in slots)
-        rules[names if len(names) > 1 else names[0]] = rule
-    return rules
+def _from_format_3(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
+    parts = {part: x for part, x in saved.items() if part != "gradient_turns"}
+    if "Share.levels" in saved:  # it had five filters, and today's is the third
+        parts["Share.trend"] = saved["Share.trends"][2]
+        parts["Share.log_ratio"] = saved["Share.levels"][2] + 0 * saved["Share.measured_at"]
+        if saved["Share.evidence"] >= WARM_UP:  # it stopped counting there
+            parts["Share.evidence"] = WARM_UP + saved["Share.measured_at"]
+    if isinstance(rule, Goal) or rule.kind == "Share":
+        parts = {k: x for k, x in parts.items() if k in own or not k.startswith(f"{rule.kind}.")}
+    shape, size = own["last_value"].shape, own["last_value"].size
+    built, *line = saved["changed_target"].reshape(4, size)
+    parts["changed_target"] = np.array(Change(fingerprint(built, size), *(x[0] for x in line)))
+    if not np.isnan(line[-1][0]):
+        parts.pop("target", None)  # the state was that of the target as built
+    history = saved["history"].reshape(2, -1, 3, size)
+    record = Record.from_history(history, saved["recent"].reshape(-1, 3, size), rule.side)
+    for part, x in record._asdict().items():
+        x = x[:, -own[part].shape[1] :] if part == "recent" else x
+        parts[part] = x.reshape(x.shape[:-1] + shape).astype(own[part].dtype)
+    if shape:
+        drawn = np.linspace(0, size - 1, own["history"].shape[-1]).round().astype(int)
+        parts["history"] = history[..., drawn].astype(own["history"].dtype)
+        parts["tally"] = saved["tally"].astype(own["tally"].dtype)
+    return {part: np.asarray(x) for part, x in parts.items()}
 
 
-def steps_of(saved: Arrays) -> int:
-    return int(_entry(saved, "steps", (), np.int64))
-
-
-def upgrade(
-    version: int, found: dict[str, Arrays], own: dict[str, Arrays], layout: Layout
-) -> dict[str, Arrays]:
-    """Each term's parts, `found` in an earlier format, in the layout of its `own`."""
-    upgraded = dict(found)
-    for name, rule, shape in zip(layout.names, layout.rules, layout.shapes, strict=True):
-        if name in found and not shape and version < 3:
-            convert = _from_format_1 if version == 1 else _from_format_2
-            unused = {
-                part: np.full_like(own[name][part], np.nan) for part in ("changed_target", "ramp")
-            }
-            upgraded[name] = convert(found[name], own[name], rule) | unused
-    return {name: _from_format_3(parts) for name, parts in upgraded.items()}
-
-
-def _from_format_3(saved: Arrays) -> Arrays:
-    """Up to format 3, `Share` forecast its ratio with five filters, and vector goals took turns."""
-    parts = {part: array for part, array in saved.items() if part not in DROPPED}
-    if {"Share.levels", "Share.trends"} <= saved.keys():  # today's filter is the third of them
-        parts["Share.trend"] = saved["Share.trends"][2, ...]
-        if not np.isnan(saved["Share.measured_at"]):
-            parts["Share.log_ratio"] = saved["Share.levels"][2, ...]
-        if saved["Share.evidence"] >= _share.WARM_UP:  # it stopped counting there
-            parts["Share.evidence"] = np.array(_share.WARM_UP + saved["Share.measured_at"].item())
-    return parts
-
-
-def _from_format_2(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
+def _from_format_2(saved: Arrays, own: Arrays) -> Arrays:
     """Format 2 had sketches among every term's channels, if any rule measured gradients."""
     parts = dict(saved)
     for part in {"in_flight", "tally"} & saved.keys():
         parts[part], sketches = np.split(saved[part], [CHANNELS], axis=-1)
         if f"sketch_{part}" in own:
             parts[f"sketch_{part}"] = sketches
-    prefix = f"{rule.kind}."
-    if isinstance(rule, Goal) and (keys := [key for key in saved if key.startswith(prefix)]):
-        fields = Law.from_format_2({key.removeprefix(prefix): parts.pop(key)[None] for key in keys})
-        parts |= {prefix + field: array[0, ...] for field, array in fields.items()}
     return parts
 
 
 def _from_format_1(saved: Arrays, own: Arrays, rule: Rule) -> Arrays:
-    parts = _common_parts(saved, own)
-    kind, order = VECTORS.get(rule.kind, (None, []))
-    known = sorted({old for old, _ in VECTORS.values() if old in saved})
-    if known and known != [kind]:
-        other = "Weight" if known == ["weight"] else f"a {known[0]!r} rule"
-        return parts | {f"{other}.weight": saved[known[0]][0, ...]}
-    vector = _entry(saved, str(kind), (LENGTHS.get(str(kind), len(order)),))
-    if rule.side * vector[0] < 0:  # format 1 tells the goals apart only by this
-        return parts | {f"a goal with the weight {vector[0]:.3g}.weight": vector[0, ...]}
-    if isinstance(rule, Goal):
-        law = new_law(Layout({"goal": rule}))
-        law.resume(*vector[RESUMED, None])
-        fields = {field: array[0] for field, array in law.state_dict().items()}
-    else:
-        fields = _rule_fields(rule.kind, vector)
-    return parts | {f"{rule.kind}.{field}": np.asarray(x) for field, x in fields.items()}
+    """A gradient measurement that was under way is dropped."""
 
+    def entry(key: str, *shape: int) -> np.ndarray:
+        if key not in saved or saved[key].shape != shape or saved[key].dtype != float:
+            raise damaged(f"{key!r} is not a float64 tensor of shape {shape}")
+        return saved[key]
 
-def _rule_fields(kind: str, vector: np.ndarray) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    order = VECTORS[kind][1]
-    for entry, number in zip(order, vector, strict=False):
-        field, absent = (entry, None) if isinstance(entry, str) else entry
-        fields[field] = np.nan if number == absent else number
-    if kind == "Share":
-        fields["levels"], fields["trends"], _ = vector[len(order) :].reshape(-1, 3).T
-        if np.isnan(fields["measured_at"]):
-            fields["log_ratio"] = np.nan
-        fields["largest_norms"] = np.full(2, np.nan)
-    elif kind == "FAMO":
-        fields["peak"] = fields["level"]
-    return fields
-
-
-def _common_parts(saved: Arrays, own: Arrays) -> Arrays:
-    """What every term has. A gradient measurement that was under way is dropped."""
-    parts: dict[str, Any] = dict(zip(LAST, _entry(saved, "last", (5,)), strict=True))
-    parts["last_finite"] = 0 * parts["last_loss"] + 1
-    parts["gradient_request"] = own["gradient_request"]
-    for part in ("history", "recent"):
-        parts[part] = _entry(saved, part, own[part].shape)
-    for part in own:
-        if part.endswith(("in_flight", "tally")):
-            parts[part] = np.full_like(own[part], 0.0 if part.endswith("tally") else np.nan)
+    parts: dict[str, Any] = {k: x.copy() for k, x in own.items() if k.endswith(("flight", "tally"))}
+    parts |= dict(zip(LAST, entry("last", 5), strict=True))
+    parts |= {"history": entry("history", 2, 256, 3), "recent": entry("recent", 128, 3)}
+    parts |= {"last_finite": 0 * parts["last_loss"] + 1, "gradient_request": 0.0}
     channels = 1024 if np.size(saved.get("in_flight", ())) == 1024 else 2
     in_flight, tally = parts["in_flight"], parts["tally"]
-    in_flight[[LOSS, VALUE]] = _entry(saved, "in_flight", (channels,))[:2]
-    in_flight[FINITE] = 0 * in_flight[LOSS] + 1
-    tally[:, [LOSS, VALUE]] = _entry(saved, "tally", (2, channels))[:, :2]
-    tally[:, FINITE] = tally[1, LOSS]
-    if "target" in saved:
-        parts["target"] = saved["target"]
-    return {part: np.asarray(array) for part, array in parts.items()}
+    in_flight[[LOSS, VALUE]] = entry("in_flight", channels)[:2]
+    tally[:, [LOSS, VALUE]] = entry("tally", 2, channels)[:, :2]
+    in_flight[FINITE], tally[:, FINITE] = 0 * in_flight[LOSS] + 1, tally[1, LOSS]
 
-
-def _entry(saved: Arrays, key: str, shape: tuple[int, ...], dtype: type = np.float64) -> np.ndarray:
-    if key not in saved or saved[key].shape != shape or saved[key].dtype != dtype:
-        raise damaged(f"{key!r} is not a {dtype.__name__} tensor of shape {shape}")
-    return saved[key]
+    name, length, order = VECTORS.get(rule.kind, ("", 0, ""))
+    found = next((old for old, *_ in VECTORS.values() if old in saved), name)
+    vector = entry(found, *([length] if found == name else saved[found].shape))
+    kind, fields = rule.kind, dict(zip(order.split(), vector, strict=False))
+    if found != name or rule.side * vector[0] < 0:  # only its sign tells one goal from another
+        kind, fields = "Weight" if found == "weight" else f"a {found!r} rule", {"weight": vector[0]}
+    elif kind == "Share":
+        fields["levels"], fields["trends"], _ = vector[6:].reshape(-1, 3).T
+        fields["largest_norms"] = np.full(2, np.nan)
+    fields |= {key: np.nan for key, x in UNMEASURED.items() if fields.get(key) == x}
+    fields |= {"peak": fields["level"]} if kind == "FAMO" else {}
+    parts |= {f"{kind}.{field}": x for field, x in fields.items()}
+    return {k: np.asarray(x) for k, x in parts.items()} | {
+        k: saved[k] for k in {"target"} & saved.keys()
+    }

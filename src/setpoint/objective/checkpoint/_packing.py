@@ -1,4 +1,4 @@
-"""State as bytes in one tensor, with checks that the bytes are those that were saved."""
+"""A flat dict of arrays as tensors, or as one tensor of bytes, and the proof that it is intact."""
 
 import io
 import json
@@ -12,8 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PAGE = 4096  # a distributed checkpoint loads only into tensors of the size that it saved
+Arrays = dict[str, np.ndarray]
+
+FORMAT = 4
+PACKED = "_extra_state"  # the key under which a model holds the packed form
 SIGNATURE = b"setpoint"
+PAGE = 4096  # a distributed checkpoint loads only into tensors of the size that it saved
+# These can differ between ranks, and a distributed checkpoint takes each key from any one rank.
+UNCHECKED = ("/tally", "/sketch_tally", "/gradient_request", "/target")
+# NaN and infinity would make equal checkpoints compare unequal, and sound ones look diverged.
+UNMEASURED = float(np.finfo(np.float32).min)
 
 
 def damaged(finding: str) -> ValueError:
@@ -24,18 +32,56 @@ def damaged(finding: str) -> ValueError:
     )
 
 
-def pack(arrays: Mapping[str, np.ndarray]) -> Tensor:
+def sealed(arrays: Arrays) -> Arrays:
+    """`arrays` in finite numbers, with the format and a checksum."""
+    finite = {key: np.asarray(np.nan_to_num(x, nan=UNMEASURED)) for key, x in arrays.items()}
+    saved = {"format": np.array(FORMAT, np.int64)} | finite
+    return saved | {"checksum": _checksum(saved)}
+
+
+def unsealed(saved: Arrays) -> tuple[int, Arrays]:
+    """The format of `saved`, and its arrays as they were before `sealed`."""
+    version = int(saved["format"].max(initial=0))
+    if version > FORMAT:
+        raise ValueError(
+            f"state_dict must have format {FORMAT} or earlier, got {version}. A later setpoint "
+            "wrote it: upgrade setpoint."
+        )
+    is_checked = version != 1 or "checksum" in saved or "steps" not in saved
+    if is_checked and not np.array_equal(saved.get("checksum", ()), _checksum(saved)):
+        raise damaged("its checksum does not match")
+    return version, {key: _decoded(x) if x.dtype.kind == "f" else x for key, x in saved.items()}
+
+
+def arrays_in(state: Mapping[str, Tensor]) -> Arrays:
+    """The arrays in a `state_dict()`, or in the one entry that a model holds."""
+    if "format" not in state and PACKED not in state:
+        raise ValueError(
+            f"state_dict must have a 'format', got the keys {list(state)[:5]}. Pass what "
+            "Objective.state_dict() returned, not truncated or averaged."
+        )
+    saved = (torch.float64, torch.float32, torch.int64, torch.uint8)
+    for key, tensor in state.items():
+        if getattr(tensor, "dtype", None) not in saved:
+            raise damaged(f"{key!r} is {getattr(tensor, 'dtype', type(tensor).__name__)}")
+    arrays = {key: tensor.numpy(force=True) for key, tensor in state.items()}
+    return unpacked(arrays[PACKED].tobytes()) if PACKED in arrays else arrays
+
+
+def pack(arrays: Arrays) -> Tensor:
     """A signature, a checksum, a line of JSON with the keys and shapes, and the arrays' bytes."""
     header = json.dumps([[key, array.dtype.str, array.shape] for key, array in arrays.items()])
     body = b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
     body += bytes(-(len(SIGNATURE) + 4 + len(body)) % PAGE)
-    return to_tensor(SIGNATURE + _checksum(body) + body)
+    return torch.frombuffer(bytearray(_seal_of(body) + body), dtype=torch.uint8).clone()
 
 
-def unpack(packed: bytes) -> dict[str, np.ndarray]:
+def unpacked(packed: bytes) -> Arrays:
     """The inverse of `pack`."""
+    if packed.startswith(b"PK"):  # inside a model, format 1 was a `torch.save` archive
+        return arrays_in(unarchive(packed))
     body = packed[len(SIGNATURE) + 4 :]
-    if not body or not packed.startswith(SIGNATURE + _checksum(body)):
+    if not body or not packed.startswith(_seal_of(body)):
         raise damaged("its checksum does not match")
     header, _, data = body.partition(b"\n")
     arrays, offset = {}, 0
@@ -47,8 +93,7 @@ def unpack(packed: bytes) -> dict[str, np.ndarray]:
 
 def archive(state: Mapping[str, Any]) -> np.ndarray:
     """Anything that `torch.load` trusts, as bytes padded so that their number seldom changes."""
-    buffer = io.BytesIO()
-    torch.save(dict(state), buffer)
+    torch.save(dict(state), buffer := io.BytesIO())
     return np.frombuffer(buffer.getvalue() + bytes(-buffer.tell() % PAGE), np.uint8)
 
 
@@ -64,16 +109,18 @@ def unarchive(archived: bytes) -> dict[str, Any]:
     return torch.load(io.BytesIO(archived), map_location="cpu", weights_only=True)
 
 
-def to_tensor(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+def _decoded(array: np.ndarray) -> np.ndarray:
+    unbounded = np.where(abs(array) == np.finfo(array.dtype).max, np.copysign(np.inf, array), array)
+    return np.where(array == UNMEASURED, np.nan, unbounded)
 
 
-def to_bytes(packed: object) -> bytes:
-    if not isinstance(packed, Tensor) or packed.dtype != torch.uint8:
-        found = packed.dtype if isinstance(packed, Tensor) else type(packed).__name__
-        raise damaged(f"its bytes are {found} and not torch.uint8")
-    return packed.numpy(force=True).tobytes()
+def _checksum(saved: Arrays) -> np.ndarray:
+    checksum = 0
+    for key in sorted(saved):
+        if not key.endswith(UNCHECKED) and key != "checksum":
+            checksum = zlib.crc32(key.encode() + saved[key].tobytes(), checksum)
+    return np.array(checksum, np.int64)
 
 
-def _checksum(body: bytes) -> bytes:
-    return zlib.crc32(body).to_bytes(4, "little")
+def _seal_of(body: bytes) -> bytes:
+    return SIGNATURE + zlib.crc32(body).to_bytes(4, "little")

@@ -1,7 +1,8 @@
-"""The control law, over one array of goals. docs/control-law.md follows it stage by stage."""
+"""The control law, over one array of goals. docs/control-law.md gives it as equations."""
 
-from setpoint.objective.law._constants import STANDALONE, Constants
-from setpoint.objective.law._law import Law
-from setpoint.objective.law._signals import Condition, Observation
+from setpoint.objective.law._constants import CONTROLLER, Constants
+from setpoint.objective.law._law import VERSION, Law
+from setpoint.objective.law._signals import Observation
+from setpoint.objective.law._yardstick import is_measuring_step
 
-__all__ = ["STANDALONE", "Condition", "Constants", "Law", "Observation"]
+__all__ = ["CONTROLLER", "VERSION", "Constants", "Law", "Observation", "is_measuring_step"]

@@ -1,17 +1,16 @@
-"""What goes into the law, and what it says of itself."""
+"""What goes into the law, and what its stages hand on. Arrays have an element for each goal."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-Cause = Literal["max_weight", "gradient", "stability", "no gradient", "standstill"]
 
 
 class Observation(NamedTuple):
-    """One step's measurements, with an element for each goal. NaN means not measured.
+    """One step's measurements. NaN means not measured.
 
     Attributes:
         value: What the target refers to.
@@ -32,27 +31,11 @@ class Observation(NamedTuple):
     parameter_sum: Array | None = None
 
 
-class Period(NamedTuple):
-    """The steps since the last retuning, as every stage sees them."""
+class Filtered(NamedTuple):
+    """What the filter makes of a measurement. A term's "size" is its scale plus its gap."""
 
-    measurements: Array
-    error: Array  # the filter's, at the end
-    target: Array
-    standing: Array  # the main loss, from 0 at its lowest so far to 1 at its highest
-    weight: Array
-    integral: Array  # the weight without its proportional part
-    presence: Array | float = 1.0  # the share of the steps on which the weight has a loss to act on
-    restraint: Array | float = 1.0  # divides the limit while the run is in its first descent
-    is_collapsing: Mask | bool = False  # the term is losing its gradient before it has moved
-    min_weight: Array | float = 0.0
-
-    def is_acting(self) -> Mask:
-        """Whether the weight is off its floor, where a slack bound rests and learns nothing."""
-        return abs(self.weight) > self.min_weight
-
-
-class Condition(NamedTuple):
-    """What holds a missed goal's weight back, if anything, and for about how many steps it has."""
-
-    limit: Cause | None
-    steps_at_limit: float
+    steps: Array  # since the last measurement, or 0 if this step has none
+    is_first: Mask
+    error: Array  # asinh(gap / scale): relative near the target, and logarithmic far from it
+    surprise: Array  # the measurement's distance from the filtered gap, in sizes
+    noise: Array  # the root mean square of the earlier surprises

@@ -1,125 +1,108 @@
 """Estimates the gradient ratio: the weight at which a term pulls as hard as the main loss."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy import maximum, minimum, where
+from numpy import fmax, fmin, maximum, minimum, where
 
-from setpoint.objective.law._constants import QUIET, RESIDUE, SIGNIFICANT, TINY, Constants
+from setpoint.objective.law._constants import NEGLIGIBLE, ROUNDING, TINY, Constants
 from setpoint.objective.law._filter import Filter
-from setpoint.objective.law._main_loss import MainLoss
 from setpoint.objective.law._signals import Array, Mask, Observation
-from setpoint.objective.law._stage import Stage
 
 NO_GRADIENT, STANDSTILL = 1.0, 2.0  # obstacles, which no weight can overcome
 
 
+def is_measuring_step(age: float) -> bool:
+    """Whether gradients are due, `age` steps after a goal's start: at 0, 3, 8, 15, 24, ..."""
+    return age >= 0 and age + 1 == math.isqrt(int(age) + 1) ** 2
+
+
 @dataclass(slots=True)
-class Yardstick(Stage):
+class Yardstick:
     """From gradients where they can be seen, and else from how much the main loss varies."""
 
     ratio: Array
-    evidence: Array  # the summed trust in the gradients so far, up to 1
     main_peak: Array  # the largest gradient norms so far
     term_peak: Array
-    term_norm: Array  # the last one
     parameter_sum: Array
     obstacle: Array  # one of the two above, or 0
+    presence: Array  # the share of the steps that have the term's loss
+    main_high: Array  # the main loss's range
+    main_low: Array
     loss_size: Array
 
     def read_gradients(
-        self, seen: Observation, weight: Array, level: Array, scale: Array, is_missed: Mask
-    ) -> Mask:
-        """Take in one measurement. Returns whose batch had nothing to show.
+        self, seen: Observation, term: Filter, side: Array, weight: Array, c: Constants
+    ) -> None:
+        """`weight` is a size."""
+        term_norm, main_norm, parameter_sum = seen.term_norm, seen.main_norm, seen.parameter_sum
+        assert term_norm is not None and main_norm is not None and parameter_sum is not None
+        # A term near 0, such as a KL at its start, has less gradient than it will have at its
+        # target: for a quadratic, as the root of the value. A missed bound has no other to pull by.
+        value, is_missed = abs(term.level + seen.target) + TINY, side * term.level > 0
+        nearness = where(is_missed, 1, minimum(value / abs(seen.target), 1))
+        is_telling = (nearness > NEGLIGIBLE) & (term.count > 0) & (term.outlying == 0)
 
-        `weight` is a size, `level` the filtered gap, and `is_missed` the bounds that do not hold.
-        """
-        term, main, parameter_sum = seen.term_norm, seen.main_norm, seen.parameter_sum
-        assert term is not None and main is not None and parameter_sum is not None
-        # A term near 0, such as a KL at its start or a batch without the rare case, has a smaller
-        # gradient than it will have at its target, and a batch with that case a larger one. For a
-        # quadratic, it goes as the root of the value.
-        usual = abs(level + seen.target) + TINY
-        value = where(seen.value == seen.loss, abs(seen.value) + TINY, usual)
-        trust = minimum(value / maximum(abs(seen.target), usual), 1)
-        ratio = main / term
+        last_peak, pulls = self.main_peak, (main_norm, weight * term_norm)
+        self.main_peak = where(term.outlying == 0, fmax(last_peak, main_norm), last_peak)
+        has_converged = minimum(*pulls) > c.pressed * maximum(*pulls)
+        has_converged |= main_norm <= c.converged * self.main_peak
+        is_stopped = (parameter_sum == self.parameter_sum) & ~has_converged
+        is_cut = (term_norm == 0) & is_telling & (seen.loss != 0)
+        obstacle = where(is_cut, NO_GRADIENT, STANDSTILL * is_stopped)
+        self.obstacle = where(term_norm == term_norm, obstacle, self.obstacle)
+        self.parameter_sum = where(term_norm > 0, parameter_sum, self.parameter_sum)
 
-        has_converged = (abs(weight * term - main) <= main / 10) | (main <= QUIET * self.main_peak)
-        is_still = (parameter_sum == self.parameter_sum) & ~has_converged
-        is_cut = (term == 0) & (trust > QUIET) & ((main != 0) | (self.obstacle == NO_GRADIENT))
-        obstacle = where(is_cut, NO_GRADIENT, STANDSTILL * is_still)
-        self.obstacle = where(term == term, obstacle, self.obstacle)
-        self.parameter_sum = where(term > 0, parameter_sum, self.parameter_sum)
-
-        good = (ratio > 0) & (ratio < np.inf) & (trust > QUIET)
-        excess = np.clip(value / maximum(usual, scale), 1, SIGNIFICANT**2)
-        # A term that must be pulled away from 0 has only its present gradient to be pulled by.
-        expected = ratio * np.sqrt(where(is_missed, 1, trust) * excess)
-        share = trust / (self.evidence + trust)
-        blend = minimum(expected**share * self.ratio ** (1 - share), SIGNIFICANT * expected)
-        # Once there is evidence, one batch may be wild. Before that, the earlier ones may.
-        rise = where(self.evidence < 1, np.inf, SIGNIFICANT)
-        blend = where(self.evidence < 1, maximum(blend, expected / SIGNIFICANT), blend)
-        blend = np.fmin(blend, rise * self.ratio)
+        # What is left of a converged model's gradient is no measure of what it takes to move it.
+        # If the model has never moved at all, even the peak may be no more than rounding residue.
+        is_residue = is_stopped & (main_norm == last_peak)
+        least = self.main_peak * where(is_residue, 1 / c.converged, c.converged)
+        ratio = maximum(main_norm, least) / term_norm * np.sqrt(nearness)
         # At an equilibrium the ratio is the weight, so up to there no averaging is needed.
-        self.ratio = where(good, maximum(blend, minimum(ratio, weight)), self.ratio)
-        self.evidence = where(good, minimum(self.evidence + trust, 1), self.evidence)
-        self.main_peak = where(good, _raised(self.main_peak, main, rise), self.main_peak)
-        self.term_norm = where(good, term, self.term_norm)
-        self.term_peak = where(good, _raised(self.term_peak, term, rise), self.term_peak)
-        return (term == term) & (trust <= QUIET)
+        blend = self.ratio * np.sqrt(ratio / self.ratio) ** nearness
+        blend = maximum(blend, minimum(ratio, weight * self.presence))
+        is_sound = is_telling & (ratio > 0) & (ratio < np.inf)
+        self.ratio = where(is_sound, where(self.term_peak > 0, blend, ratio), self.ratio)
+        self.term_peak = where(is_sound, maximum(self.term_peak, term_norm), self.term_peak)
 
-    def has_faded(self) -> Mask:
-        """Whether the term's gradient is clearly below its peak."""
-        return self.term_norm < 0.8 * self.term_peak
-
-    def discount_residue(self, seen: Observation, term: Filter) -> None:
-        """Raise the ratio where a model may have converged to the last bit.
-
-        Its gradient is then rounding residue, and a pull of that size cannot move it. The signs are
-        a standstill, and a gap that has neither noise nor ever narrowed.
-        """
-        assert seen.main_norm is not None and seen.term_norm is not None
-        is_untouched = abs(abs(seen.value - seen.target) - term.span) <= QUIET * term.span
-        is_residue = (self.obstacle == STANDSTILL) & is_untouched & (term.noise < QUIET)
-        raised = np.fmax(self.ratio, RESIDUE * seen.main_norm / seen.term_norm)
-        self.ratio = where(is_residue & (seen.term_norm > 0), raised, self.ratio)
+    def follow_losses(self, seen: Observation, term: Filter, noise: Array, c: Constants) -> Mask:
+        """Returns where the main loss is above its whole range: by a margin, if there is noise."""
+        news = ((seen.loss == seen.loss) - self.presence) * (term.count > 0)
+        self.presence = maximum(self.presence + news / c.memory, 1 / c.memory)
+        # Once the range is known, a spike can widen it no more than e-fold.
+        high, low = self.main_high, self.main_low
+        is_known = (term.count > c.longest_spike) & (high > low)
+        reach = (high - low) / c.longest_spike
+        tamed = where(is_known, minimum(maximum(seen.main, low - reach), high + reach), seen.main)
+        self.main_high, self.main_low = fmax(high, tamed), fmin(low, tamed)
+        return seen.main > high + reach * (noise > c.leap)
 
     def read_values(
-        self,
-        seen: Observation,
-        weight: Array,
-        main: MainLoss,
-        term: Filter,
-        jitter: Array,
-        c: Constants,
+        self, seen: Observation, term: Filter, noise: Array, weight: Array, c: Constants
     ) -> None:
-        """Set the ratio of the goals without gradients. An added constant does not change it.
-
-        `weight` is a size, and `jitter` the noise of the last few measurements.
-        """
-        # A loss that is constant, or 0 but for rounding as GRPO's is, gives no hint: take 1.
-        width = main.width()
-        width = where(width > 1e-6 * (main.main_high * main.main_low <= 0), width, 1.0)
-
-        loss = abs(seen.loss)
-        mean = where(self.loss_size > 0, self.loss_size + (loss - self.loss_size) / 5, loss)
-        own_size = term.scale + abs(term.level)
-        self.loss_size = where(
-            seen.loss == seen.value, own_size, where(loss > 0, mean, self.loss_size)
-        )
-
-        # From its minimum, a main loss rises too slowly for its range to be a yardstick. But once
-        # the term has responded, what that cost the main loss vouches for the weight in use.
-        closed = (term.span - abs(term.level)) / own_size
-        has_responded = (closed > c.response * jitter) & (self.obstacle == 0)
+        """Set the ratio of the goals that have had no gradients. `weight` is a size."""
+        loss, size = abs(seen.loss), abs(seen.target) + term.widest()
+        mean = self.loss_size + (loss - self.loss_size) / np.clip(term.count, 1, c.memory)
+        self.loss_size = where(seen.loss == seen.value, size, where(loss > 0, mean, self.loss_size))
+        # A range ignores an added constant. A loss that is constant, or is 0 but for rounding as
+        # GRPO's is, gives no hint: take 1.
+        width = self.main_high - self.main_low
+        width = where(width > ROUNDING * (self.main_high * self.main_low <= 0), width, 1.0)
         worth = width / self.loss_size
-        vouched = where(has_responded, minimum(weight, c.secant * worth / closed), 0.0)
-        ratio = maximum(c.variation * worth, vouched)
-        # Under a target of 0 the first value is the whole size, and it may be wild.
-        has_size = (self.loss_size > 0) & ((term.count > 1) | (seen.target != 0))
-        self.ratio = where((self.evidence == 0) & has_size, ratio, self.ratio)
+        # From its minimum, a main loss rises too slowly for its range to be a yardstick. But once
+        # the term has responded, the cost vouches for the weight: for a quadratic, the weight is
+        # twice the rise over the gap that was closed.
+        closed = (term.widest() - abs(term.level)) / size
+        vouched = where(closed > c.response * noise, minimum(weight, 2 * worth / closed), 0.0)
+        ratio = maximum(c.variation * worth, vouched) * (self.obstacle != NO_GRADIENT)
+        is_known = (self.term_peak == 0) & (self.loss_size > 0) & (term.count > 1)
+        self.ratio = where(is_known & (ratio < np.inf), ratio, self.ratio)
 
+    def mean_ratio(self) -> Array:
+        """A term that most batches lack needs more weight for the same mean pull."""
+        return self.ratio / self.presence
 
-def _raised(peak: Array, norm: Array, rise: Array) -> Array:
-    return maximum(peak, np.fmin(norm, rise * peak))
+    def peak_ratio(self) -> Array:
+        """The same from the largest gradients so far. NaN without any."""
+        return where(self.term_peak > 0, self.main_peak / (self.term_peak * self.presence), np.nan)

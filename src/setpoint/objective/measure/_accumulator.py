@@ -1,6 +1,6 @@
 """The objective's tensors on the training device, and their journey to the host."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -8,48 +8,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from setpoint.objective._layout import Layout
-from setpoint.objective.measure import _count_sketch
+from setpoint.objective._means import (
+    GRADIENTS,
+    PARAMETER_SUM,
+    VALUE,
+    Means,
+    cell_count,
+    channels_in,
+    sketches_in,
+)
 from setpoint.objective.measure._all_reduce import Ranks
 from setpoint.objective.rules._rule import Array
 
 if TYPE_CHECKING:
     from setpoint.objective.measure._batch import Batch
-
-# The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
-# tells a diverged term from an absent one. Those from GRADIENTS on hold gradient measurements.
-LOSS, VALUE, FINITE, GRADIENTS = range(4)
-TERM_SQUARE, MAIN_SQUARE, PARAMETER_SUM, NORMS = range(4)  # counted from GRADIENTS
-CHANNELS = GRADIENTS + NORMS
-SKETCHES = 2 * _count_sketch.CHANNELS  # the term's and the main loss's, if a rule may need them
-Cells = TypeVar("Cells", Tensor, np.ndarray)
-
-
-def cell_count(layout: Layout) -> int:
-    """The cells are the channels of every column, and then the scalars' sketches, if any."""
-    return CHANNELS * layout.columns + SKETCHES * layout.scalars * layout.measures_gradients
-
-
-def channels_in(cells: Cells, columns: int) -> Cells:
-    """A view, from (..., cells) to (..., CHANNELS, columns)."""
-    return cells[..., : CHANNELS * columns].reshape(*cells.shape[:-1], CHANNELS, columns)
-
-
-def sketches_in(cells: Cells, columns: int) -> Cells:
-    """A view, from (..., cells) to (..., SKETCHES, scalars or 0)."""
-    rest = cells[..., CHANNELS * columns :]
-    return rest.reshape(*cells.shape[:-1], SKETCHES, rest.shape[-1] // SKETCHES)
-
-
-def gradient_norms(means: Array, sketches: Array) -> tuple[Array, Array, Array] | None:
-    """The pooled term_norm, main_norm and parameter_sum, or None if nothing was measured."""
-    if np.isnan(means).all():
-        return None
-    squares = means[:PARAMETER_SUM].copy()
-    if sketches.size:
-        uncancelled = _count_sketch.uncancelled(sketches.reshape(2, _count_sketch.CHANNELS, -1))
-        squares[:, : uncancelled.shape[1]] *= uncancelled
-    term_norm, main_norm = np.sqrt(squares)
-    return term_norm, main_norm, means[PARAMETER_SUM]
 
 
 class Accumulator:
@@ -102,18 +74,24 @@ class Accumulator:
         sample = _sample(self._is_count, self._is_sum, values, None)
         sketches_in(self.tally, self._columns).add_(sample)
 
-    def means(self) -> "Transfer":
+    def means(self) -> Means:
         """What this process has recorded since the last `send`, with NaN for nothing."""
-        return Transfer(torch.div(self._sums, self._counts), self._columns)
+        means, arrival = torch.div(self._sums, self._counts), None
+        if not means.is_cpu:
+            in_background = _copies_in_background(self.device)
+            means = means.to("cpu", non_blocking=in_background)
+            if in_background:
+                arrival = torch.accelerator.current_stream(self.device).record_event()
+        return Means(means.numpy(), self._columns, arrival)
 
-    def send(self, group: "dist.ProcessGroup | None") -> "Transfer":
+    def send(self, group: "dist.ProcessGroup | None") -> Means:
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
             pooled = self._ranks.add_up(self.tally.index_select(1, self._by_name), group)
             self.tally.index_copy_(1, self._by_name, pooled)
-        transfer = self.means()
+        means = self.means()
         self.tally.zero_()
-        return transfer
+        return means
 
     def set_weights(self, weights: Array) -> None:
         self.weights.copy_(upload(torch.from_numpy(weights), self.weights))
@@ -138,36 +116,6 @@ class Accumulator:
         self._term_gains = constant([1, 1, 0], [0, 0, 0])
         self._term_offsets = constant([0, 0, 1], [1, 1, 0])
         self._attempt = constant([0, 0, 0], [0, 0, 1])
-
-
-class Transfer:
-    """Means on their way to the host. Reading them a step later does not stall an accelerator."""
-
-    def __init__(self, means: Tensor, columns: int) -> None:
-        self._columns = columns
-        self._arrival: torch.Event | None = None
-        if not means.is_cpu:
-            device, in_background = means.device, _copies_in_background(means.device)
-            means = means.to("cpu", non_blocking=in_background)
-            if in_background:
-                self._arrival = torch.accelerator.current_stream(device).record_event()
-        self._means = means.numpy()
-
-    @classmethod
-    def empty(cls, layout: Layout) -> "Transfer":
-        return cls(torch.from_numpy(np.full(cell_count(layout), np.nan)), layout.columns)
-
-    def array(self) -> Array:
-        """Shape (CHANNELS, columns)."""
-        return self._cells()[: CHANNELS * self._columns].reshape(CHANNELS, -1)
-
-    def sketches(self) -> Array:
-        return sketches_in(self._cells(), self._columns)
-
-    def _cells(self) -> Array:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        return self._means.astype(float, copy=False)
 
 
 def upload(tensor: Tensor, like: Tensor) -> Tensor:

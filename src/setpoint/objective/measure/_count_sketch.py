@@ -6,14 +6,10 @@ how much, each call also records a short linear sketch of its gradient (a count 
 Chen and Farach-Colton, 2002). The mean of the sketches is the sketch of the mean gradient.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from setpoint.objective.rules._rule import Array
-
-WIDTH = 509  # a prime, so that the rows do not line up with a layer's
-CHANNELS = 1 + WIDTH  # a sketch's squared norm, then the sketch
+from setpoint.objective._means import SKETCH_WIDTH as WIDTH
 
 
 def sketch(parts: list[Tensor], seed: int) -> Tensor:
@@ -25,15 +21,5 @@ def sketch(parts: list[Tensor], seed: int) -> Tensor:
 
 
 def to_channels(sketches: Tensor) -> Tensor:
-    """From (gradients, WIDTH) to (gradients, CHANNELS)."""
+    """Put each sketch's squared norm in front of it."""
     return torch.cat([sketches.square().sum(1, keepdim=True), sketches], 1)
-
-
-def uncancelled(means: Array) -> Array:
-    """The squared norm of the calls' mean gradient, over the mean of their squared norms.
-
-    `means` is (gradients, CHANNELS, terms). For a single call the result is 1 whatever the sketch's
-    error, so that norm is exact. It is 1 without a sketch too.
-    """
-    with np.errstate(all="ignore"):
-        return np.nan_to_num(np.square(means[:, 1:]).sum(1) / means[:, 0], nan=1.0)

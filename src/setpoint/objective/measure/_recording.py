@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from setpoint import _torch
 from setpoint.objective._layout import Layout
+from setpoint.objective._means import NORMS, SKETCHES
+from setpoint.objective._requests import Requests
 from setpoint.objective.measure import _count_sketch
-from setpoint.objective.measure._accumulator import NORMS, SKETCHES, Accumulator
+from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.measure._at_argument import At, ModelOutputs, tensors_in
 from setpoint.objective.measure._backward import WeightedSum, joint_norm, norm
 from setpoint.objective.measure._batch import Batch, put
 from setpoint.objective.measure._element_norms import Directions
 from setpoint.objective.measure._goal_norms import Comparison
 from setpoint.objective.measure._gradients import BLOCK, SHORT, Loss, Place, dense
-from setpoint.objective.measure._requests import Requests
 from setpoint.objective.rules._rule import Array, State
 
 UNREACHED = (

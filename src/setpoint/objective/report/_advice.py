@@ -27,6 +27,10 @@ class Wording(NamedTuple):
     diverged: str
     unmeasured: str
     no_effect: str
+    oscillating: str = (
+        "It oscillates about its target by {:.2g}. Try a lower learning rate or less momentum, a "
+        "larger batch, or a max_weight near the weight's mean."
+    )
 
 
 FOR_OBJECTIVE = Wording(
@@ -34,8 +38,9 @@ FOR_OBJECTIVE = Wording(
     diverged="It is NaN or infinite. Try sp.check on it, or a lower learning rate.",
     unmeasured="It has had no finite value yet. Pass it, and any term that its target refers to, "
     "in a training call: nothing is recorded in eval(), without grad, or with a count of 0.",
-    no_effect="Check that the term has a gradient that reaches the optimizer's parameters. If no "
-    "other term reaches them, Adam cancels the weight: change their learning rate instead.",
+    no_effect="Raising the weight had no effect. Check that the term's gradient reaches the "
+    "optimizer's parameters. If no other term reaches them, Adam cancels the weight: change their "
+    "learning rate instead.",
 )
 FOR_CONTROLLER = Wording(
     LIMITS
@@ -46,7 +51,7 @@ FOR_CONTROLLER = Wording(
             "relax the target. If it moves it away, its sign is wrong where it is applied.",
         )
     },
-    diverged="It is infinite. Check how it is measured, or try a lower learning rate.",
+    diverged="It is NaN or infinite. Check how it is measured, or try a lower learning rate.",
     unmeasured="It has had no finite value yet.",
-    no_effect="Check that each new weight is put to use.",
+    no_effect="Raising the weight had no effect. Check that each new weight is put to use.",
 )

@@ -1,96 +1,98 @@
-"""Reads the history and the law's conditions into plain numbers for each column."""
+"""Where each term is now, by one estimator: the mean of its last measurements, with its error."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from setpoint.objective._means import FINITE
+from setpoint.objective._record import NOISE_PER_CHANGE, Record
 from setpoint.objective._steering import Steering
-from setpoint.objective.law import Condition
-from setpoint.objective.measure._accumulator import FINITE, VALUE
-from setpoint.objective.report import _symptoms
-from setpoint.objective.report._estimate import estimate
-from setpoint.objective.report._history import History, Mask, Series
-from setpoint.objective.rules._rule import latest
+from setpoint.objective.rules._rule import Array, latest
+
+FRACTION = 5  # the mean is over the last fifth of the measurements, as far as they are kept
+FEWEST = 8  # measurements from which the noise is estimated
+IN_A_ROW = 3  # so many last measurements that are all surely off overrule their mean
 
 
 class Findings(NamedTuple):
-    """What is known about one scalar or element. NaN stands for a number that is not known."""
+    """For each column of one course. NaN stands for a number that is not known."""
 
-    value: float
-    target: float
-    interim_target: float  # the one in force, while `over=` leads to the target
-    uncertainty: float  # the standard error of value minus target
-    tolerance: float
-    diverged: bool
-    silence: float  # steps since it was measured, if that is long for this term, and else 0
-    swing: float
-    stalled: bool  # since its weight met a limit, it has come no closer
-    futile_growth: float
-    best_value: float
-    floor: float  # its min_weight
-    condition: Condition
+    value: Array
+    error: Array  # the standard error of value - target
+    target: Array
+    tolerance: Array
+    excess: Array  # how far the value is on the wrong side
+    is_missed: np.ndarray
+    has_diverged: np.ndarray  # it was NaN or infinite throughout the last step that had it
 
-
-def examine(steering: Steering) -> list[Findings]:
-    """The findings for each column."""
-    conditions = [Condition(None, 0.0)] * steering.layout.columns  # of what the law does not steer
-    steered = zip(steering.layout.goal_columns.tolist(), steering.law.conditions(), strict=True)
-    for column, condition in steered:
-        conditions[column] = condition
-    groups = (_examine(steering, *group, conditions[group[0]]) for group in steering.histories)
-    return [found for group in groups for found in group]
+    def worst(self) -> int:
+        """The element of a vector goal that is doing worst, by its excess in tolerances."""
+        excess = np.nan_to_num(self.excess / np.fmax(self.tolerance, 1e-100), nan=-np.inf)
+        return int(np.lexsort((excess, self.is_missed, self.has_diverged))[-1])
 
 
 @np.errstate(all="ignore")
-def _examine(
-    steering: Steering, span: slice, history: History, conditions: list[Condition]
-) -> list[Findings]:
-    layout, block = steering.layout, history.block_length
-    in_force, final = steering.targets[span], steering.final_targets[span]
-    row = np.stack([steering.in_flight.array()[VALUE, span], steering.applied[span], in_force])
-    values, weights, targets = history.series(row)
-    gap = values.minus(targets)
-    steps_at_limit = np.array([condition.steps_at_limit for condition in conditions])
-    was_warned_of = layout.by_column(steering.warned)[span] > 0
+def examine(steering: Steering, own: slice, record: Record) -> Findings:
+    """The findings for the columns `own`, from their record in `steering.records()`."""
+    values, targets = record.recent.astype(float)
+    in_force, final = steering.targets[own], steering.final_targets[own]
+    # A target that is a multiple of a term has that term's noise, so it is averaged too. Any other
+    # is taken as it is now, and values that followed a moving one are carried along with it.
+    is_relative = steering.evaluator.is_relative[own]
+    is_constant = steering.evaluator.is_constant[own]
+    values += np.nan_to_num(in_force - targets) * ~(is_relative | is_constant)
+    targets = np.where(is_relative, targets + np.nan_to_num(final - in_force), final)
 
-    # A constant target is the measure of the whole run, whatever was aimed at before.
-    is_constant = steering.evaluator.is_constant[span] & ~np.isnan(final)
-    now = zip((final, final, values.measured), targets, strict=True)
-    distance = values.minus(Series(*(np.where(is_constant, new, old) for new, old in now)))
-    aimed = distance.measured > 0
-    mean, uncertainty = estimate(distance)
-    target = np.where(is_constant, final, in_force)
-    moving = (abs(np.concatenate(targets[:2]) - target) > 1e-9 * abs(target)).any(0)
-    moving &= aimed & ~is_constant
-    target[moving] = estimate(_where_measured(targets, gap).select(moving)).mean
-    value = target + mean
-    value[~aimed] = estimate(values.select(~aimed)).mean
-    target = np.where(is_constant, final, target + (final - in_force))
+    age = np.arange(len(values), 0, -1)[:, None]
+    count = np.clip(record.measurements // FRACTION, 1, len(values))
+    value, target = _mean(values, age <= count), _mean(targets, age <= count)
+    changes = np.nan_to_num(abs(np.diff(latest(values - targets, values), axis=0)))
+    changes *= age[:-1] <= np.maximum(count, FEWEST)
+    # A value that is passed again and again until the next evaluation is one measurement.
+    distinct = np.maximum(np.count_nonzero(changes, 0), record.measurements.clip(2, FEWEST) - 1)
+    noise = NOISE_PER_CHANGE * changes.sum(0) / distinct
+    error = noise / np.sqrt(np.minimum(count, distinct + 1))
 
-    closest = np.nan_to_num(abs(np.concatenate([distance.blocks, [mean]])), nan=np.inf).argmin(0)
-    columns = (
-        value,
-        target,
-        np.where(in_force == final, np.nan, in_force),
-        uncertainty,
-        latest(
-            layout.option("tolerance", np.nan)[span], _symptoms.tolerance(target, distance, block)
-        ),
-        has_diverged(steering)[span],
-        _symptoms.silence(values, block, steering.steps),
-        _symptoms.swing(gap),
-        _symptoms.has_stalled(gap, weights, block, steps_at_limit, was_warned_of),
-        _symptoms.futile_growth(gap, weights, steps_at_limit),
-        np.concatenate([values.blocks, [value]])[closest, np.arange(len(value))],
-        layout.option("min_weight", 0)[span],
-    )
-    return list(map(Findings, *(column.tolist() for column in columns), conditions))
+    aim = steering.aim(own, target)
+    # Two errors, or more for the worst of many elements, one of which is always unlucky.
+    sure = np.sqrt(4 + 2 * np.log(steering.elements[own]))
+    excess, last = aim.excess(value - target), (values - targets)[-IN_A_ROW:]
+    has_left = (aim.excess(last) > aim.tolerance + sure * noise).all(0)
+    is_missed = (excess > np.fmax(aim.tolerance, sure * error)) | has_left
+    diverged = has_diverged(steering)[own]
+    value[diverged] = np.nan
+    return Findings(value, error, target, aim.tolerance, excess, is_missed | diverged, diverged)
 
 
-def has_diverged(steering: Steering) -> Mask:
-    """Whether each column was NaN or infinite throughout the last step that had it."""
-    return latest(steering.in_flight.array()[FINITE], steering.last[FINITE]) == 0
+def has_diverged(steering: Steering) -> np.ndarray:
+    return latest(steering.newest.channels()[FINITE], steering.last[FINITE]) == 0
 
 
-def _where_measured(series: Series, gap: Series) -> Series:
-    return Series(series.steps + 0 * gap.steps, series.blocks + 0 * gap.blocks, gap.measured)
+def swing(gaps: Array) -> float:
+    """The size of a wave about the target, or 0.
+
+    Unlike noise, or a term that restarts, a wave is the opposite of itself half a period later.
+    """
+    gaps = gaps[np.isfinite(gaps)]
+    if len(gaps) < 3 * FEWEST:
+        return 0.0
+    centred, late = gaps - gaps.mean(), gaps[len(gaps) // 2 :]
+    opposition = max(-(centred[lag:] * centred[:-lag]).mean() for lag in range(1, len(gaps) // 5))
+    return min(late.max(), -late.min()) if opposition > 0.8 * centred.var() else 0.0
+
+
+def has_no_effect(gaps: Array, weights: Array) -> bool:
+    """Whether a gap closes at the same pace under a weight that has grown fourfold."""
+    if len(gaps) < 2 * FEWEST:
+        return False
+    paces, sizes = np.gradient(abs(gaps)), abs(weights) * (gaps * weights > 0)
+    early, late = paces[(sizes > 0) & (sizes < sizes[-1] / 4)], paces[sizes > sizes[-1] / 2]
+    if len(early) < 2 or len(late) < len(gaps) / 4:
+        return False
+    return bool(abs(np.median(early) - np.median(late)) <= abs(np.median(late)) / 3)
+
+
+def _mean(points: Array, chosen: np.ndarray) -> Array:
+    """It is taken about the last point, so that a constant stays exact."""
+    chosen, origin = chosen & (points == points), np.nan_to_num(points[-1])
+    return origin + np.where(chosen, points - origin, 0.0).sum(0) / chosen.sum(0)

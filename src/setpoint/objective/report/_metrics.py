@@ -4,85 +4,69 @@ from typing import Any
 
 import numpy as np
 
-from setpoint.objective._steering import Steering
-from setpoint.objective.measure._accumulator import FINITE, GRADIENTS, Accumulator
-from setpoint.objective.report._history import Mask
-from setpoint.objective.report._symptoms import TOLERANCE
+from setpoint.objective._means import FINITE, GRADIENTS, Means, channels_in
+from setpoint.objective._steering import Steering, sums_and_counts
+from setpoint.objective.report._findings import examine
 from setpoint.objective.rules._rule import Array, latest
 from setpoint.objective.rules._state import extra_metrics
 from setpoint.objective.targets._target import RelativeTarget
 
 
-def latest_metrics(steering: Steering, accumulator: Accumulator) -> dict[str, float]:
-    """The newest measurements, with the weights that were applied to them."""
-    layout, recorded, in_flight = steering.layout, accumulator.means(), steering.in_flight
-    means = _newer(recorded.array(), in_flight.array())
-    last = np.where(steering.last[FINITE] == 0, [[np.nan], [np.nan], [0.0]], steering.last)
-    means[:GRADIENTS] = _newer(means[:GRADIENTS], last)
-    diverged = means[FINITE] == 0
-    called_since_step = not np.isnan(recorded.array()[FINITE]).all()
-    is_current = called_since_step or layout.is_standalone
+def latest_metrics(steering: Steering, recorded: Means, averaged: bool) -> dict[str, float]:
+    """The newest measurements, those `recorded` since the last step first, with their weights."""
+    layout, evaluator = steering.layout, steering.evaluator
+    means = Means(latest(recorded.cells(), steering.newest.cells()), layout.columns)
+    terms = channels_in(means.cells(), layout.columns)[:GRADIENTS]
+    terms[...] = np.where(steering.last[FINITE] == 0, [[np.nan], [np.nan], [0.0]], steering.last)
+    for newer in steering.newest.channels()[:GRADIENTS], recorded.channels()[:GRADIENTS]:
+        # An absent term keeps its old means. One that has diverged does not.
+        terms[...] = np.where(newer[FINITE] == 0, newer, latest(newer, terms))
+    diverged = terms[FINITE] == 0
+    if averaged:
+        newest = sums_and_counts(steering.newest)
+        (sums, counts), steering.unlogged = steering.unlogged + newest, -newest
+        np.divide(sums, counts, out=terms[:FINITE], where=(counts > 0) & ~diverged)
+    is_current = layout.is_controller or not np.isnan(recorded.channels()[FINITE]).all()
     weights = steering.shown(steering.weights if is_current else steering.applied)
-    reading = steering.reading(means, latest(recorded.sketches(), in_flight.sketches()), weights)
+    reading = steering.reading(means, terms, weights, steering.targets)
 
-    values, evaluator = reading.value, steering.evaluator
-    by_name: dict[str, dict[str, float]] = {}
-    for rule, slots in layout.entries:
-        extras = {}
-        if slots in steering.states:
-            own = reading.select(slots)
-            extras = extra_metrics(rule, layout.names_of(slots), steering.states[slots], own)
-        for row, slot in enumerate(slots):
-            span, of, followed = (
-                layout.spans[slot],
-                evaluator.references[slot],
-                evaluator.followed[slot],
-            )
-            keeps_nan = diverged[span].any() or (of is not None and diverged[of])
-            target = steering.targets[span]
-            if of is not None and type(followed) is RelativeTarget:
-                on_way = np.nan_to_num(target - steering.final_targets[span])
-                target = followed.ratio * values[of] + on_way
-            if isinstance(span, slice):
-                entries = _summary(rule, values[span], target, weights[span], diverged[span])
-            else:
-                entries = {
-                    "value": values[slot],
-                    "weight": weights[slot],
-                    "loss": reading.loss[slot],
-                }
-                if rule.target is not None:
-                    entries |= {"target": target, "error": values[slot] - target}
-            entries |= {key: column[row] for key, column in extras.items()}
-            by_name[layout.names[slot]] = {
-                k: float(x) for k, x in entries.items() if x == x or keeps_nan
-            }
+    by_name: dict[str, dict[str, Any]] = {}
+    for course, record in zip(steering.courses, steering.records(), strict=True):
+        found = examine(steering, course.columns, record)
+        for place, slot in enumerate(course.slots):
+            worst = found.worst() if layout.shapes[slot] else place
+            column, own = course.columns.start + worst, layout.columns_of(slot)
+            value, target = reading.value[column], steering.targets[column]
+            entries = {"value": value, "weight": weights[column], "loss": reading.loss[column]}
+            keeps_nan = diverged[own].any()
+            if (of := evaluator.references[slot]) is not None:
+                keeps_nan |= diverged[of]
+                if type(followed := evaluator.followed[slot]) is RelativeTarget:
+                    on_way = np.nan_to_num(target - steering.final_targets[column])
+                    target = followed.ratio * reading.value[of] + on_way
+            if layout.shapes[slot]:
+                entries = {"value": value} | _summary(reading.value[own], weights[own], keeps_nan)
+            if layout.rules[slot].target is not None:
+                is_known = found.has_diverged[worst] or not np.isnan(found.excess[worst])
+                missed = found.is_missed[worst] if is_known else np.nan
+                entries |= {"target": target, "error": value - target, "missed": missed}
+            by_name[layout.names[slot]] = {k: x for k, x in entries.items() if x == x or keeps_nan}
+    for rule, slots in layout.stateful:
+        names = layout.names_of(slots)
+        extras = extra_metrics(rule, names, steering.states[slots], reading.select(slots))
+        for row, name in enumerate(names):
+            keeps_nan = diverged[slots[row]]
+            by_name[name] |= {k: x[row] for k, x in extras.items() if x[row] == x[row] or keeps_nan}
     in_order = layout.in_given_order(by_name).items()
-    return {f"{name}/{key}": x for name, entries in in_order for key, x in entries.items()}
+    return {f"{name}/{key}": float(x) for name, entries in in_order for key, x in entries.items()}
 
 
-def _summary(
-    goal: Any, values: Array, targets: Array, weights: Array, diverged: Mask
-) -> dict[str, Any]:
-    """A vector goal's worst element, and a few figures over all of them."""
-    errors = values - targets
-    # In tolerances, as in the report. An element with a target of 0 borrows the least of them.
-    tolerance = latest(np.ravel(goal.tolerance), TOLERANCE * abs(targets))
-    tolerance = np.maximum(tolerance, tolerance.min(initial=1e100, where=tolerance > 0))
-    excess = (goal.side * errors if goal.side else abs(errors)) / tolerance
-    worst = np.where(diverged, np.inf, np.nan_to_num(excess, nan=-np.inf)).argmax()
-    known = values[diverged | ~np.isnan(values)]
+def _summary(values: Array, weights: Array, has_diverged: bool) -> dict[str, Any]:
+    """A few figures over all of a vector goal's elements."""
+    known = values[has_diverged | ~np.isnan(values)]
     return {
-        "value": values[worst],
-        "target": targets[worst],
-        "error": errors[worst],
         "mean_value": known.mean() if len(known) else np.nan,
         "weight": weights.mean(),
         "largest_weight": abs(weights).max(),
         "active": np.count_nonzero(weights),
     }
-
-
-def _newer(new: Array, old: Array) -> Array:
-    """An absent term keeps its old means. One that has diverged does not."""
-    return np.where(new[FINITE] == 0, new, latest(new, old))

@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from setpoint._messages import require_extra
+from setpoint.objective._history import TARGET, VALUE, WEIGHT
 from setpoint.objective._steering import Steering
 from setpoint.objective.report._findings import has_diverged
-from setpoint.objective.report._history import TARGET, VALUE, WEIGHT, Array
 from setpoint.objective.report._table import printable
+from setpoint.objective.rules._rule import Array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-MOST_LINES = 32  # of a vector goal's elements. A band shows the range of them all.
 
 
 def plot_history(steering: Steering) -> "Figure":
@@ -22,7 +21,7 @@ def plot_history(steering: Steering) -> "Figure":
     from matplotlib import pyplot
 
     layout, diverged = steering.layout, has_diverged(steering)
-    blocks = [(span, *history.blocks()) for span, history in steering.histories]
+    histories = {slot: course.history for course in steering.courses for slot in course.slots}
     slots = layout.in_given_order({name: slot for slot, name in enumerate(layout.names)})
     figure, grid = pyplot.subplots(
         len(layout.names),
@@ -33,17 +32,17 @@ def plot_history(steering: Steering) -> "Figure":
         layout="constrained",
     )
     for slot, (left, right) in zip(slots.values(), grid, strict=True):
-        name, span = printable(layout.names[slot]), layout.spans[slot]
-        steps, means = next((x for own, *x in blocks if own == span), blocks[0][1:])
-        means = means.copy() if isinstance(span, slice) else means[..., span, None].copy()
+        name, span, history = printable(layout.names[slot]), layout.spans[slot], histories[slot]
+        steps, means = history.blocks(steering.steps - 1)
+        means = means if isinstance(span, slice) else means[..., span, None]
         means[:, WEIGHT] = steering.shown(means[:, WEIGHT])
         if isinstance(span, slice):
-            title = f"{name}: {_draw_vector(left, right, steps, means)}"
+            title = f"{name}: {_draw_vector(left, right, steps, means, layout.sizes[slot])}"
         else:
             _draw_scalar(left, right, steps, means[..., 0], layout.rules[slot].target is not None)
             title = name
         if has_nan := diverged[span].any():
-            is_finite = ~np.isnan(means[:, VALUE, np.argmax(diverged[span])])
+            is_finite = ~np.isnan(means[:, VALUE]).any(1)
             left.axvspan(
                 steps[is_finite].max(initial=0), steering.steps, color="C3", alpha=0.15, lw=0
             )
@@ -70,19 +69,15 @@ def _draw_scalar(left: "Axes", right: "Axes", steps: Array, means: Array, has_ta
         left.legend(frameon=False)
 
 
-def _draw_vector(left: "Axes", right: "Axes", steps: Array, means: Array) -> str:
+def _draw_vector(left: "Axes", right: "Axes", steps: Array, means: Array, size: int) -> str:
     """Returns what the left panel shows."""
     values, weights, targets = means.transpose(1, 0, 2)
-    size = means.shape[2]
     shown = f"{size:,} element{'s' * (size != 1)}"
+    shown += f", {values.shape[1]} of them drawn" if size > values.shape[1] else ""
     if (np.fmax.reduce(targets, 1) > np.fmin.reduce(targets, 1)).any():
         values, targets, shown = values - targets, 0 * targets, f"{shown}, minus their targets"
-    chosen = np.linspace(0, size - 1, min(size, MOST_LINES)).round().astype(int)
     for axes, series, color in ((left, values, "C0"), (right, weights, "C1")):
-        if size > MOST_LINES:
-            low, high = np.fmin.reduce(series, 1), np.fmax.reduce(series, 1)
-            axes.fill_between(steps, low, high, color=color, alpha=0.15, lw=0, label="range")
-        for line in series[:, chosen].T:
+        for line in series.T:
             known = ~np.isnan(line)
             axes.plot(steps[known], line[known], color=color, alpha=0.6, lw=0.8)
     if _spans_decades(values[~np.isnan(values)]):

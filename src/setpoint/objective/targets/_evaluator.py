@@ -30,13 +30,15 @@ class Evaluator:
         followed: By slot, the target or schedule in force.
         references: By slot, the slot that its `RelativeTarget` refers to.
         is_constant: By column, whether the answer is the same at every step.
+        is_relative: By column, whether it refers to another term.
     """
 
     def __init__(self, layout: Layout, changed: Mapping[int, Target]) -> None:
-        self._layout, self.changed = layout, dict(changed)
+        self.layout, self.changed = layout, dict(changed)
         self.followed = [changed.get(slot, own) for slot, own in enumerate(layout.followed)]
         self.references = list(map(self._reference, layout.names, self.followed))
         self.is_constant = layout.by_column(map(is_constant, self.followed)) > 0
+        self.is_relative = layout.by_column(x is not None for x in self.references) > 0
         self._blank = np.full((2, layout.columns), np.nan)
         self._constants: list[Target] = []
         places: list[int] = []
@@ -61,7 +63,7 @@ class Evaluator:
             saved: A checkpoint's answers. They stand for the targets that keep state, which would
                 take a second question for a new step.
         """
-        answers, spans = self._blank.copy(), self._layout.spans
+        answers, spans = self._blank.copy(), self.layout.spans
         answers.put(self._constant_places, list(map(_constant_value, self._constants)))
         for target, row, slots in self._moving:
             if saved is not None and _advances_when_asked(target):
@@ -80,7 +82,7 @@ class Evaluator:
         return targets
 
     def _answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
-        target, spans = self.followed[slots[0]], self._layout.spans
+        target, spans = self.followed[slots[0]], self.layout.spans
         assert target is not None
         answer, is_known = math.nan, True
         if (of := self.references[slots[0]]) is None:
@@ -92,7 +94,7 @@ class Evaluator:
             answers[spans[slot]] = answer if is_sound else self._checked(answer, slot)
 
     def _checked(self, answer: object, slot: int) -> PerElement:
-        layout = self._layout
+        layout = self.layout
         attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
         argument = f"rules[{layout.names[slot]!r}].{attribute}"
         checked = per_element(answer, argument, layout.shapes[slot])
@@ -101,7 +103,7 @@ class Evaluator:
     def _reference(self, name: str, target: Target | None) -> int | None:
         if not isinstance(target, RelativeTarget):
             return None
-        names = self._layout.names[: self._layout.scalars]
+        names = self.layout.names[: self.layout.scalars]
         others = [other for other in names if other != name]
         if target.of not in others:
             raise ValueError(

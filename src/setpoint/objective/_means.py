@@ -1,0 +1,72 @@
+"""One step's measurements as the host gets them: a mean for each channel of each column."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from setpoint.objective._layout import Layout
+from setpoint.objective.rules._rule import Array
+
+if TYPE_CHECKING:
+    from torch import Event, Tensor
+
+# The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
+# tells a diverged term from an absent one. Those from GRADIENTS on hold gradient measurements.
+LOSS, VALUE, FINITE, GRADIENTS = range(4)
+TERM_SQUARE, MAIN_SQUARE, PARAMETER_SUM, NORMS = range(4)  # counted from GRADIENTS
+CHANNELS = GRADIENTS + NORMS
+SKETCH_WIDTH = 509  # a prime, so that a sketch's rows do not line up with a layer's
+SKETCHES = 2 * (1 + SKETCH_WIDTH)  # a squared norm and a sketch, for the term and the main loss
+Cells = TypeVar("Cells", "Tensor", np.ndarray)
+
+
+def cell_count(layout: Layout) -> int:
+    """The cells are the channels of every column, and then the scalars' sketches, if any."""
+    return CHANNELS * layout.columns + SKETCHES * layout.scalars * layout.measures_gradients
+
+
+def channels_in(cells: Cells, columns: int) -> Cells:
+    """A view, from (..., cells) to (..., CHANNELS, columns)."""
+    return cells[..., : CHANNELS * columns].reshape(*cells.shape[:-1], CHANNELS, columns)
+
+
+def sketches_in(cells: Cells, columns: int) -> Cells:
+    """A view, from (..., cells) to (..., SKETCHES, scalars or 0)."""
+    rest = cells[..., CHANNELS * columns :]
+    return rest.reshape(*cells.shape[:-1], SKETCHES, rest.shape[-1] // SKETCHES)
+
+
+class Means:
+    """Cells that may still be on their way from a device. NaN means not measured.
+
+    Reading them waits for `arrival`, so an objective reads them a step later.
+    """
+
+    def __init__(self, cells: np.ndarray, columns: int, arrival: "Event | None" = None) -> None:
+        self._cells, self._columns, self._arrival = cells, columns, arrival
+
+    @classmethod
+    def empty(cls, layout: Layout) -> "Means":
+        return cls(np.full(cell_count(layout), np.nan), layout.columns)
+
+    def cells(self) -> Array:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._cells.astype(float, copy=False)
+
+    def channels(self) -> Array:
+        return channels_in(self.cells(), self._columns)
+
+    def gradient_norms(self) -> Array:
+        """Each column's term_norm, main_norm and parameter_sum."""
+        norms = self.channels()[GRADIENTS:].copy()
+        sketches = sketches_in(self.cells(), self._columns)
+        if scalars := sketches.shape[1]:
+            # The calls' gradients partly cancel. Their sketches give the squared norm of their
+            # mean over the mean of their squared norms, which is exactly 1 for a single call.
+            means = sketches.reshape(2, -1, scalars)
+            with np.errstate(all="ignore"):
+                remaining = np.square(means[:, 1:]).sum(1) / means[:, 0]
+            norms[:PARAMETER_SUM, :scalars] *= np.nan_to_num(remaining, nan=1.0)
+        norms[:PARAMETER_SUM] **= 0.5
+        return norms
