@@ -121,7 +121,8 @@ def _verdict(
     # One element of many may lose ground to the others for a while.
     if cause in LIMITS and record.stalled >= STALLED * (1 + math.log(steering.elements[column])):
         (reached, remedy), weight = wording.limits[cause], steering.shown(steering.weights)[column]
-        best = found.target + min(*gaps[gaps == gaps], found.value - found.target, np.inf, key=abs)
+        seen = np.append(gaps, found.value - found.target)
+        best = found.target + seen[np.nanargmin(abs(seen))]
         return "unreachable", (
             f"The best value seen is {best:.4g}, and the weight has reached {reached} "
             f"({weight:.3g}). {remedy} {no_effect}"
