@@ -12,12 +12,11 @@ import torch
 
 from benchmarks.pages import write_block
 from benchmarks.steering.tables import markdown
-from setpoint.objective.law import STANDALONE, Constants
+from setpoint.objective.law import CONTROLLER, Constants
 
 from . import scores
 
-POPULATION = 12
-FIT_COUNTS, ABLATION_COUNTS = [60, 120, 110, 40, 0], [600, 600, 600, 300, 0]
+POPULATION = 16
 PLANTS = [(100, 100), (160, 400)]  # how many, and their measurements
 FIRST_SEED = 3  # the benchmark judges on the seeds below it
 ABLATION_SEEDS = {"calm": 2, "warm_up": 1, "validation": 1}  # for each of these events
@@ -48,7 +47,7 @@ ABLATIONS: dict[str, dict[str, float]] = {
 
 def fit(workers: Pool, args: argparse.Namespace) -> None:
     """CMA-ES on the logarithms. Each generation meets other problems, and all of it the same."""
-    present = STANDALONE if args.controller else Constants()
+    present = CONTROLLER if args.controller else Constants()
     names = args.constants or [name for name, x in asdict(present).items() if x]
     first = np.log([getattr(present, name) for name in names])
 
@@ -64,11 +63,12 @@ def fit(workers: Pool, args: argparse.Namespace) -> None:
         if args.controller:
             short, long = (scores.standalone(candidates, *size, generation) for size in PLANTS)
             cost = _soft(short) + 3 * _soft(long) + _soft(scores.bandits(candidates, generation))
+            cost += 4 * _soft(scores.exact(candidates))
         else:
             tasks = rng.choice(args.tasks, args.runs, replace=False).tolist()
             runs = [(name, int(rng.integers(FIRST_SEED, 1000)), "calm") for name in tasks]
-            simulated, closed, real = _shortfalls(workers, candidates, FIT_COUNTS, runs, generation)
-            cost = 0.6 * _soft(simulated) + 0.5 * _soft(closed) + (_soft(real) if runs else 0)
+            closed, real = _shortfalls(workers, candidates, runs)
+            cost = 0.5 * _soft(closed) + (_soft(real) if runs else 0)
         search.tell(logs, (cost + PRIOR * ((logs - first) ** 2).sum(1)).tolist())
         means.append(search.mean.copy())
         best = asdict(constants(np.mean(means[-4:], 0)))
@@ -84,11 +84,8 @@ def ablate(workers: Pool, args: argparse.Namespace) -> None:
         for name in args.tasks
         for seed in range(seeds)
     ]
-    simulated, closed, real = _shortfalls(workers, candidates, ABLATION_COUNTS, runs, seed=1000)
-    columns = {
-        f"Simulated ({len(simulated):,})": [f"{share:.0%}" for share in (simulated <= 1).mean(0)],
-        f"Closed forms ({len(closed)})": (closed <= 1).sum(0),
-    }
+    closed, real = _shortfalls(workers, candidates, runs)
+    columns = {f"Closed forms ({len(closed)})": (closed <= 1).sum(0)}
     for event in ABLATION_SEEDS:
         chosen = real[[run[2] == event for run in runs]]
         columns[f"Real, `{event}` ({len(chosen)})"] = (chosen <= 1).sum(0)
@@ -98,16 +95,11 @@ def ablate(workers: Pool, args: argparse.Namespace) -> None:
 
 
 def _shortfalls(
-    workers: Pool,
-    candidates: list[Constants],
-    counts: list[int],
-    runs: list[tuple[str, int, str]],
-    seed: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    simulated = workers.apply_async(scores.simulated, (candidates, counts, seed))
+    workers: Pool, candidates: list[Constants], runs: list[tuple[str, int, str]]
+) -> tuple[np.ndarray, np.ndarray]:
     closed = workers.apply_async(scores.closed_form, (candidates,))
     real = workers.starmap(scores.real, [(candidates, *run) for run in runs], 1)
-    return simulated.get(), closed.get(), np.reshape(real, (len(runs), len(candidates)))
+    return closed.get(), np.reshape(real, (len(runs), len(candidates)))
 
 
 def _soft(shortfalls: np.ndarray) -> np.ndarray:
@@ -128,7 +120,6 @@ def main() -> None:
     parser.add_argument("--generations", type=int, default=20)
     parser.add_argument("--sigma", type=float, default=0.3, help="the first step, in e-folds")
     args = parser.parse_args()
-    scores.pool()  # drawn once, before the workers are forked
     with Pool(args.jobs, torch.set_num_threads, (1,)) as workers:
         {"fit": fit, "ablate": ablate}[args.command](workers, args)
 

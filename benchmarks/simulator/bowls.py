@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from setpoint.objective.law import Constants, Law, Observation
+from setpoint.objective.law import Constants, Observation
+
+from .loop import Loop
 
 STEPS = 1500
 SGD, MOMENTUM, ADAM, QUICK_SGD = range(4)
@@ -49,9 +51,7 @@ def shortfalls(constants: Constants, copies: int) -> np.ndarray:
     """Each bowl's miss in tolerances, `copies` times in a row."""
     columns = (np.repeat(column, copies) for column in zip(*BOWLS, strict=True))
     b = SimpleNamespace(**dict(zip(Bowl._fields, columns, strict=True)))
-    count = len(b.side)
-    law = Law(b.side.astype(float), np.zeros(count), np.full(count, np.inf), constants)
-    x, velocity, square, worst, in_flight = b.start, 0.0, 0.0, 0.0, None
+    loop, x, velocity, square, worst = Loop(b.side, constants), b.start, 0.0, 0.0, 0.0
     for step in range(STEPS):
         term, slope = np.where(b.is_linear, x, x * x), np.where(b.is_linear, 1, 2 * x)
         target = b.target + b.ramp * max(1 - step / 1000, 0)
@@ -60,12 +60,11 @@ def shortfalls(constants: Constants, copies: int) -> np.ndarray:
         worst = np.maximum(worst, judged * abs(term - target) / size)
 
         seen = Observation(np.where(step % b.period, np.nan, term), target, term, (x - 2) ** 2)
-        if (asked := law.wants_gradients & ~b.is_blind).any():
-            seen = Observation(*seen[:4], *np.where(asked, [abs(slope), abs(2 * x - 4), x], np.nan))
-        gradient = 2 * x - 4 + law.weight * slope
-        if in_flight:
-            law.update(in_flight)
-        in_flight = seen
+        if loop.wants_gradients:
+            norms = np.where(b.is_blind, np.nan, [abs(slope), abs(2 * x - 4), x])
+            seen = Observation(*seen[:4], *norms)
+        gradient = 2 * x - 4 + loop.weights(seen) * slope
+        loop.step(seen)
 
         velocity = 0.9 * velocity + gradient
         square = 0.999 * square + 0.001 * gradient * gradient

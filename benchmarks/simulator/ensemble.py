@@ -16,12 +16,15 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.steering.judge import Verdict, compare
 from benchmarks.steering.swept import load_swept
 from benchmarks.steering.task import Proxy, Run, Score, Task, Terms, differentiable
-from setpoint.objective.law import Constants, Law, Observation
+from setpoint.objective.law import Constants, Observation
+
+from .loop import Loop
 
 # These differentiate, sample or recur in ways that `torch.vmap` cannot follow.
 UNSUPPORTED = {
     *("adversarial_error", "stiff_gradient_penalty", "reinforce_kl"),
     *("firing_rates", "adversarial_debiasing", "sac_temperature"),
+    *("ewc_switch", "adversarial_clean", "ponder_budget", "lbfgs_logistic", "heat_equation"),
 }
 SIDES = {"at_most": 1.0, "at_least": -1.0, "hold": 0.0}
 
@@ -81,8 +84,8 @@ class Ensemble:
             norms = torch.cat(rows, 1).norm(dim=1, keepdim=True)
             torch._foreach_mul_(rows, [(max_norm / norms).clamp(max=1)] * len(rows))
 
-    def gradient_norms(self, main: Tensor, losses: list[Tensor], wanted: np.ndarray) -> np.ndarray:
-        """The three gradient fields of an `Observation`, for the goals that any copy wants."""
+    def gradient_norms(self, main: Tensor, losses: list[Tensor]) -> np.ndarray:
+        """The three gradient fields of an `Observation`, by copy and goal."""
 
         def squares(loss: Tensor) -> list[Tensor | None]:
             found = torch.autograd.grad(
@@ -90,14 +93,14 @@ class Ensemble:
             )
             return [g if g is None else g.reshape(len(g), -1).square().sum(1) for g in found]
 
-        of_main, norms = squares(main), np.full((3, *wanted.shape), np.nan)
+        of_main, norms = squares(main), np.full((3, len(main), len(losses)), np.nan)
         sums = [stack.detach().reshape(len(stack), -1).sum(1) for stack in self.stacks]
-        for goal in np.flatnonzero(wanted.any(0)):
-            of_term = squares(losses[goal])
+        for goal, loss in enumerate(losses):
+            of_term = squares(loss)
             reached = [i for i, x in enumerate(of_term) if x is not None and of_main[i] is not None]
             term, other, total = (sum(x[i] for i in reached) for x in (of_term, of_main, sums))
             norms[:, :, goal] = _array([term.sqrt(), other.sqrt(), total]).T
-        return np.where(wanted, norms, np.nan)
+        return norms
 
 
 @np.errstate(all="ignore")  # some copies diverge
@@ -108,30 +111,31 @@ def verdicts(task: Task, constants: Constants, copies: int, seed: int) -> list[V
     ensemble = Ensemble(run, list(goals), copies + 1)
     sides = np.tile([SIDES[goal.kind] for goal in goals.values()], copies)
     constant = [[goal.sign * swept[name] for name, goal in goals.items()]]
-    law = Law(sides, np.zeros(len(sides)), np.full(len(sides), np.inf), constants)
-    steps = task.steps + len(task.inserted)
-    checkpoints = {steps - 1 - i * (task.steps // 100) for i in range(10)}
-    in_flight, ends = None, []
+    loop, steps = Loop(sides, constants), task.steps + len(task.inserted)
+    checkpoints, ends = {steps - 1 - i * (task.steps // 100) for i in range(10)}, []
+
+    def observation(seen: list, gradients: np.ndarray | tuple) -> Observation:
+        values, losses, main = np.mean(seen, 0)[:, :-1]
+        named = dict(zip(goals, values.T, strict=True), main=main[:, 0])
+        targets = [goal.target(named, loop.steps) + 0 * main[:, 0] for goal in goals.values()]
+        arrays = values, np.stack(targets, 1), losses, main
+        return Observation(*(array.ravel() for array in arrays), *gradients)
+
     for step in range(steps):
-        weights = torch.tensor(np.concatenate([law.weight.reshape(copies, -1), constant])).float()
-        wanted = np.pad(law.wants_gradients.reshape(copies, -1), ((0, 1), (0, 0)))
         gradients, seen = (), []
         for update in range(task.updates_per_step):
             main, losses, values = ensemble.terms(run.batch_terms)
-            if update == 0 and wanted.any():
-                gradients = ensemble.gradient_norms(main, losses, wanted)[:, :-1].reshape(3, -1)
             seen.append((values, _array(losses), _array([main] * len(goals))))
+            if update == 0:
+                if loop.wants_gradients:
+                    gradients = ensemble.gradient_norms(main, losses)[:, :-1].reshape(3, -1)
+                steered = loop.weights(observation(seen, gradients)).reshape(copies, -1)
+                weights = torch.tensor(np.concatenate([steered, constant])).float()
             run.optimizer.zero_grad()
             (main.sum() + (weights * torch.stack(losses, 1)).sum()).backward()
             ensemble.clip(getattr(run.optimizer, "max_norm", None))
             run.optimizer.step()
-        values, losses, main = np.mean(seen, 0)[:, :-1]
-        named = dict(zip(goals, values.T, strict=True), main=main[:, 0])
-        targets = [goal.target(named, step) + 0 * main[:, 0] for goal in goals.values()]
-        if in_flight:
-            law.update(in_flight)
-        arrays = values, np.stack(targets, 1), losses, main
-        in_flight = Observation(*(array.ravel() for array in arrays), *gradients)
+        loop.step(observation(seen, gradients))
         if run.scheduler is not None and step not in task.inserted:
             run.scheduler.step()
         if step in checkpoints:

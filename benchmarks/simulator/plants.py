@@ -5,12 +5,40 @@ The right coefficient and the target are both 1. Only the measurements are seen.
 
 from __future__ import annotations
 
+from itertools import product
+from typing import NamedTuple
+
 import numpy as np
 
-from setpoint.objective.law import Constants, Law, Observation
+from setpoint.objective.law import Constants, Observation
+
+from .loop import new_law
 
 POWER, SATURATING, DRIFTING, WANDERING = range(4)
 BANDITS = [(rate, first) for rate in (0.01, 0.03, 0.1, 0.15) for first in (0.1, 1.0)]
+
+
+class Exact(NamedTuple):
+    """A value without noise that tends to ((knee + 1) / (knee + weight)) ** power."""
+
+    first: float
+    power: float
+    knee: float = 0.5
+    lag: int = 1
+    judged: range = range(500, 600)
+    tolerance: float = 0.03
+
+
+EXACT = [
+    *(Exact(w, power, judged=range(600)) for w, power in product((0.99, 1, 1.01), (0.5, 1, 2))),
+    *(Exact(first, power) for first, power in product((0.1, 0.5, 10), (0.5, 1, 2, 4))),
+    *(
+        Exact(first, *response, lag, range(95, 100), 0.07)
+        for first, response, lag in product(
+            (30, 1 / 30), [(0.5, 0), (1, 0), (2, 0), (1, 1)], (1, 5)
+        )
+    ),
+]
 
 
 @np.errstate(all="ignore")
@@ -30,7 +58,7 @@ def shortfalls(constants: Constants, copies: int, count: int, steps: int, seed: 
     noise = sometimes(0.6) * between(0.02, 0.25)
     first = np.where(sometimes(0.6), np.where(sometimes(0.5), 30, 1 / 30), between(0.1, 10))
     side = np.where(sometimes(0.2), 0.0, 1.0)
-    law = Law(side, first, np.full(len(side), np.inf), constants)
+    law = new_law(side, constants, first, has_loss=False)
 
     def settled(weight):
         saturating = ((knee + 1) / np.maximum(knee + weight, knee / 2)) ** elasticity
@@ -62,7 +90,7 @@ def bandit_shortfalls(constants: Constants, copies: int, seed: int) -> np.ndarra
     """A softmax policy under Adam, with a limit of 0.8 on its cost. Misses are in units of 4%."""
     rng, reward, cost = np.random.default_rng(seed), np.array([0, 0.7, 1]), np.array([0, 1, 3.0])
     rate, first = np.repeat(BANDITS, copies, 0).T
-    law = Law(np.ones(len(rate)), first, np.full(len(rate), np.inf), constants)
+    law = new_law(np.ones(len(rate)), constants, first, has_loss=False)
     logits, velocity, square, misses = np.zeros((len(rate), 3)), 0.0, 0.0, []
     for step in range(1, 401):
         policy = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
@@ -76,3 +104,16 @@ def bandit_shortfalls(constants: Constants, copies: int, seed: int) -> np.ndarra
         law.update(Observation(measured, np.ones(len(rate)), measured, np.nan))
         misses.append(abs(value - 1))
     return np.mean(misses[-150:], 0) / 0.04
+
+
+def exact_shortfalls(constants: Constants, copies: int) -> np.ndarray:
+    """The worst miss of each of `EXACT`, in its tolerances."""
+    rows = [(*x[:4], x.judged.start, x.judged.stop, x.tolerance) for x in EXACT]
+    first, power, knee, lag, start, stop, tolerance = np.repeat(rows, copies, 0).T
+    law, worst = new_law(np.ones(len(first)), constants, first, has_loss=False), 0.0
+    value = ((knee + 1) / (knee + first)) ** power
+    for step in range(600):
+        value = value + (((knee + 1) / (knee + law.weight)) ** power - value) / lag
+        law.update(Observation(value, np.ones(len(first)), value, np.nan))
+        worst = np.maximum(worst, abs(value - 1) * (start <= step) * (step < stop))
+    return worst / tolerance

@@ -6,7 +6,6 @@ Every function returns an array of shape (runs, candidates).
 from __future__ import annotations
 
 from dataclasses import asdict
-from functools import cache
 
 import numpy as np
 
@@ -14,29 +13,9 @@ from benchmarks.steering import DEVELOPMENT, TOLERANCE
 from benchmarks.steering.events import EVENTS
 from setpoint.objective.law import Constants
 
-from . import bowls, ensemble, plants, problems
+from . import bowls, ensemble, plants
 
 TASKS = {task.name: task for task in DEVELOPMENT if task.name not in ensemble.UNSUPPORTED}
-# Steps, how many problems are drawn, and whether they are free of noise. About a quarter are kept.
-GROUPS = [(150, 9000, False), (400, 7000, False), (1200, 5000, False), (3000, 1800, False)]
-GROUPS += [(1400, 1500, True)]
-
-
-@cache
-def pool() -> list[problems.Problems]:
-    return [problems.draw(*group[:2], seed, exact=group[2]) for seed, group in enumerate(GROUPS)]
-
-
-def simulated(candidates: list[Constants], counts: list[int], seed: int) -> np.ndarray:
-    """On a random choice of `counts` problems from each group."""
-    rng, copies, found = np.random.default_rng(seed), len(candidates), []
-    for group, count in zip(pool(), counts, strict=True):
-        if not count:
-            continue
-        chosen = group[np.sort(rng.choice(len(group), count, replace=False)).repeat(copies)]
-        ends = problems.train(chosen, seed, _side_by_side(candidates, count), copies)
-        found.append(problems.shortfall(chosen, *ends).reshape(count, copies))
-    return np.concatenate(found)
 
 
 def closed_form(candidates: list[Constants]) -> np.ndarray:
@@ -54,6 +33,12 @@ def bandits(candidates: list[Constants], seed: int) -> np.ndarray:
     """As a `Controller`, on policies that learn at several rates."""
     constants = _side_by_side(candidates, len(plants.BANDITS))
     return plants.bandit_shortfalls(constants, len(candidates), seed).reshape(-1, len(candidates))
+
+
+def exact(candidates: list[Constants]) -> np.ndarray:
+    """As a `Controller`, on values without noise."""
+    constants = _side_by_side(candidates, len(plants.EXACT))
+    return plants.exact_shortfalls(constants, len(candidates)).reshape(-1, len(candidates))
 
 
 def real(candidates: list[Constants], name: str, seed: int, event: str = "calm") -> np.ndarray:

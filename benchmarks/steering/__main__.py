@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
+import setpoint as sp
 from benchmarks.pages import write_block
 
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, RELEASED
 from .crossing import Crossing, cross, load_crossings, save_crossings, trial
 from .events import EVENTS
 from .plot import plot
@@ -25,6 +26,9 @@ from .tasks import BLIND, DEVELOPMENT, TASKS
 
 GROUPS = {"all": TASKS, "development": DEVELOPMENT, "blind": BLIND}
 BY_NAME = {task.name: task for task in TASKS}
+INSTALLED, ABSENT = (
+    ("released", "setpoint") if sp.__version__ == RELEASED else ("setpoint", "released")
+)
 
 
 def main() -> None:
@@ -42,7 +46,8 @@ def main() -> None:
         trial(tasks, args.seeds, args.events)
     elif args.command == "events":
         work = list(product([task.name for task in tasks], args.events, args.seeds))
-        table = event_table(_run_events(work, args.jobs, args.fresh))
+        _run_events(work, args.jobs, args.fresh)
+        table = event_table(load_crossings(), load_crossings("released"))
         write_block(PAGE, "events", table)
         print(table)
     elif args.command == "sweep":
@@ -79,17 +84,16 @@ def _outcomes(job: tuple[str, str]) -> list[Outcome]:
     return CONTENDERS[method].outcomes(BY_NAME[name])
 
 
-def _run_events(work: list[tuple[str, str, int]], jobs: int, fresh: bool) -> list[Crossing]:
-    """Save after each run, and return all that is stored."""
-    stored = {(c.task, c.event, c.seed): c for c in load_crossings()}
+def _run_events(work: list[tuple[str, str, int]], jobs: int, fresh: bool) -> None:
+    """Save after each run."""
+    stored = {(c.task, c.event, c.seed): c for c in load_crossings(INSTALLED)}
     kept = {job: c for job, c in stored.items() if not (fresh and job in work)}
     crossings = list(kept.values())
     with Pool(jobs, torch.set_num_threads, (1,)) as pool:
         for new in filter(None, pool.imap_unordered(_crossing, [j for j in work if j not in kept])):
             crossings.append(new)
-            save_crossings(crossings)
+            save_crossings(crossings, INSTALLED)
             print(new, file=sys.stderr)
-    return crossings
 
 
 def _crossing(job: tuple[str, str, int]) -> Crossing | None:
@@ -107,11 +111,12 @@ def _parser() -> argparse.ArgumentParser:
     jobs = {"type": int, "help": "worker processes"}
     fresh = {"action": "store_true", "help": "redo runs that are already stored"}
     parser = argparse.ArgumentParser("python -m benchmarks.steering", description=__doc__)
+    methods = [method for method in CONTENDERS if method != ABSENT]
     parser.add_argument(
         "--methods",
         nargs="*",
-        choices=CONTENDERS,
-        default=list(CONTENDERS),
+        choices=methods,
+        default=methods,
         help="all by default; name none to rewrite only the tables",
     )
     parser.add_argument("--tasks", default=["all"], **tasks)

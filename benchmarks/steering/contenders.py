@@ -9,6 +9,7 @@ from functools import partial
 from itertools import product
 from statistics import geometric_mean
 
+from .adam_on_log_weight import AdamOnLogWeight
 from .judge import TOLERANCE, Verdict, judge
 from .methods import Setpoint, watched_run
 from .peers import MDMM, CooperNuPI, HumanCompatible, PDLossBalancing
@@ -17,7 +18,11 @@ from .swept import SEEDS, load_swept
 from .task import Method, Task, train
 
 UNITS = (0.001, 1.0, 1000.0)
+EVERY_UNIT = list(product(SEEDS, UNITS))
+ONE_UNIT_EACH = list(zip(SEEDS, UNITS, strict=True))  # for a method that has no unit of its own
 HOPELESS = 4 * TOLERANCE  # a setting this far off on one seed is not tried on the next
+
+RELEASED = "0.3.0"  # with this version on the path, setpoint's runs are stored as "released"
 
 Setting = dict[str, float]
 
@@ -30,13 +35,12 @@ class Contender:
     outcomes: Callable[[Task], list[Outcome]]
 
 
-def _untuned(method: Callable[..., Method], task: Task) -> list[Outcome]:
+def _untuned(method: Callable[..., Method], task: Task, runs: list = EVERY_UNIT) -> list[Outcome]:
     outcomes = []
-    for seed, unit in product(SEEDS, UNITS):
-        score, warned = watched_run(task, method, seed=seed, unit=unit)
-        outcomes.append(
-            Outcome(task.name, seed, unit, judge(task, score, seed=seed), warned=warned)
-        )
+    for seed, unit in runs:
+        score, warned, met = watched_run(task, method, seed=seed, unit=unit)
+        verdict = judge(task, score, seed=seed)
+        outcomes.append(Outcome(task.name, seed, unit, verdict, warned=warned, met=met))
     return outcomes
 
 
@@ -107,10 +111,15 @@ def _ialm_grid(task: Task) -> list[Setting]:
     return [{"gamma": gamma, "beta": ratio * gamma} for ratio in (100, 10_000) for gamma in gammas]
 
 
+_setpoint = partial(_untuned, Setpoint, runs=ONE_UNIT_EACH)
 _unlimited_ialm = partial(HumanCompatible, dual_range=(-math.inf, math.inf))
 
 CONTENDERS = {
-    "setpoint": Contender("setpoint, no options", partial(_untuned, Setpoint)),
+    "setpoint": Contender("setpoint, no options", _setpoint),
+    "released": Contender(f"setpoint {RELEASED}", _setpoint),
+    "adam": Contender(
+        "Adam on the log of the weight", partial(_untuned, AdamOnLogWeight, runs=ONE_UNIT_EACH)
+    ),
     "cooper": Contender("Cooper nuPI, defaults", partial(_untuned, CooperNuPI)),
     "pd": Contender("PD-loss-balancing, defaults", partial(_untuned, PDLossBalancing)),
     "mdmm": Contender("mdmm, defaults", partial(_untuned, MDMM)),

@@ -49,7 +49,7 @@ def cross(
     crossed = EVENTS[event](task)
     if crossed is None:
         return None
-    score, warned = watched_run(crossed, make, seed=seed)
+    score, warned, _ = watched_run(crossed, make, seed=seed)
     weights, calm = load_swept(task).weights, swept_score(task, seed)
     untrained = _untrained_main(task, seed)
     verdict = compare(task, weights, calm, score)
@@ -81,9 +81,9 @@ def trial(
     return crossings
 
 
-def load_crossings() -> list[Crossing]:
-    """setpoint's stored crossings."""
-    path = RESULTS / "events.csv"
+def load_crossings(method: str = "setpoint") -> list[Crossing]:
+    """A method's stored crossings."""
+    path = RESULTS / f"{method}_events.csv"
     lines = path.read_text().splitlines()[1:] if path.exists() else []
     return [
         Crossing(task, event, int(seed), Verdict(float(miss), float(excess)), r == "1", w == "1")
@@ -91,9 +91,9 @@ def load_crossings() -> list[Crossing]:
     ]
 
 
-def save_crossings(crossings: list[Crossing]) -> None:
-    """Replace setpoint's stored crossings."""
-    with (RESULTS / "events.csv").open("w", newline="") as file:
+def save_crossings(crossings: list[Crossing], method: str = "setpoint") -> None:
+    """Replace a method's stored crossings."""
+    with (RESULTS / f"{method}_events.csv").open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(_COLUMNS)
         for c in sorted(crossings, key=lambda c: (c.task, c.event, c.seed)):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
 import setpoint as sp
-from setpoint.objective._steering import new_law
-from setpoint.objective.law import Constants
 
 from .task import Goal, Method, Proxy, Score, Task, Terms, differentiable, train
 
@@ -28,13 +27,10 @@ class Fixed:
 
 
 class Setpoint:
-    """`sp.Objective`, told the targets and nothing else. `constants` are for trying other laws."""
+    """`sp.Objective`, told the targets and nothing else."""
 
-    def __init__(self, goals: dict[str, Goal], constants: Constants | None = None) -> None:
+    def __init__(self, goals: dict[str, Goal]) -> None:
         self.objective = sp.Objective({"main": 1.0} | {n: _rule(g) for n, g in goals.items()})
-        if constants:
-            steering = self.objective._steering
-            steering.law = new_law(steering.layout, constants)
 
     def combine(self, terms: Terms) -> Tensor:
         return self.objective(
@@ -50,14 +46,32 @@ class Setpoint:
         self.objective.step()
 
 
+class Watched(NamedTuple):
+    """How a run ended, and what setpoint said of it."""
+
+    score: Score
+    warned: bool  # that a goal is unreachable
+    met: bool | None  # the last report calls every goal met or slack; None without a report
+
+
 def watched_run(
     task: Task, make: Callable[..., Method], *, seed: int = 0, unit: float = 1.0
-) -> tuple[Score, bool]:
-    """Train once, and also say whether setpoint warned that a goal is unreachable."""
+) -> Watched:
+    """Train once."""
+    made = []
+
+    def remembered(goals: dict[str, Goal]) -> Method:
+        made.append(make(goals))
+        return made[-1]
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", sp.SetpointWarning)
-        score = train(task, make, seed=seed, unit=unit)
-    return score, any("unreachable" in str(warning.message) for warning in caught)
+        score = train(task, remembered, seed=seed, unit=unit)
+    warned, met = any("unreachable" in str(warning.message) for warning in caught), None
+    if isinstance(made[-1], Setpoint):
+        report = made[-1].objective.report()
+        met = all(report[name].status in ("met", "slack") for name in task.goals)
+    return Watched(score, warned, met)
 
 
 def _rule(goal: Goal) -> sp.AtMost | sp.AtLeast | sp.Hold:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .judge import Verdict
 from .swept import RESULTS
 
-_COLUMNS = ("task", "seed", "unit", "miss", "excess", "runs", "setting", "warned")
+_COLUMNS = ("task", "seed", "unit", "miss", "excess", "runs", "setting", "warned", "met")
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,26 @@ class Outcome:
     runs: int = 1  # training runs spent on the task to choose `setting`
     setting: str = ""
     warned: bool | None = None  # that a goal is unreachable; None where that was not watched for
+    met: bool | None = None  # by setpoint's last report
 
 
 def load_outcomes(method: str) -> list[Outcome]:
     """A method's stored outcomes; none if it has not run."""
     path = RESULTS / f"{method}.csv"
-    lines = path.read_text().splitlines()[1:] if path.exists() else []
+    lines = path.read_text().splitlines() if path.exists() else []
+    flags = {"1": True, "0": False}
     return [
         Outcome(
-            task,
-            int(seed),
-            float(unit),
-            Verdict(float(miss), float(excess)),
-            int(runs),
-            setting,
-            warned == "1" if warned else None,
+            row["task"],
+            int(row["seed"]),
+            float(row["unit"]),
+            Verdict(float(row["miss"]), float(row["excess"])),
+            int(row["runs"]),
+            row["setting"],
+            flags.get(row["warned"]),
+            flags.get(row.get("met")),
         )
-        for task, seed, unit, miss, excess, runs, setting, warned in csv.reader(lines)
+        for row in csv.DictReader(lines)
     ]
 
 
@@ -49,5 +52,5 @@ def save_outcomes(method: str, outcomes: list[Outcome]) -> None:
         writer.writerow(_COLUMNS)
         for o in sorted(outcomes, key=lambda o: o.task):
             fractions = f"{o.verdict.miss:.5g}", f"{o.verdict.excess:.5g}"
-            warned = "" if o.warned is None else int(o.warned)
-            writer.writerow((o.task, o.seed, f"{o.unit:g}", *fractions, o.runs, o.setting, warned))
+            flags = ["" if flag is None else int(flag) for flag in (o.warned, o.met)]
+            writer.writerow((o.task, o.seed, f"{o.unit:g}", *fractions, o.runs, o.setting, *flags))

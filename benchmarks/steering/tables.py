@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, RELEASED
 from .crossing import Crossing
 from .events import EVENTS
 from .judge import TOLERANCE
@@ -30,19 +30,17 @@ def summary_table() -> str:
     ours, rows = load_outcomes("setpoint"), []
     for method, outcomes in _stored().items():
         by_task = {o.task: o.runs for o in outcomes}
-        runs = list(by_task.values())
-        groups = outcomes, [o for o in outcomes if o.task in blind]
-        shares = [_share(group, within) for group in groups for within in (TOLERANCE, CLOSE)]
+        runs = [count for count in by_task.values() if count]  # some weights came with their task
+        shares = [_share(outcomes, TOLERANCE), _share(outcomes, CLOSE)]
+        shares.append(_share([o for o in outcomes if o.task in blind], TOLERANCE))
         shared = [o for o in ours if o.task in by_task]
-        shares.append(
-            _share(shared, TOLERANCE) if len({o.task for o in shared}) == len(runs) else ""
-        )
+        shares.append(_share(shared, TOLERANCE) if {o.task for o in shared} == {*by_task} else "")
         spread = f" ({min(runs)} to {max(runs)})" if min(runs) < max(runs) else ""
-        tasks = f"{len(runs)} of {len(TASKS)}"
+        tasks = f"{len(by_task)} of {len(TASKS)}"
         rows.append([CONTENDERS[method].label, tasks, *shares, f"{median(runs):g}{spread}"])
-    header = ["Method", "Tasks run", "Landed", "Within 2%", "Blind: landed", "Blind: within 2%"]
+    header = ["Method", "Tasks run", "Landed", "Within 2%", "Blind: landed"]
     header += ["setpoint on the same tasks", "Training runs per task: median (range)"]
-    return markdown(header, rows) + _false_warnings(ours)
+    return markdown(header, rows) + _truth_of_reports(ours)
 
 
 def task_table() -> str:
@@ -65,32 +63,30 @@ def task_table() -> str:
     return markdown([*header, "setpoint: worst miss", "setpoint: worst excess"], rows)
 
 
-def event_table(crossings: list[Crossing]) -> str:
+def event_table(crossings: list[Crossing], released: list[Crossing]) -> str:
     """One row for each event that has results, and one for them all."""
     blind = {task.name for task in BLIND}
-    groups = {f"`{event}`": [c for c in crossings if c.event == event] for event in EVENTS}
-    groups["Every event"] = [c for c in crossings if c.event != "calm"]
-    rows = [
-        [
-            label,
-            len({c.task for c in group}),
-            _share(group, TOLERANCE),
-            _share([c for c in group if c.task in blind], TOLERANCE),
-            sum(c.ruined for c in group),
-            sum(c.warned and c.verdict.landed for c in group),
-        ]
-        for label, group in groups.items()
-        if group
-    ]
-    header = ["Event", "Tasks run", "Landed", "Blind: landed", "Ruined"]
-    return markdown([*header, "Landed, but warned `unreachable`"], rows)
+    groups = {f"`{event}`": {event} for event in EVENTS} | {"Every event": {*EVENTS} - {"calm"}}
+    rows = []
+    for label, events in groups.items():
+        ours, theirs = ([c for c in runs if c.event in events] for runs in (crossings, released))
+        shares = [_share(runs, TOLERANCE) for runs in (ours, theirs)]
+        shares.append(_share([c for c in ours if c.task in blind], TOLERANCE))
+        ruins = [sum(c.ruined for c in runs) for runs in (ours, theirs)]
+        if ours:
+            rows.append([label, *shares, *ruins, sum(c.warned and c.verdict.landed for c in ours)])
+    header = ["Event", "Landed", f"Under {RELEASED}", "Blind: landed", "Ruined"]
+    return markdown([*header, f"Under {RELEASED}", "Landed, but called `unreachable`"], rows)
 
 
-def _false_warnings(outcomes: list[Outcome]) -> str:
-    warned = [o.warned for o in outcomes if o.verdict.landed and o.warned is not None]
-    if not warned:
-        return ""
-    return f"\nsetpoint warned `unreachable` in {sum(warned)} of {len(warned)} runs that landed.\n"
+def _truth_of_reports(outcomes: list[Outcome]) -> str:
+    agrees = [o.met == (o.verdict.miss <= TOLERANCE) for o in outcomes if o.met is not None]
+    warned = [o.warned for o in outcomes if o.verdict.landed]
+    return (
+        f"\nThe last report agreed with the judge on whether the goals were met in {sum(agrees)} of "
+        f"{len(agrees)} runs. Of the {len(warned)} runs that landed, {sum(map(bool, warned))} had "
+        "been called `unreachable`.\n"
+    )
 
 
 def _stored() -> dict[str, list[Outcome]]:

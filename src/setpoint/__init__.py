@@ -33,7 +33,7 @@ from setpoint.objective import (
 )
 from setpoint.weighters import FixedLossWeighter, LossWeighter, PDLossWeighter, PLossWeighter
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from setpoint import checks as checks

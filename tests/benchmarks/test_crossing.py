@@ -184,7 +184,9 @@ def test_the_table_counts_only_warnings_on_runs_that_landed(results):
     ]
     save_crossings(crossings)
     assert load_crossings() == crossings
-    assert "| `pause` | 2 | 50% (1/2) |  | 1 | 1 |" in event_table(crossings)
+    assert "| `pause` | 50% (1/2) | 100% (1/1) |  | 1 | 0 | 1 |" in event_table(
+        crossings, crossings[:1]
+    )
 
 
 def test_the_command_resumes_from_what_is_stored(results, monkeypatch):

@@ -3,25 +3,12 @@
 import copy
 import math
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import setpoint as sp
-from setpoint.objective.law import Law
 from tests.measure.models import engine_norm, mlp, step_and_read, two_losses
-
-
-@pytest.fixture(autouse=True)
-def _asked_only_at_the_start(monkeypatch):
-    update = Law.update
-
-    def update_and_stop_asking(law, observation):
-        update(law, observation)
-        law.wants_gradients = np.zeros(len(law.weight), bool)
-
-    monkeypatch.setattr(Law, "update", update_and_stop_asking)
 
 
 @pytest.fixture

@@ -17,18 +17,25 @@ class Run:
 
     def train(self, steps):
         for _ in range(steps):
-            loss = self.objective(self.terms(self.x, len(self.values)))
+            terms = self.terms(self.x, len(self.values))
+            loss = self.objective(terms)
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
             self.objective.step()
-            self.values.append(self.objective.metrics().get("goal/value"))
+            self.values.append(_value_of(terms["goal"]))
             self.weights.append(self.objective.weights["goal"])
         return self
 
     @property
     def row(self):
         return self.objective.report()["goal"]
+
+
+def _value_of(term):
+    if isinstance(term, sp.Term):
+        term = term.loss if term.measured is None else term.measured
+    return term.item() if isinstance(term, torch.Tensor) else term
 
 
 class Counting(sp.Target):

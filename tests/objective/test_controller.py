@@ -38,7 +38,7 @@ def test_it_finds_the_coefficient(goal, plant, answer):
     assert type(weights[-1]) is float and weights[-1] == pytest.approx(answer, rel=0.05)
     row, metrics = controller.report()["kl"], controller.metrics()
     assert row.status == "met" and row.weight == metrics["kl/weight"] == weights[-1]
-    assert metrics.keys() == {"kl/value", "kl/weight", "kl/target", "kl/error"}
+    assert metrics.keys() == {"kl/value", "kl/weight", "kl/target", "kl/error", "kl/missed"}
 
 
 @pytest.mark.parametrize("first", [30, 1 / 30])
@@ -94,14 +94,37 @@ def test_a_value_may_come_in_any_form(context):
     assert courses[0] == courses[1] == courses[2] and courses[0][-1] > 1
 
 
-@pytest.mark.parametrize("nothing", [None, math.nan, torch.tensor(math.nan)])
-def test_no_measurement_leaves_the_coefficient_alone(nothing):
+def test_no_measurement_leaves_the_coefficient_alone():
     controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
     weight = run(controller, falling, 30)[-1]
     value = controller.metrics()["controller/value"]
-    assert run(controller, lambda _: nothing, 60) == [weight] * 60
+    assert run(controller, lambda _: None, 60) == [weight] * 60
     assert controller.metrics()["controller/value"] == value
     assert controller.report()["controller"].status != "diverged"
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, torch.tensor(math.nan)])
+def test_a_value_that_is_not_finite_leaves_it_alone_too_but_has_diverged(bad):
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    weight = run(controller, falling, 30)[-1]
+    assert run(controller, lambda _: bad, 40) == [weight] * 40
+    assert math.isnan(controller.metrics()["controller/value"])
+    assert controller.report()["controller"].status == "diverged"
+
+
+def test_it_is_saved_with_the_module_that_holds_it():
+    first, resumed = torch.nn.Module(), torch.nn.Module()
+    for module in first, resumed:
+        module.controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    run(first.controller, falling, 10)
+    resumed.load_state_dict(first.state_dict())
+    assert run(resumed.controller, falling, 10) == run(first.controller, falling, 10)
+
+
+@pytest.mark.parametrize("first", [1.99, 2.0, 2.01])
+def test_it_stays_calm_from_the_right_weight(first):
+    weights = run(sp.Controller(sp.AtMost(1.0, initial_weight=first)), falling, 100)
+    assert max(abs(falling(weight) - 1) for weight in weights) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -109,7 +132,7 @@ def test_no_measurement_leaves_the_coefficient_alone(nothing):
     [
         (lambda _: 2.0, "unreachable", "had no effect. Check that each new weight is put to use"),
         (lambda weight: 1 + weight, "unreachable", "its sign is wrong"),
-        (lambda _: math.inf, "diverged", "It is infinite"),
+        (lambda _: math.inf, "diverged", "It is NaN or infinite"),
         (lambda _: None, "approaching", "It has had no finite value"),
     ],
 )

@@ -1,4 +1,7 @@
-"""Closed-form solutions, and the invariances of the law."""
+"""Closed-form solutions, and the invariances of the law.
+
+tests/law/test_law.py runs the slow cases too, side by side and without an objective.
+"""
 
 import math
 import random
@@ -14,6 +17,7 @@ OPTIMIZERS = {
     "momentum": {"lr": 0.01, "momentum": 0.9},
     "adam": {"optimizer": torch.optim.Adam, "lr": 0.02},
 }
+EACH_OPTIMIZER = ["sgd", *(pytest.param(x, marks=pytest.mark.slow) for x in ("momentum", "adam"))]
 
 
 class Opaque(torch.autograd.Function):
@@ -28,7 +32,7 @@ class Opaque(torch.autograd.Function):
         return gradient
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", EACH_OPTIMIZER)
 @pytest.mark.parametrize(
     ("rule", "target"), [(sp.AtMost, 1.0), (sp.AtLeast, 9.0), (sp.Hold, 0.25), (sp.Hold, 9.0)]
 )
@@ -58,7 +62,7 @@ def test_term_and_target_that_both_start_at_zero(target, start):
 
 
 @pytest.mark.parametrize("start", [2.0, 2 - 1e-4])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", EACH_OPTIMIZER)
 def test_main_loss_that_starts_at_its_optimum(optimizer, start):
     run = steered(sp.AtMost(1.0), start=start, **OPTIMIZERS[optimizer]).train(1500)
     assert run.values[-1] == pytest.approx(1, rel=0.02)
@@ -153,7 +157,7 @@ def test_constant_added_to_the_main_loss_changes_no_weight(seed, gradients):
     assert train(offset).weights == pytest.approx(plain.weights, rel=1e-6, abs=1e-9)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", EACH_OPTIMIZER)
 @pytest.mark.parametrize(("start", "offset"), [(0.0, 0.0), (0.0, 1e4), (2.0, 0.0)])
 def test_goal_lands_with_no_gradient_to_go_by(start, offset, optimizer):
     def terms(x, _):
@@ -178,7 +182,7 @@ def test_start_delays_the_weight():
 
 
 @pytest.mark.parametrize("shape", [(), (4,)])
-@pytest.mark.parametrize("lr", [0.02, 0.05, 0.1])
+@pytest.mark.parametrize("lr", [0.02, 0.1, pytest.param(0.05, marks=pytest.mark.slow)])
 def test_goal_that_joins_a_model_that_has_converged_to_the_last_bit(lr, shape):
     x = torch.zeros(shape, requires_grad=True)
     optimizer = torch.optim.SGD([x], lr)

@@ -13,6 +13,7 @@ import setpoint as sp
 
 X, Y = load_digits(return_X_y=True)
 X, Y = torch.tensor(X / 16).float(), torch.tensor(Y)
+SEEDS = [0, pytest.param(1, marks=pytest.mark.slow)]
 
 
 def train(objective, optimizer, terms, steps, clip=None):
@@ -59,7 +60,7 @@ class Digits:
         assert self.body(X).mean().item() == pytest.approx(self.cap, rel=0.1)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_backbone_frozen_for_1000_steps(seed):
     net = Digits(seed)
 
@@ -70,7 +71,7 @@ def test_backbone_frozen_for_1000_steps(seed):
     net.survives(terms, 2200)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_learning_rate_of_0_for_600_steps(seed):
     net = Digits(seed)
 
@@ -81,7 +82,7 @@ def test_learning_rate_of_0_for_600_steps(seed):
     net.survives(terms, 1800)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_ten_wild_batches_under_clipping(seed):
     net = Digits(seed)
     net.survives(lambda step: net.terms(gain=1000 if 800 <= step < 810 else 1), 2000, clip=1.0)
@@ -112,7 +113,7 @@ def test_main_loss_that_is_a_penalty_does_not_kill_the_model(penalty, period):
     assert sum(late) / len(late) == pytest.approx(0.1, rel=0.15)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_policy_loss_whose_value_is_0(seed):
     """On-policy GRPO: the ratio is 1 and the advantages are centred, but the gradient is sound."""
     torch.manual_seed(seed)
@@ -153,6 +154,7 @@ NOISES = {  # each has a mean of 1
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", NOISES)
 def test_skewed_noise_adds_no_bias(noise):
     measured = []
@@ -166,6 +168,7 @@ def test_skewed_noise_adds_no_bias(noise):
     assert sum(measured[4000:]) / 16_000 == pytest.approx(1.0, abs=slack)
 
 
+@pytest.mark.slow
 def test_measured_once_in_100_steps():
     def size(square, step):
         return sp.Term(0.05 * square, measured=square.item() if step % 100 == 0 else None)
@@ -175,6 +178,7 @@ def test_measured_once_in_100_steps():
     assert objective.report()["size"].value == pytest.approx(1.0, rel=0.1)
 
 
+@pytest.mark.slow
 def test_measurement_held_for_500_steps():
     held = []
 
@@ -203,7 +207,7 @@ def test_one_wild_value_under_a_target_of_0(at):
     assert abs(x.item()) < 0.05
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_slack_bound_that_starts_to_bind_is_not_unreachable(seed):
     torch.manual_seed(seed)
     w = torch.zeros(8, requires_grad=True)
@@ -216,3 +220,50 @@ def test_slack_bound_that_starts_to_bind_is_not_unreachable(seed):
     objective = sp.Objective({"fit": 1.0, "size": sp.AtMost(1.0)})
     assert not train(objective, torch.optim.Adam([w], 0.003), terms, 1900)
     assert objective.report()["size"].status == "met"
+
+
+def norm_under_a_bound(x):
+    """With the norm at most 3, the right weight is 1."""
+    return {"fit": (x - 2).square().sum(), "norm": x.square().sum()}
+
+
+@pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
+@pytest.mark.parametrize("bound", [0.75, 3.0, 9.0])
+def test_lbfgs_that_forgets_the_curvature_of_earlier_weights(bound, line_search):
+    x = torch.zeros(3, requires_grad=True)
+    objective = sp.Objective({"fit": 1.0, "norm": sp.AtMost(bound)})
+    optimizer = torch.optim.LBFGS([x], line_search_fn=line_search)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = objective(norm_under_a_bound(x))
+        loss.backward()
+        return loss
+
+    for _ in range(300):
+        optimizer.step(closure)
+        objective.step()
+        optimizer.state.clear()
+    assert x.square().sum().item() == pytest.approx(bound, rel=0.02)
+
+
+def test_goal_that_starts_on_a_converged_model_gets_going():
+    x = torch.zeros(3, requires_grad=True)
+    objective = sp.Objective({"fit": 1.0, "norm": sp.AtMost(3.0, start=200)})
+    train(objective, torch.optim.SGD([x], 0.05), lambda _: norm_under_a_bound(x), 500)
+    assert x.square().sum().item() == pytest.approx(3, rel=0.1)
+
+
+def test_validation_loss_that_starts_at_0():
+    torch.manual_seed(0)
+    x = torch.zeros(8, requires_grad=True)
+
+    def terms(step):
+        new, old = ((x - best + 0.1 * torch.randn(8)).square().mean() for best in (1, 0))
+        measured = None if step % 25 else x.detach().square().mean().item()
+        return {"new": new, "old": sp.Term(old, measured=measured)}
+
+    train(
+        sp.Objective({"new": 1.0, "old": sp.AtMost(0.1)}), torch.optim.Adam([x], 0.02), terms, 800
+    )
+    assert 0.05 < x.square().mean().item() < 0.125

@@ -73,8 +73,8 @@ def test_a_slack_bound_rests_on_its_floor(goal):
 )
 def test_the_tolerance_says_what_counts_as_met(value, tolerance, status):
     objective = sp.Objective({"goal": sp.Hold(1000.0, tolerance=tolerance)})
-    for _ in range(20):
-        feed(objective, goal=value)
+    for measured in [1200.0] * 3 + [value] * 60:
+        feed(objective, goal=measured)
     assert objective.report()["goal"].status == status
 
 

@@ -17,7 +17,7 @@ def above_one(until):
     return lambda x, step: {"main": (x - 2) ** 2, "goal": x**2 + (step < until)}
 
 
-@pytest.mark.parametrize("start", [0.0, 2.0])
+@pytest.mark.parametrize("start", [2.0, pytest.param(0.0, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("options", [{"lr": 0.01}, {"lr": 0.1}, ADAM], ids=str)
 def test_unreachable_target_is_bounded_named_once_and_recovered_from(options, start):
     run = steered(sp.AtMost(0.5), above_one(until=5000), start=start, **options)
@@ -141,7 +141,7 @@ def test_names_stay_text():
     objective = sp.Objective({"_main": 1.0, name: sp.Hold(1.0)})
     for _ in range(5):
         feed(objective, **{"_main": 1.0, name: 2.0})
-    assert len(str(objective.report()).splitlines()) == 4 and "\x1b" not in str(objective.report())
+    assert len(str(objective.report()).splitlines()) == 5 and "\x1b" not in str(objective.report())
     assert "<b>" not in objective.report()._repr_html_()
     figure = objective.plot()
     with warnings.catch_warnings():

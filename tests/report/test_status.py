@@ -96,11 +96,88 @@ def test_plot_shades_the_steps_since_a_term_diverged():
 
 
 @pytest.mark.parametrize("target", [-3.0, 1e-6, 1001.0])
-def test_tolerance_is_5_percent_of_the_target(target):
-    for error, status in [(0.049, "met"), (0.051, "approaching"), (-0.051, "approaching")]:
-        assert (
-            replay(sp.Hold(target), [target * (1 + error)] * 30).report()["term"].status == status
-        )
+@pytest.mark.parametrize(("widest", "tolerance"), [(3.0, 0.05), (0.4, 0.02)])
+def test_tolerance_is_5_percent_of_the_target_or_of_the_widest_gap(target, widest, tolerance):
+    for share, status in [(0.98, "met"), (1.02, "approaching"), (-1.02, "approaching")]:
+        errors = [widest] * 3 + [share * tolerance] * 60
+        row = replay(sp.Hold(target), [target * (1 + error) for error in errors]).report()["term"]
+        assert (row.status, row.tolerance) == (status, pytest.approx(abs(target) * tolerance, 0.01))
+
+
+def control(goal, values):
+    controller = sp.Controller(goal, name="term")
+    for value in values:
+        controller.update(value)
+    return controller
+
+
+def test_bound_that_never_came_closer_is_not_met():
+    controller = control(sp.AtMost(3.30, initial_weight=1.0), [3.45] * 200)
+    assert controller.report()["term"].status != "met" and controller.metrics()["term/missed"] == 1
+
+
+def test_bound_that_needs_its_weight_is_not_slack():
+    controller = sp.Controller(sp.AtMost(0.15, initial_weight=0.4), name="kl")
+    for step in range(300):  # the pressure eases at the end, as under a decaying learning rate
+        controller.update(0.08 * min(1, 0.97 ** ((step - 280) / 2)) / (0.02 + controller.weight))
+    assert controller.report()["kl"].status == "met" and controller.metrics()["kl/missed"] == 0
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.2])
+def test_report_remembers_a_collapse(noise):
+    torch.manual_seed(0)
+    values = torch.tensor([3.0] * 40 + [0.1] * 100 + [2.0] * 160) + noise * torch.randn(300)
+    report = control(sp.AtLeast(2.0, initial_weight=0.1), values).report()
+    assert report["term"].extreme == pytest.approx(0.1, abs=0.05 + noise)
+    assert report["term"].violated == pytest.approx(1 / 3, abs=0.05 + noise)
+    assert f"{report['term'].violated:.0%}" in str(report)
+
+
+@pytest.mark.parametrize("steps", [40, 2000])
+def test_value_and_error_can_be_recomputed_from_a_log(steps):
+    torch.manual_seed(0)
+    values = 1 + 0.1 * torch.randn(steps, dtype=torch.float64)
+    row, last = control(sp.Hold(1.0, initial_weight=1.0), values).report()["term"], steps // 5
+    last = values[-min(last, 100) :]
+    assert row.value == pytest.approx(last.mean().item())
+    assert row.error == pytest.approx(0.1 / len(last) ** 0.5, rel=0.5)
+
+
+def test_goal_that_stays_far_off_is_warned_of_whatever_its_weight_does():
+    controller = sp.Controller(sp.AtMost(1.0, initial_weight=1.0))
+    with pytest.warns(sp.SetpointWarning, match="far off") as caught:
+        for step in range(1500):
+            controller.update(100 * 0.998**step)
+    assert len(caught) == 1
+
+
+def test_averaged_metrics_are_the_mean_since_they_were_last_asked_for():
+    objective = replay(sp.Hold(1.0), [1.0, 2.0, 6.0])
+    assert objective.metrics(averaged=True)["term/value"] == 3
+    for value in 4.0, 5.0:
+        feed(objective, fit=1.0, term=value)
+    assert objective.metrics(averaged=True)["term/value"] == 4.5
+
+
+def test_report_gives_the_initial_weight_for_a_next_run():
+    run = steered(sp.AtMost(1.0)).train(500)
+    assert str(run.objective.report()).endswith("For a next run, initial_weight: goal 1")
+
+
+def test_report_names_a_negative_term_in_a_group():
+    objective = sp.Objective({("a", "b"): sp.DWA()})
+    for _ in range(10):
+        feed(objective, a=1.0, b=-1.0)
+    report = objective.report()
+    assert "negative" in report["b"].advice and not report["a"].advice
+
+
+def test_report_names_a_term_that_has_taken_over_its_group():
+    objective = sp.Objective({("a", "b"): sp.DWA()})
+    for _ in range(10):
+        feed(objective, a=1000.0, b=1.0)
+    report = objective.report()
+    assert "taken over" in report["a"].advice and not report["b"].advice
 
 
 @pytest.mark.parametrize(("at", "batches"), [(0, 1), (100, 1), (100, 10)])

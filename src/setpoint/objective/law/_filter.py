@@ -46,7 +46,8 @@ class Filter:
         self.level = self.level + size * accepted / (1 + minimum(lag, self.count / c.memory))
         self.span = maximum(self.span, lasting_gap * is_used)
         self.count = self.count + is_used
-        news = (accepted * accepted - self.variance) / minimum(self.count, c.memory)
+        memory = minimum((self.count + 1) / 2, c.noise_memory)  # the first guess fades as count⁻²
+        news = (accepted * accepted - self.variance) / memory
         self.variance = self.variance + where(is_used & ~is_first & (scale > 0), news, 0.0)
         error = np.arcsinh(self.level / (self._scale(target_size, c) + TINY))
         return Filtered(steps, is_first, error, surprise, noise)

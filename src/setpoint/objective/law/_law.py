@@ -44,13 +44,35 @@ class Law:
             self._min_weight = maximum(min_weight, ROUNDING**2 * self._given * abs(side))
         zero = np.zeros(len(side))
         self.weight = self.integral = self._within_options(initial_weight)
-        self.filter = Filter(zero, zero + c.first_noise**2, zero, zero, zero, zero)
-        self.pace = Pace(zero + c.quickest, zero, zero, zero)
-        unknown = zero + np.nan
-        self.yardstick = Yardstick(
-            zero, zero, zero, unknown, zero, zero + 1, unknown, unknown, zero
+        self.filter = Filter(
+            level=zero,
+            variance=zero + c.first_noise**2,
+            span=zero,
+            count=zero,
+            idle=zero,
+            outlying=zero,
         )
-        self.limit = Limit(zero, self._given * abs(side) * has_loss, zero, zero + np.inf, zero)
+        self.pace = Pace(time_scale=zero + c.quickest, baseline=zero, above=zero, below=zero)
+        self.yardstick = Yardstick(
+            ratio=zero,
+            main_peak=zero,
+            term_peak=zero,
+            parameter_sum=zero + np.nan,
+            obstacle=zero,
+            presence=zero + 1,
+            main_high=zero + np.nan,
+            main_low=zero + np.nan,
+            loss_size=zero,
+        )
+        self.limit = Limit(
+            ceiling=zero,
+            floor=self._given * abs(side) * has_loss,
+            allowance=zero,
+            ascent=where((side == 0) & (initial_weight == 0), c.first_ascent, 1.0),
+            stable=zero + np.inf,
+            recovery=zero + c.memory,
+            trail=zero,
+        )
 
     @np.errstate(all="ignore")
     def first_weight(self, seen: Observation) -> Array:
@@ -79,12 +101,18 @@ class Law:
         top = maximum(self._ceiling(), self._min_weight)
         floor = self.limit.floor * (self.limit.floor > c.unit * unit)
         floor = minimum(maximum(floor, self._min_weight), top)
-        low, high = where(self._side > 0, floor, -top), where(self._side < 0, 0 - floor, top)
+        low, high = (
+            where(self._side > 0, floor, -top * self.limit.ascent),
+            where(self._side < 0, 0 - floor, top),
+        )
         # The weight is unit * sinh(position): linear near 0, where it can rest or change sign, and
         # geometric beyond. The integral stops where the weight does, so it cannot wind up.
         integral = unit * np.sinh(np.arcsinh(self.integral / unit) + move.integral)
         integral = minimum(maximum(integral, low), high)
         weight = unit * np.sinh(np.arcsinh(integral / unit) + move.proportional)
+        # The unit and the proportional gain drift, which must not cost a stuck goal its weight.
+        is_falling = (self.weight * seen.error > 0) & (abs(weight) < abs(self.weight))
+        weight = where(is_falling & move.is_stuck, self.weight, weight)
         weight = minimum(maximum(minimum(maximum(weight, low), high) / back_off, low), high)
         self.integral = where(seen.steps > 0, integral, self.integral)
         self.weight = where(seen.steps > 0, weight, self.weight)
@@ -102,13 +130,14 @@ class Law:
         # A weight trades one loss for the other. If both leap, it has made the steps unstable.
         leap = seen.surprise * np.sign(self.weight)
         is_unstable = has_main_leapt & (leap > c.leap + seen.noise)
-        is_first_pull = (self._side == 0) & (seen.error < 0) & (self.pace.above == 0)
-        self.limit.update(self.weight, seen, move, term, yardstick, is_first_pull, is_unstable, c)
+        self.limit.update(self.weight, seen, move, term, yardstick, is_unstable, c)
         if observation.term_norm is not None:
             # A bound that is missed when its ratio first becomes known does not wait for a weight.
             is_waiting = self.has_gradients() & ~had_gradients & (self.integral == 0)
             is_waiting &= self._side * seen.error > 0
-            self.integral = where(is_waiting, self._side * self.limit.ceiling, self.integral)
+            first = c.first_allowance * yardstick.mean_ratio()
+            self.limit.ceiling = where(is_waiting, first, self.limit.ceiling)
+            self.integral = where(is_waiting, self._side * first, self.integral)
         return 1 + leap * is_unstable
 
     def causes(self) -> np.ndarray:
@@ -117,7 +146,9 @@ class Law:
         causes = {
             "idle": (abs(self.weight) <= self._min_weight) & (self._side * self.filter.level < 0),
             "no gradient": obstacle == NO_GRADIENT,
-            "standstill": obstacle == STANDSTILL,
+            # Goals that pull against one another come to a standstill too, at the most allowance.
+            "standstill": (obstacle == STANDSTILL)
+            & (self.limit.allowance < self._c.most_allowance),
             "": maximum(abs(self.weight), abs(self.integral)) < self._c.pressed * ceiling,
             "max_weight": ceiling == self._max_weight,
             "stability": ceiling == self.limit.stable,
@@ -140,6 +171,7 @@ class Law:
         self.integral, self.limit.floor = self.weight, np.zeros(len(weight))
         self.yardstick.ratio = self.limit.ceiling = abs(weight)
         self.limit.allowance = (weight != 0) * c.most_allowance
+        self.limit.ascent = where(weight < 0, 1.0, self.limit.ascent)
         self.pace.time_scale = np.clip((weight != 0) * c.growth * steps, c.quickest, c.slowest)
         for (stage, name), saved in zip(self._detail(), detail, strict=True):
             setattr(stage, name, where(is_exact, saved, getattr(stage, name)))

@@ -19,7 +19,9 @@ class Limit:
     ceiling: Array
     floor: Array  # what is left of a bound's `initial_weight`
     allowance: Array  # in gradient ratios
+    ascent: Array  # the share of the ceiling that a held term's weight may have below 0
     stable: Array  # the most weight that is thought to keep training stable
+    recovery: Array  # steps in which that grows e-fold again
     trail: Array  # the error a longer while ago than the pace's baseline
 
     def update(
@@ -29,37 +31,48 @@ class Limit:
         move: Move,
         term: Filter,
         yardstick: Yardstick,
-        is_first_pull: Mask,
         is_unstable: Mask,
         c: Constants,
     ) -> None:
         """Follow the yardstick, but take no weight from a gap that is not closing."""
-        size, direction, ratio = abs(weight), np.sign(seen.error), yardstick.mean_ratio()
-        share = where(seen.is_first, 1, seen.steps / (seen.steps + c.quickest))
-        self.trail = self.trail + (move.baseline - self.trail) * share
-        closed = direction * (self.trail - move.baseline)
-        # 0 for a gap that closes e-fold within the patience, 1 if it stays, and more if it widens.
-        pace = closed / (maximum(c.quickest, seen.steps) * (abs(self.trail) + c.near))
-        stall = minimum(maximum(1 - c.patience * pace, 0), c.alarm)
-        giving, is_pushing = 1 + c.give * move.steps * stall, weight * direction > 0
+        size, is_pushing = abs(weight), weight * seen.error > 0
+        stall, closed = self._progress(seen, move, c)
+        giving = 1 + c.give * move.steps * stall
         self.floor = where(is_pushing, self.floor, self.floor / giving)
 
-        is_pressed = is_pushing & (size >= c.pressed * self.ceiling)
+        can_move = is_pushing & (yardstick.obstacle == 0)
+        is_ascending = can_move & (-weight >= c.pressed * self.ascent * self.ceiling)
+        self.ascent = where(is_ascending, minimum(self.ascent * giving, 1), self.ascent)
+
         # At an equilibrium the ratio is the weight, and an allowance below 1 would get nowhere.
-        grown = maximum(self.allowance * giving, (size >= ratio) & (stall > c.pressed))
-        grown = where(is_pressed & (yardstick.obstacle == 0), grown, self.allowance)
-        least = c.least_allowance * where(is_first_pull, c.first_pull, 1)
-        # The main gradient may have faded. The term may then pull as hard as that did at its peak.
-        most = np.fmax(c.most_allowance, c.response / 10 * yardstick.peak_ratio() / ratio)
-        self.allowance = minimum(maximum(grown, least), most)
+        ratio, is_at_ceiling = yardstick.mean_ratio(), size >= c.pressed * self.ceiling
+        is_balanced = (size >= ratio) & (stall > c.pressed)
+        grown = maximum(self.allowance * giving, where(is_balanced, 1.0, 0.0))
+        grown = where(can_move & is_at_ceiling, grown, self.allowance)
+        self.allowance = minimum(maximum(grown, c.least_allowance), c.most_allowance)
         # Short of an unreachable target the term's gradient vanishes, and the ratio has no bound.
         # But closing a gap costs the main loss at least weight × gap (weak duality), and the peak
         # gradients say what the widest gap is worth.
-        budget = c.budget * yardstick.peak_ratio()
-        wanted = np.fmin(self.allowance * ratio, budget * term.widest() / (abs(term.level) + TINY))
+        budget = c.budget * yardstick.peak_ratio() * term.widest()
+        wanted = np.fmin(self.allowance * ratio, budget / (abs(term.level) + TINY))
+
+        # One leap may be a wild batch, and is soon forgotten. Each further one is kept for longer.
+        is_too_heavy = is_unstable & is_pushing & is_at_ceiling & (size > c.pressed * ratio)
+        self.recovery = minimum(self.recovery * (1 + c.alarm * is_too_heavy), c.slowest)
+        self.stable = where(is_too_heavy, size / 2, self.stable * (1 + move.steps / self.recovery))
 
         may_fall = ~is_pushing | ((stall == 0) & (closed > seen.noise))
         kept = minimum(self.ceiling, size / c.pressed) / (1 + c.haste * move.elapsed * may_fall)
-        is_too_heavy = is_unstable & is_pressed & (size > c.pressed * ratio)
-        self.stable = where(is_too_heavy, size / 2, self.stable * (1 + move.steps / c.slowest))
         self.ceiling = minimum(maximum(wanted, kept), self.stable)
+
+    def _progress(self, seen: Filtered, move: Move, c: Constants) -> tuple[Array, Array]:
+        """The stall, and by how much the error has closed of late.
+
+        The stall is 0 for a gap that closes e-fold within the patience, 1 for one that stays, and
+        more for one that widens.
+        """
+        share = where(seen.is_first, 1, seen.steps / (seen.steps + c.quickest))
+        self.trail = self.trail + (move.baseline - self.trail) * share
+        closed = np.sign(seen.error) * (self.trail - move.baseline)
+        rate = closed / (maximum(c.quickest, seen.steps) * (abs(self.trail) + c.near))
+        return minimum(maximum(1 - c.patience * rate, 0), c.alarm), closed

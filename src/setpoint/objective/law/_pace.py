@@ -18,6 +18,7 @@ class Move(NamedTuple):
     steps: Array  # what the measurement counts for
     elapsed: Array  # the same, in time scales
     baseline: Array
+    is_stuck: Mask  # the error is hardly below its baseline
 
 
 @dataclass(slots=True)
@@ -59,4 +60,4 @@ class Pace:
         surplus = self.time_scale - c.quickest + c.growth * steps
         surplus = surplus / (1 + c.shrinkage * missed * steps)
         self.time_scale = minimum(c.quickest + surplus, c.slowest)
-        return Move(integral, proportional, steps, elapsed, self.baseline)
+        return Move(integral, proportional, steps, elapsed, self.baseline, urgency > c.pressed)

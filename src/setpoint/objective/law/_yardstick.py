@@ -68,7 +68,9 @@ class Yardstick:
 
     def follow_losses(self, seen: Observation, term: Filter, noise: Array, c: Constants) -> Mask:
         """Returns where the main loss is above its whole range: by a margin, if there is noise."""
-        news = ((seen.loss == seen.loss) - self.presence) * (term.count > 0)
+        # A loss of 0 has no gradient, unless it only stands in for what is measured.
+        is_present = (seen.loss == seen.loss) & ((seen.loss != 0) | (seen.value != 0))
+        news = (is_present - self.presence) * (term.count > 0)
         self.presence = maximum(self.presence + news / c.memory, 1 / c.memory)
         # Once the range is known, a spike can widen it no more than e-fold.
         high, low = self.main_high, self.main_low
@@ -95,7 +97,7 @@ class Yardstick:
         # twice the rise over the gap that was closed.
         closed = (term.widest() - abs(term.level)) / size
         vouched = where(closed > c.response * noise, minimum(weight, 2 * worth / closed), 0.0)
-        ratio = maximum(c.variation * worth, vouched) * (self.obstacle != NO_GRADIENT)
+        ratio = maximum(c.variation * worth, vouched)
         is_known = (self.term_peak == 0) & (self.loss_size > 0) & (term.count > 1)
         self.ratio = where(is_known & (ratio < np.inf), ratio, self.ratio)
 

@@ -15,7 +15,9 @@ from setpoint.objective.report._remarks import conflicts, group_remarks
 from setpoint.objective.report._report import Report, Status, TermReport
 
 STALLED = 300  # steps at the limit with no progress, after which a goal is unreachable
-NEVER = 1200  # steps from its start with no gradient; a warm-up may freeze layers for 1,000
+NEVER = (
+    1200  # the same for a goal that has never had a gradient; a warm-up may freeze layers for 1,000
+)
 FAR_OFF = 1000  # steps before a warning, and twice as many while the model is frozen or paused
 LOOK = 50  # steps between two looks for a goal to warn of
 
@@ -115,7 +117,8 @@ def _verdict(
     if age < 0:
         return "approaching", f"It switches on at step {rule.start}."
     if cause in OBSTACLES:
-        is_lost = cause == "no gradient" and not steering.has_gradients(slot) and age >= NEVER
+        is_lost = cause == "no gradient" and not steering.has_gradients(slot)
+        is_lost = is_lost and record.stalled >= NEVER
         return "unreachable" if is_lost else "approaching", OBSTACLES[cause]
     no_effect = wording.no_effect if has_no_effect(gaps, weights) else ""
     # One element of many may lose ground to the others for a while.
