@@ -63,7 +63,9 @@ def fit(workers: Pool, args: argparse.Namespace) -> None:
         if args.controller:
             short, long = (scores.standalone(candidates, *size, generation) for size in PLANTS)
             cost = _soft(short) + 3 * _soft(long) + _soft(scores.bandits(candidates, generation))
-            cost += 4 * _soft(scores.exact(candidates))
+            exact = scores.exact(candidates)
+            cost += 4 * _soft(exact) + 0.3 * np.log(exact.max(0).clip(1))
+            cost += _soft(scores.policies(candidates, generation))
         else:
             tasks = rng.choice(args.tasks, args.runs, replace=False).tolist()
             runs = [(name, int(rng.integers(FIRST_SEED, 1000)), "calm") for name in tasks]

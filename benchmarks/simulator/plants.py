@@ -15,6 +15,7 @@ from setpoint.objective.law import Constants, Observation
 from .loop import new_law
 
 POWER, SATURATING, DRIFTING, WANDERING = range(4)
+POLICIES, END = [0.02, 0.03, 0.05], 1  # learning rates, and the token that ends a text
 BANDITS = [(rate, first) for rate in (0.01, 0.03, 0.1, 0.15) for first in (0.1, 1.0)]
 
 
@@ -26,7 +27,7 @@ class Exact(NamedTuple):
     knee: float = 0.5
     lag: int = 1
     judged: range = range(500, 600)
-    tolerance: float = 0.03
+    tolerance: float = 0.05
 
 
 EXACT = [
@@ -117,3 +118,41 @@ def exact_shortfalls(constants: Constants, copies: int) -> np.ndarray:
         law.update(Observation(value, np.ones(len(first)), value, np.nan))
         worst = np.maximum(worst, abs(value - 1) * (start <= step) * (step < stop))
     return worst / tolerance
+
+
+def language_shortfalls(constants: Constants, copies: int, seed: int) -> np.ndarray:
+    """A policy over ten tokens under a KL budget and a length limit, which pull against each other.
+
+    Its gradient is normalised, as in GRPO, and Adam bounds its pace, so a weight can wind up while
+    its gap closes. Misses are in tolerances of 10%, for each learning rate in `POLICIES`.
+    """
+    rng, rate = np.random.default_rng(seed), np.repeat(POLICIES, copies)[:, None]
+    laws = [new_law(np.ones(len(rate)), constants, first, has_loss=False) for first in (0.1, 0.05)]
+    logits = np.tile(0.5 * rng.standard_normal(10) - 0.5 * (np.arange(10) == END), (len(rate), 1))
+    reference, velocity, square, late = logits - _log_sum_exp(logits), 0.0, 0.0, []
+    for step in range(1, 401):
+        log_policy = logits - _log_sum_exp(logits)
+        policy, draws = np.exp(log_policy), rng.random((64, 8, 1))
+        tokens = (draws > policy.cumsum(1)[:, None, None, :-1]).sum(-1)
+        is_counted = (tokens == END).cumsum(-1) <= (tokens == END)
+        counts = ((tokens[..., None] == np.arange(10)) & is_counted[..., None]).sum(2)
+        lengths, log_ratio = counts.sum(2), log_policy - reference
+        reward = counts @ np.arange(10) / 20 - laws[1].weight[:, None] * lengths
+        advantage = (reward - reward.mean(1, keepdims=True)) / (reward.std(1, keepdims=True) + 1e-4)
+        score = counts - lengths[..., None] * policy[:, None]
+        gradient = (advantage[..., None] * score).sum(1) / lengths.sum(1, keepdims=True)
+        kl = (policy * log_ratio).sum(1, keepdims=True)
+        gradient -= laws[0].weight[:, None] * policy * (log_ratio - kl)
+        gradient /= np.maximum(np.linalg.norm(gradient, axis=1, keepdims=True), 1)
+        velocity, square = 0.9 * velocity + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        logits += rate * velocity / (1 - 0.9**step) / np.sqrt(square / (1 - 0.999**step))
+        sampled_kl = (counts.sum(1) * log_ratio).sum(1) / lengths.sum(1)
+        values = sampled_kl / 0.3, lengths.mean(1) / 5
+        for law, value in zip(laws, values, strict=True):
+            law.update(Observation(value, np.ones(len(rate)), value, np.nan))
+        late += [values] * (step > 320)
+    return abs(np.mean(late, 0) - 1).max(0) / 0.1
+
+
+def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    return np.logaddexp.reduce(logits, 1, keepdims=True)

@@ -35,6 +35,12 @@ def bandits(candidates: list[Constants], seed: int) -> np.ndarray:
     return plants.bandit_shortfalls(constants, len(candidates), seed).reshape(-1, len(candidates))
 
 
+def policies(candidates: list[Constants], seed: int) -> np.ndarray:
+    """As two `Controller`s on one language policy."""
+    constants = _side_by_side(candidates, len(plants.POLICIES))
+    return plants.language_shortfalls(constants, len(candidates), seed).reshape(-1, len(candidates))
+
+
 def exact(candidates: list[Constants]) -> np.ndarray:
     """As a `Controller`, on values without noise."""
     constants = _side_by_side(candidates, len(plants.EXACT))

@@ -118,7 +118,7 @@ def test_goals_side_by_side_move_as_each_does_alone():
 def test_a_term_that_never_responds_gets_a_few_gradient_ratios(is_moving, most, cause):
     law, rng = make_law(), random.Random(0)
     for step in range(3000):
-        show(law, rng.gauss(2, 0.2), gradients=(1, 5, step * is_moving), step=step)
+        show(law, rng.gauss(2, 0.2), gradients=(1, rng.gauss(5, 0.1), step * is_moving), step=step)
         assert law.weight.item() <= most * 5
     assert law.causes() == cause and (law.weight > 5 or not is_moving)
 

@@ -74,6 +74,12 @@ class NoWaiting(_torch.DispatchMode):
             raise WaitError(f"a blocking copy from {source} to {target}")
 
 
+class MayWait(NoWaiting):
+    @staticmethod
+    def check_copy(source, target, non_blocking):
+        pass
+
+
 @pytest.fixture(autouse=True)
 def _meta_as_an_accelerator(monkeypatch):
     stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None))
@@ -92,15 +98,17 @@ def on_device(*shape, dtype=torch.float32):
 
 
 def train(rules, call, steps=3):
-    """`call(objective)` gives a loss. Only the very first call may wait."""
+    """`call(objective)` gives a loss. Only the first step may wait."""
     objective = sp.Objective(rules)
-    call(objective)
+    with MayWait():
+        call(objective)
+        objective.step()
     with NoWaiting(), NoValuesFromPython():
         for _ in range(steps):
             objective._steering.requests.ask(objective._steering.layout.goal_slots.tolist())
             call(objective).backward()
             objective.step()
-    assert objective.report().steps == steps
+    assert objective.report().steps == 1 + steps
 
 
 @pytest.mark.parametrize(

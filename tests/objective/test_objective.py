@@ -233,8 +233,6 @@ def test_a_main_term_that_is_never_present_warns_once():
 
 
 def test_memory_does_not_grow_with_the_run():
-    objective = sp.Objective({"main": 1.0, "goal": sp.Hold(1.0)})
-
     def measure(steps):
         for _ in range(steps):
             objective({"main": ONE, "goal": ONE})
@@ -243,8 +241,9 @@ def test_memory_does_not_grow_with_the_run():
 
     tracemalloc.start()
     try:
-        measure(128)
-        early, late = measure(128), measure(5120)
+        objective = sp.Objective({"main": 1.0, "goal": sp.Hold(1.0)})
+        measure(256)
+        early, late = measure(128), measure(1280)
     finally:
         tracemalloc.stop()
-    assert late[0] - early[0] < 20_000 and late[1] == early[1]
+    assert late[0] - early[0] < 5000 and late[1] == early[1]

@@ -175,7 +175,7 @@ def test_the_report_and_the_metrics_give_the_worst_element():
     assert row.weight == objective.weights["goal"][1, 0]
     assert "2 of 4 met, worst [1, 0]" in str(objective.report()).splitlines()[2]
     assert (metrics["goal/value"], metrics["goal/error"]) == pytest.approx((0.25, 0.15))
-    assert len(metrics) == 7 and all(type(x) is float for x in metrics.values())
+    assert len(metrics) == 8 and all(type(x) is float for x in metrics.values())
 
     held(objective, torch.tensor([[1.0, 12.0], [0.25, math.nan]]), 1)
     row = objective.report()["goal"]

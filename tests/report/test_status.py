@@ -29,11 +29,18 @@ def test_report_of_a_term_that_restarts_with_each_rollout(steps):
     assert row.status in ("met", "slack")
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_report_of_a_measurement_held_for_16_steps(seed):
-    torch.manual_seed(seed)
-    row = replay(sp.Hold(10.0), (10 + torch.randn(200)).repeat_interleave(16)).report()["term"]
-    assert (row.status, row.value) == ("met", pytest.approx(10.0, rel=0.05))
+def test_measurement_that_is_held_for_16_steps_counts_once_in_the_error():
+    rows = []
+    for _ in range(10):
+        values = (10 + torch.randn(32)).repeat_interleave(16)
+        rows.append(control(sp.Hold(10.0, initial_weight=1.0), values).report()["term"])
+    assert sum(row.error for row in rows) / 10 == pytest.approx((16 / 100) ** 0.5, rel=0.3)
+    assert sum(row.status == "met" for row in rows) >= 8
+
+
+def test_a_few_noisy_measurements_do_not_excuse_a_wide_miss():
+    controller = control(sp.AtMost(0.05, initial_weight=1.0), [0, 0.196, 0.496, 0.084])
+    assert controller.report()["term"].status == "approaching"
 
 
 def test_report_100_steps_after_one_wild_value():
@@ -157,6 +164,10 @@ def test_averaged_metrics_are_the_mean_since_they_were_last_asked_for():
     for value in 4.0, 5.0:
         feed(objective, fit=1.0, term=value)
     assert objective.metrics(averaged=True)["term/value"] == 4.5
+    resumed = sp.Objective({"fit": 1.0, "term": sp.Hold(1.0)})
+    resumed.load_state_dict(objective.state_dict())
+    feed(resumed, fit=1.0, term=9.0)
+    assert resumed.metrics(averaged=True)["term/value"] == 9
 
 
 def test_report_gives_the_initial_weight_for_a_next_run():

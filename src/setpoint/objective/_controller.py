@@ -33,7 +33,7 @@ class Controller(SteeredModule):
 
     Args:
         goal: A `Hold`, `AtMost` or `AtLeast` with an `initial_weight`, which gives the scale. The
-            coefficient goes at most 5,000 times higher.
+            coefficient goes at most 10,000 times higher.
         name: What the report, the metrics and a checkpoint call the value.
         process_group: The ranks whose values are averaged, so that all hold one coefficient. By
             default all of them, if `torch.distributed` is initialised.

@@ -7,14 +7,15 @@ import numpy as np
 from numpy import maximum, minimum, where
 
 from setpoint.objective._history import TARGET, VALUE
-from setpoint.objective.rules._rule import Array
+from setpoint.objective.rules._rule import Array, latest
 
 # For Gaussian noise, the standard deviation is this times the mean absolute change from one
 # measurement to the next. A trend or a lone wild value inflates that far less than a variance.
 NOISE_PER_CHANGE = math.sqrt(math.pi) / 2
 TOLERANCE = 0.05  # of the target, or of the widest gap if that is less
 TOLERANCE_AT_ZERO = 0.01  # of the widest gap
-LONGEST_MEAN = 100  # measurements
+FRACTION = 5  # a mean is over the last fifth of the measurements,
+LONGEST_MEAN = 100  # and at most this many
 LONGEST_PAUSE = 25  # the most steps that one measurement counts for
 FAR = 0.5  # of the target: a larger gap is far off
 PROGRESS = 0.99  # a gap must narrow to this share of its narrowest so far to count as closing
@@ -38,6 +39,7 @@ class Record(NamedTuple):
 
     recent: Array  # the last values and their targets, oldest first: (2, window, columns)
     measurements: Array
+    first_target: Array
     pause: Array  # steps since the last
     change: Array  # the mean absolute change of the gap between two of them
     gap: Array  # value - target, averaged until its noise is well within the tolerance
@@ -53,7 +55,20 @@ class Record(NamedTuple):
         zeros: Array = np.zeros(columns, dtype)
         recent: Array = np.full((2, window, columns), np.nan, dtype)
         unknown = zeros + np.nan
-        return cls._make([recent, *[zeros] * 5, unknown, unknown, unknown, zeros, zeros])
+        return cls(
+            recent=recent,
+            measurements=zeros,
+            first_target=unknown,
+            pause=zeros,
+            change=zeros,
+            gap=zeros,
+            missed=zeros,
+            worst=unknown,
+            extreme=unknown,
+            narrowest=unknown,
+            stalled=zeros,
+            far_off=zeros,
+        )
 
     @classmethod
     @np.errstate(all="ignore")
@@ -87,7 +102,8 @@ class Record(NamedTuple):
         change = where(jump == jump, change, 0.0)
 
         noise = NOISE_PER_CHANGE * change
-        memory = np.fmax(minimum((2 * noise / aim.tolerance) ** 2, minimum(count, LONGEST_MEAN)), 1)
+        longest = minimum(count / FRACTION, LONGEST_MEAN)
+        memory = np.fmax(minimum((2 * noise / aim.tolerance) ** 2, longest), 1)
         gap = where(memory > 1, self.gap + (gap - self.gap) / memory, gap)
         # While three errors of this mean exceed the tolerance, the rest could be noise.
         doubt = maximum(3 * noise / np.sqrt(2 * memory - 1) - aim.tolerance, 0)
@@ -103,6 +119,7 @@ class Record(NamedTuple):
         new = Record(
             recent=np.concatenate([self.recent[:, 1:], [[value], [aim.target]]], axis=1),
             measurements=count,
+            first_target=latest(self.first_target, aim.target),
             pause=0 * count,
             change=change,
             gap=gap,

@@ -13,6 +13,7 @@ from setpoint.objective._means import FINITE, GRADIENTS, LOSS, VALUE, Means
 from setpoint.objective._record import LONGEST_MEAN, TOLERANCE, TOLERANCE_AT_ZERO, Aim, Record
 from setpoint.objective._requests import Requests
 from setpoint.objective.law import CONTROLLER, Constants, Law, Observation, is_measuring_step
+from setpoint.objective.law._constants import NEGLIGIBLE
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Array, Reading, State, latest
 from setpoint.objective.rules._state import first_state, next_state
@@ -144,18 +145,21 @@ class Steering:
         """`weights` as the user knows them: a `Controller` gives a bound's size."""
         return abs(weights) if self.layout.is_controller and self.layout.rules[0].side else weights
 
-    def aim(self, own: slice, targets: Array) -> Aim:
-        """The `targets` of the columns `own`, with how far off a term may be and count as met."""
-        size = abs(targets)
+    def aim(self, course: Course, targets: Array) -> Aim:
+        """The course's `targets`, with how far off a term may be and count as met."""
+        own, size = course.columns, abs(targets)
         widest = latest(self._by_column(self.law.filter.widest(), np.nan)[own], size)
-        usual = np.where(size == 0, TOLERANCE_AT_ZERO * widest, TOLERANCE * np.fmin(size, widest))
+        # A term that has followed a moving target closely was once this far from where that is now.
+        widest = np.fmax(widest, abs(course.record.first_target - targets))
+        is_zero = size <= NEGLIGIBLE**2 * widest  # as the law takes it
+        usual = np.where(is_zero, TOLERANCE_AT_ZERO * widest, TOLERANCE * np.fmin(size, widest))
         return Aim(targets, self._sides[own], latest(self._tolerances[own], usual))
 
     def records(self) -> list[Record]:
         """Each course's record, with the newest measurements."""
         values, is_on, records = self.newest.channels()[VALUE], self.steps > self._starts, []
         for course in self.courses:
-            own, aim = course.columns, self.aim(course.columns, self.targets[course.columns])
+            own, aim = course.columns, self.aim(course, self.targets[course.columns])
             records.append(course.record.after(values[own], aim, self.applied[own], is_on[own]))
         return records
 

@@ -7,7 +7,7 @@ import numpy as np
 from setpoint.objective._means import Means, cell_count, channels_in, sketches_in
 from setpoint.objective._record import Record
 from setpoint.objective._requests import ASKED
-from setpoint.objective._steering import Steering
+from setpoint.objective._steering import Steering, sums_and_counts
 from setpoint.objective.checkpoint._migration import upgraded
 from setpoint.objective.checkpoint._packing import Arrays, unarchive, unsealed
 from setpoint.objective.checkpoint._save import ByTerm, by_term
@@ -92,6 +92,7 @@ def _restore(steering: Steering, steps: int, terms: list[Arrays]) -> Array:
         for _, slots in layout.gradient_entries:
             sketches_in(into, layout.columns)[..., slots] = joined(slots, f"sketch_{part}")
     steering.newest = Means(cells, layout.columns)
+    steering.unlogged = -sums_and_counts(steering.newest)  # a log's next mean starts after these
     steering.warned = np.array([term["warned"] > 0 for term in terms])
     requests = enumerate(int(term["gradient_request"]) for term in terms)
     steering.requests.standing = {slot: request for slot, request in requests if request}

@@ -74,13 +74,13 @@ class Constants:
 
 # A controller has few measurements, and must mend a poor initial weight within about a hundred.
 CONTROLLER = Constants(
-    reach=5000.0,  # it has no gradients, so this is its only ceiling
-    unit=0.07,  # it may have to go far below its initial weight
-    quickest=12.5,
-    shrinkage=20.0,
-    proportional=1.6,  # a policy integrates its coefficient, and needs this damping
-    # Its value may answer at once, so these three keep the gains low near the target.
-    band=0.016,
-    settled=25.0,
+    unit=0.09,  # it may have to go far below its initial weight
+    quickest=14.6,
+    shrinkage=13.4,
+    proportional=10.0,  # a policy integrates its coefficient, and needs this damping
+    # Its value may answer at once, so these four keep the gains low near the target.
+    band=0.0085,
+    settled=7.0,
     span_scale=50.0,
+    first_noise=3.0,
 )

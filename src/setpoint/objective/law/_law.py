@@ -5,7 +5,7 @@ from dataclasses import fields
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import ROUNDING, TINY, Constants
+from setpoint.objective.law._constants import NEGLIGIBLE, ROUNDING, TINY, Constants
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._limit import Limit
 from setpoint.objective.law._pace import Move, Pace
@@ -182,7 +182,8 @@ class Law:
         return [(self, "integral"), *(pair for pair in names if pair[1] != "span")]
 
     def _ceiling(self) -> Array:
-        return minimum(maximum(self.limit.ceiling, self._c.reach * self._given), self._max_weight)
+        reach = self._c.reach if self._has_loss else 1 / NEGLIGIBLE  # then the only ceiling
+        return minimum(maximum(self.limit.ceiling, reach * self._given), self._max_weight)
 
     def _within_options(self, weight: Array) -> Array:
         size = minimum(maximum(abs(weight), self._min_weight), self._max_weight)

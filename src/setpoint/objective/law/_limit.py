@@ -37,7 +37,7 @@ class Limit:
         """Follow the yardstick, but take no weight from a gap that is not closing."""
         size, is_pushing = abs(weight), weight * seen.error > 0
         stall, closed = self._progress(seen, move, c)
-        giving = 1 + c.give * move.steps * stall
+        giving = 1 + c.give * seen.steps * stall
         self.floor = where(is_pushing, self.floor, self.floor / giving)
 
         can_move = is_pushing & (yardstick.obstacle == 0)
@@ -62,7 +62,8 @@ class Limit:
         self.stable = where(is_too_heavy, size / 2, self.stable * (1 + move.steps / self.recovery))
 
         may_fall = ~is_pushing | ((stall == 0) & (closed > seen.noise))
-        kept = minimum(self.ceiling, size / c.pressed) / (1 + c.haste * move.elapsed * may_fall)
+        in_use = where(weight < 0, size / self.ascent, size) / c.pressed
+        kept = minimum(self.ceiling, in_use) / (1 + c.haste * move.elapsed * may_fall)
         self.ceiling = minimum(maximum(wanted, kept), self.stable)
 
     def _progress(self, seen: Filtered, move: Move, c: Constants) -> tuple[Array, Array]:

@@ -27,7 +27,7 @@ def diagnose(steering: Steering) -> Report:
     """A row for every term."""
     layout, rows, causes = steering.layout, {}, steering.causes()
     for course, record in zip(steering.courses, steering.records(), strict=True):
-        findings = examine(steering, course.columns, record)
+        findings = examine(steering, course, record)
         for slot in course.slots:
             rows[layout.names[slot]] = _row(steering, slot, course, record, findings, causes)
     for name, remark in (*conflicts(rows.values()), *group_remarks(steering, rows)):

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from setpoint.objective._means import FINITE
-from setpoint.objective._record import NOISE_PER_CHANGE, Record
-from setpoint.objective._steering import Steering
+from setpoint.objective._record import FAR, FRACTION, NOISE_PER_CHANGE, Record
+from setpoint.objective._steering import Course, Steering
 from setpoint.objective.rules._rule import Array, latest
 
-FRACTION = 5  # the mean is over the last fifth of the measurements, as far as they are kept
 FEWEST = 8  # measurements from which the noise is estimated
 IN_A_ROW = 3  # so many last measurements that are all surely off overrule their mean
 
@@ -32,8 +31,9 @@ class Findings(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def examine(steering: Steering, own: slice, record: Record) -> Findings:
-    """The findings for the columns `own`, from their record in `steering.records()`."""
+def examine(steering: Steering, course: Course, record: Record) -> Findings:
+    """The findings for a course, from its record in `steering.records()`."""
+    own = course.columns
     values, targets = record.recent.astype(float)
     in_force, final = steering.targets[own], steering.final_targets[own]
     # A target that is a multiple of a term has that term's noise, so it is averaged too. Any other
@@ -53,12 +53,15 @@ def examine(steering: Steering, own: slice, record: Record) -> Findings:
     noise = NOISE_PER_CHANGE * changes.sum(0) / distinct
     error = noise / np.sqrt(np.minimum(count, distinct + 1))
 
-    aim = steering.aim(own, target)
-    # Two errors, or more for the worst of many elements, one of which is always unlucky.
-    sure = np.sqrt(4 + 2 * np.log(steering.elements[own]))
+    aim = steering.aim(course, target)
+    # Two errors. It takes more for the worst of many elements, one of which is always unlucky, and
+    # where the noise is known from few measurements (Student's t).
+    sure = np.sqrt(4 + 2 * np.log(steering.elements[own])) * (1 + 2 / np.maximum(distinct, FEWEST))
     excess, last = aim.excess(value - target), (values - targets)[-IN_A_ROW:]
     has_left = (aim.excess(last) > aim.tolerance + sure * noise).all(0)
-    is_missed = (excess > np.fmax(aim.tolerance, sure * error)) | has_left
+    # However large the noise, a term that is off by half its target is not known to have met it.
+    most = np.where(abs(target) > aim.tolerance, FAR * abs(target), np.inf)
+    is_missed = (excess > np.fmax(aim.tolerance, np.fmin(sure * error, most))) | has_left
     diverged = has_diverged(steering)[own]
     value[diverged] = np.nan
     return Findings(value, error, target, aim.tolerance, excess, is_missed | diverged, diverged)

@@ -32,9 +32,11 @@ def latest_metrics(steering: Steering, recorded: Means, averaged: bool) -> dict[
 
     by_name: dict[str, dict[str, Any]] = {}
     for course, record in zip(steering.courses, steering.records(), strict=True):
-        found = examine(steering, course.columns, record)
+        found = examine(steering, course, record)
+        aim = steering.aim(course, steering.targets[course.columns])
+        excess = latest(found.excess, aim.excess(reading.value[course.columns] - aim.target))
         for place, slot in enumerate(course.slots):
-            worst = found.worst() if layout.shapes[slot] else place
+            worst = found._replace(excess=excess).worst() if layout.shapes[slot] else place
             column, own = course.columns.start + worst, layout.columns_of(slot)
             value, target = reading.value[column], steering.targets[column]
             entries = {"value": value, "weight": weights[column], "loss": reading.loss[column]}
