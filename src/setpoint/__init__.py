@@ -37,10 +37,10 @@ __version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from setpoint import checks as checks
-    from setpoint.checks import CheckReport, Finding, Skipped, check
+    from setpoint.checks import CheckReport, Finding, Skipped, check, compare
 else:
     # The checker is loaded on first use, so that training does not depend on it.
-    _CHECKER_NAMES = ("CheckReport", "Finding", "Skipped", "check", "checks")
+    _CHECKER_NAMES = ("CheckReport", "Finding", "Skipped", "check", "checks", "compare")
 
     def __getattr__(name: str) -> object:
         if name not in _CHECKER_NAMES:
@@ -86,6 +86,7 @@ __all__ = [
     "Uncertainty",
     "Weight",
     "check",
+    "compare",
     "depth",
     "losses",
 ]

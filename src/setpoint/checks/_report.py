@@ -10,12 +10,14 @@ from setpoint.checks.running._blame import Place
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-# The probes run in this order, causes before their consequences.
-CODES = (
+# Findings are listed in this order, causes before their consequences.
+CHECK_CODES = (
     *("broadcast", "no-gradient", "wrong-gradient", "activation", "wrong-optimum", "nonfinite"),
-    *("exception", "mask-leak", "half-precision", "device", "python-loop", "host-sync"),
-    *("mutation", "batch-dependence"),
+    *("exception", "mask-leak", "half-precision", "device", "mutation"),
 )
+CODES = (*CHECK_CODES, "differs")
+# Nothing reports these, but tests that were written for 0.3 pass them to `ignore`.
+RETIRED_CODES = ("python-loop", "host-sync", "batch-dependence")
 GIVEN = "the given inputs"
 Findings = Iterator["Finding"]
 NO_FIX = "Nothing, if that is what you meant."
@@ -59,7 +61,7 @@ class Skipped:
     Attributes:
         code: The code that the probe looks for.
         probe: Which probe it was.
-        reason: Why it could not run.
+        reason: Why it could not run, and what to pass so that it does.
         crashed: Whether the checker itself failed, which makes the report not `ok`.
     """
 
@@ -70,7 +72,7 @@ class Skipped:
 
 
 class CheckReport(str):
-    """The result of `check`. Print it, or use it as an assertion's message.
+    """The result of `check` or `compare`. Print it, or use it as an assertion's message.
 
     It is a string, its own text, because pytest cuts any other kind of message short.
 
@@ -95,6 +97,7 @@ class CheckReport(str):
     passed: list[str]
     ignored: list[str]
     ran: bool
+    _codes: Sequence[str]  # Those that were looked for.
 
     def __new__(
         cls,
@@ -103,29 +106,31 @@ class CheckReport(str):
         skipped: list[Skipped],
         ignored: Sequence[str] = (),
         ran: bool = True,
+        codes: Sequence[str] = CHECK_CODES,
     ) -> "CheckReport":
         seen = {item.code for item in findings} | {item.code for item in skipped} | {*ignored}
-        passed = [code for code in CODES if code not in seen]
+        passed = [code for code in codes if code not in seen]
         groups = {kind: [f for f in findings if f.severity == kind] for kind in SEVERITIES}
-        crashed = any(item.crashed for item in skipped)
-        verdict = "FAILED" if groups["error"] else "INCOMPLETE" if crashed else "ok"
+        crash = any(item.crashed for item in skipped)
+        states = {"FAILED": groups["error"], "INCOMPLETE": crash, "CAUTION": groups["warning"]}
+        verdict = next((word for word, applies in states.items() if applies), "ok")
         tally = ", ".join(f"{len(g)} {kind}{'s' * (len(g) != 1)}" for kind, g in groups.items())
         parts = [f"{name}: {verdict} ({tally})", *findings, _footer(passed, skipped, ignored)]
         report = super().__new__(cls, "\n\n".join(map(str, parts)).rstrip())
         report.name, report.findings, report.skipped = name, findings, skipped
         report.errors, report.warnings = groups["error"], groups["warning"]
-        report.ok, report.ran = verdict == "ok", ran
-        report.passed, report.ignored = passed, [*ignored]
+        report.ok, report.ran = not (groups["error"] or crash), ran
+        report.passed, report.ignored, report._codes = passed, [*ignored], codes
         return report
 
     def ignore(self, *codes: str) -> "CheckReport":
         """Return a copy without these codes. The error of a loss that did not run at all stays."""
-        if unknown := [code for code in codes if code not in CODES]:
+        if unknown := [code for code in codes if code not in (*CODES, *RETIRED_CODES)]:
             raise ValueError(f"Unknown code {unknown[0]!r}. Choose from: {', '.join(CODES)}.")
         findings = [item for item in self.findings if item.code not in codes or not self.ran]
         skipped = [item for item in self.skipped if item.code not in codes]
         ignored = list(dict.fromkeys((*self.ignored, *codes)))
-        return CheckReport(self.name, findings, skipped, ignored, self.ran)
+        return CheckReport(self.name, findings, skipped, ignored, self.ran, self._codes)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data, ready for `json.dumps`."""
@@ -144,7 +149,8 @@ class CheckReport(str):
     __repr__ = str.__str__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CheckReport, (self.name, self.findings, self.skipped, self.ignored, self.ran)
+        lists = self.findings, self.skipped, self.ignored
+        return CheckReport, (self.name, *lists, self.ran, self._codes)
 
 
 def _footer(passed: list[str], skipped: list[Skipped], ignored: Sequence[str]) -> str:
@@ -172,6 +178,10 @@ def describe(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
     text = str(error).strip().partition("\n")[0]
     return textwrap.shorten(f"{type(error).__name__}: {text}", 240).rstrip(":. ")
+
+
+def crashed(code: str, error: BaseException) -> Skipped:
+    return Skipped(code, "", f"the probe itself failed with {describe(error)}", crashed=True)
 
 
 def _wrap(label: str, text: str, indent: int | None = None) -> str:

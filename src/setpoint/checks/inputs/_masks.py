@@ -1,66 +1,64 @@
-"""Which inputs switch elements off, which way round, and in which other inputs."""
+"""The two kinds of mask: an input of zeros and ones, and the holes in an input."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from setpoint.checks.inputs import _values as values
-from setpoint.checks.inputs._stated import stated
-from setpoint.checks.running._subject import Sample, Subject
-from setpoint.checks.running._tensors import Inputs, distance, is_finite
-from setpoint.checks.running._trace import RESHAPES, Call, Trace
+from setpoint.checks.running._tensors import Inputs
+from setpoint.checks.running._trace import Trace
 
-_IGNORE_INDICES, _HOLES = (-100, 255), (math.nan, math.inf, -1, 0)
-_SELECTIONS = {"mul", "getitem", "where", "masked_fill", "masked_select"}
-_COMPLEMENTS = {"invert", "logical_not", "bitwise_not", "lt", "le", "rsub"}
+_IGNORE_INDICES = (-100, 255)
+_OPPOSITES = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt"}
+_SIGNS = {"ne": "is", "gt": "<=", "ge": "<", "lt": ">=", "le": ">"}
 
 
 @dataclass(frozen=True)
 class Mask:
+    """An input of zeros and ones. An element is valid where the input equals `keeps`."""
+
     name: str
-    keeps: bool = True  # In an input of zeros and ones, the value of a valid element.
-    ignored: float | None = None  # In labels or a target, the value of an invalid one.
+    keeps: bool = True
     certain: bool = False  # Whether it is meant as a mask, whatever the loss does with it.
-    governs: frozenset[str] = frozenset()  # The predictions that it is seen to silence.
-    cuts: tuple[str, int] | None = None  # If it holds lengths, a prediction and the axis they cut.
+    governs: frozenset[str] = frozenset()  # The inputs that the loss selects from with it.
+    silences: bool = False  # Whether no term is left when it is all off.
 
     @property
     def off(self) -> str:
-        if self.cuts:
-            return f"`{self.name}` has ended"
-        return f"`{self.name}` is {not self.keeps if self.ignored is None else self.ignored}"
+        return f"`{self.name}` is {not self.keeps}"
 
     def valid(self, inputs: Inputs) -> Tensor:
+        return inputs[self.name].bool() == self.keeps
+
+    def replaced(self, inputs: Inputs, valid: Tensor | bool) -> Inputs:
         tensor = inputs[self.name]
-        if self.cuts:
-            steps = torch.arange(inputs[self.cuts[0]].shape[self.cuts[1]], device=tensor.device)
-            tensor = steps < tensor[:, None]
-        if self.ignored is None:
-            return tensor.bool() == self.keeps
-        return ~tensor.isnan() if math.isnan(self.ignored) else tensor.float() != self.ignored
+        valid = torch.as_tensor(valid, device=tensor.device).expand_as(tensor)
+        return inputs | {self.name: (valid == self.keeps).to(tensor.dtype)}
 
     def over(self, inputs: Inputs, name: str) -> Tensor | None:
         """Where the input `name` is valid, or `None` if the mask does not fit it."""
         return values.spread(self.valid(inputs), inputs[name].shape)
 
-    def replaced(self, inputs: Inputs, valid: Tensor | bool) -> Inputs:
-        tensor, now = inputs[self.name], self.valid(inputs)
-        valid = torch.full_like(now, valid) if isinstance(valid, bool) else valid
-        if self.ignored is None:
-            on = valid == self.keeps
-            return {**inputs, self.name: (on.sum(1) if self.cuts else on).to(tensor.dtype)}
-        filled = tensor.where(now, tensor[now][0] if now.any() else tensor.new_ones(()))
-        return {**inputs, self.name: filled.masked_fill(~valid, self.ignored)}
-
     def thinned(self, inputs: Inputs) -> Inputs:
-        """`inputs` with one corner of the mask switched off, which leaves whole windows valid."""
+        """`inputs` with more holes in the first sample. Those of a sequence are at its end."""
         valid = self.valid(inputs)
-        valid[tuple(slice(max(1, size // 3)) for size in valid.shape)] = False
+        if valid.ndim > 2:
+            valid[0] &= values.noise(valid[0]) < 0.6
+        else:
+            valid.view(-1, valid.shape[-1])[0, (2 * valid.shape[-1] + 1) // 3 :] = False
         return self.replaced(inputs, valid)
+
+    def filled(self, inputs: Inputs) -> Inputs:
+        """`inputs` with values like the valid ones under the mask."""
+        clean = dict(inputs)
+        for seed, (name, tensor) in enumerate(inputs.items()):
+            if (valid := self.over(inputs, name)) is not None and not values.is_whole(tensor):
+                clean[name] = _fill(tensor, valid, seed)
+        return clean
 
     def is_padding(self, inputs: Inputs) -> bool:
         """Whether it keeps one run of each row, as the mask of padded sequences does."""
@@ -68,124 +66,90 @@ class Mask:
         is_table = on.ndim == 2 and on.shape[1] > 4 and not on.all()
         return is_table and bool(((on[:, 1:] & ~on[:, :-1]).sum(1) + on[:, 0] <= 1).all())
 
-    def is_tail(self, inputs: Inputs) -> bool:
-        """Whether it pads rows on the right to the longest, as the mask of a prompt does not."""
-        on = self.valid(inputs)
-        return self.is_padding(inputs) and bool(on[:, 0].all() and on[:, -1].any())
-
-    def has_holes(self, inputs: Inputs, name: str) -> bool:
-        """Whether the input `name` holds one filler under the mask, and other values elsewhere."""
+    def has_filler(self, inputs: Inputs, name: str) -> bool:
+        """Whether the input `name` holds one value under the mask, and others elsewhere."""
         valid, tensor = self.over(inputs, name), inputs[name]
         hidden = tensor[:0] if valid is None else tensor[~valid].nan_to_num(0, 0, 0)
-        is_filler = len(hidden) > 1 and bool((hidden == hidden[0]).all())
-        return is_filler and not values.is_binary(tensor)
-
-    def filled(self, inputs: Inputs, predictions: list[str]) -> Inputs:
-        """`inputs` with harmless values under the mask."""
-        clean = dict(inputs)
-        for name, tensor in inputs.items():
-            if (valid := self.over(inputs, name)) is not None and not values.is_whole(tensor):
-                (low, high), share = values.bounds(tensor[valid]), 0.6 - 0.2 * (name in predictions)
-                clean[name] = tensor.where(valid, low + share * (high - low))
-        return clean
+        is_constant = len(hidden) > 1 and bool((hidden == hidden[0]).all())
+        return is_constant and not values.is_binary(tensor)
 
 
-def possible_masks(subject: Subject, sample: Sample) -> Iterator[Mask]:
-    """Each way to read an input as a mask. They have yet to be seen to act as one."""
-    for name, original in subject.originals.items():
-        tensor, (role, keeps, ignore_index) = sample.inputs[name], stated(original)
-        if role == "mask" or ignore_index is not None:
-            yield Mask(name, keeps, ignore_index, certain=True)
-        elif name not in subject.predictions and tensor.numel() > 1 and role != "data":
-            if not values.is_binary(tensor):
-                yield from _marked_values(subject, sample, name)
-                yield from () if role else _lengths(subject, sample.inputs, name)
-            elif not role and not (tensor.is_floating_point() and values.simplex_axis(tensor)):
-                yield from (Mask(name, keeps) for keeps in (True, False))
+@dataclass(frozen=True)
+class Holes(Mask):
+    """Values that mark missing data. An element is valid where `test(element, bound)` holds."""
+
+    test: str = "ne"
+    bound: float = math.nan  # NaN stands for anything that is not finite.
+
+    @property
+    def off(self) -> str:
+        return f"`{self.name}` {_SIGNS[self.test]} {self.bound:g}"
+
+    @property
+    def fillers(self) -> list[float]:
+        """Values that are holes, the most usual first."""
+        if self.test == "ne":
+            return [self.bound]
+        side = -1 if self.test in ("gt", "ge") else 1
+        tries = [0, self.bound, self.bound + side * (1 + abs(self.bound))]
+        return [value for value in tries if not self._passes(torch.tensor(value, device="cpu"))]
+
+    def valid(self, inputs: Inputs) -> Tensor:
+        return self._passes(inputs[self.name]).contiguous()
+
+    def replaced(self, inputs: Inputs, valid: Tensor | bool) -> Inputs:
+        tensor, now = inputs[self.name], self.valid(inputs)
+        valid = torch.as_tensor(valid, device=tensor.device)
+        filler = torch.tensor(self.fillers[0], device=tensor.device).to(tensor.dtype)
+        return inputs | {self.name: _fill(tensor, now).where(valid, tensor.where(~now, filler))}
+
+    def _passes(self, tensor: Tensor) -> Tensor:
+        if math.isnan(self.bound):
+            return tensor.isfinite()
+        return getattr(torch, self.test)(tensor, self.bound)
 
 
-def _lengths(subject: Subject, inputs: Inputs, name: str) -> Iterator[Mask]:
-    low, high = values.bounds(tensor := inputs[name])
-    if tensor.ndim == 1 and not tensor.is_floating_point() and 0 < low < high:
-        for other in (n for n in subject.predictions if n not in subject.parameters):
-            shape = inputs[other].shape
-            axes = {1, len(shape) - 1} if shape[1:] and shape[0] == len(tensor) else ()
-            yield from (Mask(name, cuts=(other, d)) for d in axes if shape[d] >= max(high, 5))
+def _fill(tensor: Tensor, valid: Tensor, seed: int = 0) -> Tensor:
+    """`tensor` with one of its valid values, at random, in place of each other one."""
+    pool = tensor[valid] if valid.any() else tensor.new_ones(1)
+    picks = (values.noise(valid, seed) * (len(pool) - 1)).round().long()
+    return tensor.where(valid, pool[picks])
 
 
-def _marked_values(subject: Subject, sample: Sample, name: str) -> Iterator[Mask]:
-    tensor, preds = sample.inputs[name], [sample.inputs[p] for p in subject.predictions]
-    classes = max((p.shape[d] for p in preds for d in values.class_axes(p, tensor)), default=0)
-    calls = (c for c in sample.trace.calls if c.operands[1:] and name in c.operands[1].sources)
-    told = [call.arguments.get("ignore_index") for call in calls]
-    told.append(getattr(subject.loss, "ignore_index", None))
+def ignored_labels(loss: Any, trace: Trace, name: str, labels: Tensor) -> Iterator[Holes]:
+    """The `ignore_index` of the loss or of a call in it, and a -100 or 255 far from the classes."""
+    if not values.is_whole(labels):
+        return
+    calls = (call for call in trace.calls if call.operands[1:] and name in call.operands[1].sources)
+    told = {call.arguments.get("ignore_index") for call in calls}
+    told.add(getattr(loss, "ignore_index", None))
     # Every `cross_entropy` passes -100 on, so that counts only where the labels hold it.
-    indices = [value for value in told if isinstance(value, int) and value != -100]
-    indices += [int(value) for value in sample.trace.compared(name) if value in _IGNORE_INDICES]
-    # The labels' type may be too narrow to hold it.
-    indices = [i for i in indices if torch.tensor(i, device="cpu").to(tensor).item() == i]
-    for value in dict.fromkeys((*_IGNORE_INDICES, *indices, *_HOLES)):
-        valid = (mask := Mask(name, ignored=value)).valid(sample.inputs)
-        if valid.any() and (value in indices or not valid.all()):
-            low, high = values.bounds(rest := tensor[valid])
-            are_labels = low >= 0 and (values.is_binary(rest) or not tensor.is_floating_point())
-            is_class = 0 <= value < (classes or high + 100) or (high == 0 and not classes)
-            certain = are_labels and not is_class and value in (*_IGNORE_INDICES, *indices)
-            if certain or not valid.all():
-                yield replace(mask, certain=certain)
+    indices = {index for index in told if isinstance(index, int) and index != -100}
+    for index in _IGNORE_INDICES:
+        low, high = values.bounds(rest := labels[labels.float() != index])
+        is_apart = low >= 0 and (index < 0 or high < 155)
+        are_labels = not labels.is_floating_point() or values.is_binary(rest)
+        if is_apart and are_labels and len(rest) < labels.numel():
+            indices.add(index)
+    for index in sorted(indices):
+        if torch.tensor(index, device="cpu").to(labels.dtype) == index:  # The type can hold it.
+            yield Holes(name, certain=True, bound=index)
 
 
-def by_gradient(mask: Mask, sample: Sample, predictions: list[str]) -> Mask:
-    """`mask` with the predictions that have a gradient where it is on, and none where it is off."""
-    governs = set()
-    is_read = not sample.trace.is_complete or sample.trace.reading(mask.name)
-    for name in predictions if is_read else ():
-        if (valid := mask.over(sample.inputs, name)) is not None and not valid.all():
-            moves = sample.outcome.gradients[name].nan_to_num(0, 0, 0) != 0
-            if moves.any() and not (moves & ~valid).any():
-                governs.add(name)
-    return replace(mask, governs=frozenset(governs))
-
-
-def is_silenced(subject: Subject, mask: Mask, inputs: Inputs, name: str) -> bool:
-    """Whether the input `name` has no effect once the mask is all off."""
-
-    def without_nan(_: Call, result: Any) -> Any:
-        # The mean over no elements becomes 0, so that it hides no other term.
-        is_broken = isinstance(result, Tensor) and not is_finite(result)
-        return result.nan_to_num(0, 0, 0) if is_broken else result
-
-    if name in mask.governs:
-        return True
-    empty = mask.replaced(inputs, False)
-    variants = empty, {**empty, name: values.other_values(inputs[name])}
-    before, after = (subject.run(v, trace=Trace(without_nan), backward=False) for v in variants)
-    return before.healthy and distance(before.terms, after.terms) < 1e-6
-
-
-def scores_ignored(trace: Trace, mask: Mask) -> bool:
-    """Whether a term is meant for the unlabelled elements, as in semi-supervised learning."""
-    picks = (c for c in trace.calls if c.name in ("mul", "getitem") and c.live)
-    for history in (value.history() for call in picks for value in call.operands):
-        steps = (step for step in history if step.name not in RESHAPES)
-        if [(step.name, step.arguments.get(1)) for step in steps] == [("eq", mask.ignored)]:
-            return True
-    return False
-
-
-def selections(trace: Trace, name: str) -> tuple[set[str], set[bool]]:
-    """The inputs that `name` selects from, and the values of it at which a prediction is kept."""
-    selected: set[str] = set()
-    sides: set[bool] = set()
-    for call in (call for call in trace.calls if call.name in _SELECTIONS):
-        own = next((v for v in call.operands if v.sources == {name} and v.shape), None)
-        # A sum makes it a weight, as in `1 + 4 * edge`.
-        if own is None or "add" in (steps := [step.name for step in own.history()]):
+def tested_values(trace: Trace, name: str, tensor: Tensor) -> Iterator[Holes]:
+    """Each test that the loss makes of the input `name`, such as `truth > 0`."""
+    middle = sum(values.bounds(tensor)) / 2
+    for call in trace.reading(name):
+        if len(call.operands) != 1 or call.operands[0].unshaped().name != name:
             continue
-        selected |= call.sources - {name}
-        zeros = sum(step.name == "eq" and step.arguments.get(1) == 0 for step in own.history())
-        flips = zeros + sum(step in _COMPLEMENTS for step in steps) + (call.name == "masked_fill")
-        for live in call.live:
-            is_else = call.name == "where" and live is call.operands[-1] and 2 not in call.arguments
-            sides.add((flips + is_else) % 2 == 0)
-    return selected, sides
+        bound = 0 if call.name in ("bool", "nonzero") else call.arguments.get(1)
+        if call.name in ("isnan", "isinf", "isfinite") and tensor.is_floating_point():
+            yield Holes(name)
+        elif not isinstance(bound, int | float) or not math.isfinite(bound):
+            continue
+        elif call.name in ("eq", "ne", "bool", "nonzero"):
+            yield Holes(name, bound=bound)
+        elif call.name in _OPPOSITES:
+            # The holes lie on the outer side of the bound, whichever way the test is written.
+            is_upright = (call.name in ("gt", "ge")) == (bound <= max(middle, 0))
+            yield Holes(name, test=call.name if is_upright else _OPPOSITES[call.name], bound=bound)

@@ -1,6 +1,6 @@
 """Cropping and tiling all inputs together, along an axis of the prediction."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -36,17 +36,16 @@ def tile(inputs: Inputs, lead: str, axis: int, times: int) -> Inputs:
     return _along(inputs, lead, axis, lambda tensor, d: torch.cat([tensor] * times, d))
 
 
-def fixed_axes(inputs: Inputs, lead: str) -> set[int | None]:
-    """The axes of `lead` that hold classes or channels."""
+def crop(inputs: Inputs, lead: str, batch: int, side: int) -> Inputs:
+    """The middle of the inputs: at most `batch` samples, and about `side` along other axes.
+
+    Classes and channels stay whole. The last axis is longer, since a square hides a swap of axes.
+    """
     pred = inputs[lead]
-    axes = {axis for t in inputs.values() for axis in class_axes(pred, t) if is_whole(t)}
-    return {*axes, simplex_axis(pred), simplex_axis(pred.exp()), 1 if pred.ndim > 3 else None}
-
-
-def crop(inputs: Inputs, lead: str, batch: int, side: int, keep: Collection[int | None]) -> Inputs:
-    """The middle of the inputs: at most `batch` samples, and `side` along axes not in `keep`."""
-    for axis, size in enumerate(inputs[lead].shape):
-        length = side if axis else batch
-        if size > length and axis not in keep:
+    classes = {axis for t in inputs.values() for axis in class_axes(pred, t) if is_whole(t)}
+    whole = {*classes, simplex_axis(pred), simplex_axis(pred.exp()), 1 if pred.ndim > 3 else None}
+    lengths = [batch, *[side] * (pred.ndim - 2), side + side // 4]
+    for axis, (size, length) in enumerate(zip(pred.shape, lengths, strict=False)):
+        if size > length and axis not in whole:
             inputs = narrow(inputs, lead, axis, (size - length) // 2, length)
     return inputs

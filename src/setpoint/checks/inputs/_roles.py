@@ -1,110 +1,140 @@
-"""Telling masks from targets by what the loss does with them. Names play no part."""
+"""Which input is a target, and which is a mask. The manual states the rule; names play no part."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from setpoint.checks.inputs._masks import Mask, by_gradient, is_silenced, possible_masks, selections
+import torch
+from torch import Tensor
+
+from setpoint.checks.inputs import _values as values
+from setpoint.checks.inputs._masks import Holes, Mask, ignored_labels, tested_values
 from setpoint.checks.inputs._stated import stated
-from setpoint.checks.inputs._targets import Prediction, pair
-from setpoint.checks.inputs._values import other_values
+from setpoint.checks.inputs._targets import Prediction
 from setpoint.checks.running._subject import Sample, Subject
-from setpoint.checks.running._tensors import distance
+from setpoint.checks.running._tensors import Inputs, distance, is_finite
+from setpoint.checks.running._trace import Call, Trace
+
+_MOST_TESTS = 4  # A loop over classes tests the labels once for each.
 
 
 class Roles(NamedTuple):
     predictions: list[Prediction]  # But for a model's parameters.
     masks: list[Mask]
-    unused: list[Mask]  # Inputs that look like a mask and switch nothing off.
 
     @property
     def targets(self) -> set[str]:
-        return {role.target for role in self.predictions if role.pull}
+        return {role.target for role in self.predictions if role.target}
 
 
-def find_roles(subject: Subject, whole: Sample, small: Sample) -> Roles:
-    """Values and gradients are read from `whole`, and further runs are made on its crop."""
-    names = [name for name in subject.predictions if name not in subject.parameters]
-    possible = [by_gradient(mask, whole, names) for mask in possible_masks(subject, whole)]
-    # One that keeps both sides chooses between two terms, as in inpainting or a loss of pairs.
-    both = {m.name for m in possible if len(selections(whole.trace, m.name)[1]) == 2}
-    possible = [m for m in possible if m.ignored is not None or m.certain or m.name not in both]
-    # Lengths add nothing to a mask, and labels differ from them in never reaching the axis's end.
-    masked = any(m.certain or (m.governs and m.ignored is None and not m.cuts) for m in possible)
-    lengths = [m for m in possible if m.cuts and (m.governs or m.valid(whole.inputs)[:, -1].any())]
-    possible = [m for m in possible if not m.cuts] + ([] if masked else lengths)
-    plain = sorted((m for m in possible if m.certain or m.governs), key=lambda m: m.certain)
-    masks = {mask.name: mask for mask in plain}
-    roles = Roles(_pair_all(subject, small, list(masks.values()), names), [], [])
-    for mask in possible:
-        if mask.name in masks or (mask.ignored is None and mask.name in roles.targets):
-            continue
-        if seen := _acting(subject, small, mask, roles):
-            masks[mask.name] = seen
-        elif mask.keeps and mask.ignored is None and _is_unused(subject, small, mask, names):
-            roles.unused.append(mask)
-    switches = [mask for mask in masks.values() if mask.ignored is None]
-    for mask in masks.values():
-        # A value that only stands where another input is the mask is a filler.
-        covers = (other.over(whole.inputs, mask.name) for other in switches)
-        fills = any(on is not None and mask.valid(whole.inputs)[on].all() for on in covers)
-        if mask.ignored is None or mask.certain or not fills:
-            roles.masks.append(mask)
-    for i, role in enumerate(roles.predictions):
-        if not role.pull and role.target in {mask.name for mask in switches}:
-            roles.predictions[i] = Prediction.of(role.name, small.inputs[role.name])
-    return roles
+def find_roles(subject: Subject, given: Sample, small: Sample) -> Roles:
+    """Values are read from `given`, and further runs are made on its crop."""
+    masks = [
+        _oriented(subject, small.inputs, mask)
+        for name in subject.originals
+        if name not in subject.predictions
+        for mask in _masks_in(subject, given, name)
+    ]
+    switches = [mask for mask in masks if not isinstance(mask, Holes)]
+    predictions = _with_targets(subject, small, switches)
+    targets = {role.target for role in predictions}
+
+    def is_kept(mask: Mask) -> bool:
+        if isinstance(mask, Holes):
+            # Unlike `truth > 0`, a test such as `labels == 3` chooses between terms.
+            return mask.certain or bool(mask.governs)
+        return mask.name not in targets
+
+    return Roles(predictions, [mask for mask in masks if is_kept(mask)])
 
 
-def _pair_all(
-    subject: Subject, sample: Sample, masks: list[Mask], names: list[str]
-) -> list[Prediction]:
-    kinds = {name: stated(tensor).role for name, tensor in subject.originals.items()}
+def _masks_in(subject: Subject, sample: Sample, name: str) -> Iterator[Mask]:
+    tensor, (role, keeps, ignore_index) = sample.inputs[name], stated(subject.originals[name])
+    if role == "mask":
+        yield Mask(name, keeps, certain=True)
+    elif ignore_index is not None:
+        yield Holes(name, certain=True, bound=ignore_index)
+    elif role == "data" or tensor.numel() < 2:
+        return
+    elif ignored := list(ignored_labels(subject.loss, sample.trace, name, tensor)):
+        yield from ignored
+    elif not values.is_binary(tensor):
+        yield from list(dict.fromkeys(tested_values(sample.trace, name, tensor)))[:_MOST_TESTS]
+    elif not role and not (tensor.is_floating_point() and values.simplex_axis(tensor)):
+        yield Mask(name)
+
+
+def _with_targets(subject: Subject, sample: Sample, switches: list[Mask]) -> list[Prediction]:
+    inputs, _, trace = sample
+
+    def preference(name: str) -> tuple[bool, ...]:
+        is_stated = stated(subject.originals[name]).role == "target"
+        return not is_stated, name in subject.predictions, inputs[name].dtype == torch.bool
+
+    def leaves_nothing(mask: Mask) -> bool:
+        # Without positives, an overlap is constant too, but its loss is 1.
+        return mask.silences and not abs(subject.run(mask.replaced(inputs, False)).total) > 0
+
+    barred = {mask.name for mask in switches if mask.certain or leaves_nothing(mask)}
+    barred |= {name for name, tensor in subject.originals.items() if stated(tensor).role == "data"}
+    others = [name for name in subject.originals if name not in barred]
     found: list[Prediction] = []
-    for name in sorted(names, key=lambda name: name not in sample.outcome.connected):
-        alone = Prediction.of(name, sample.inputs[name])
-        barred = {name, *(role.name for role in found if role.target)}
-        barred |= {mask.name for mask in masks if mask.ignored is None and name in mask.governs}
-        free = [n for n in kinds if n not in barred]
-        told, rest = ([n for n in free if kinds[n] == k] for k in ("target", ""))
-        if (role := pair(subject, sample, masks, alone, told)).target:
-            role = replace(role, pull=role.pull or 1)
-        # Of two predictions that are compared with each other, one stands as the target.
-        elif name not in {role.target for role in found if role.pull}:
-            role = pair(subject, sample, masks, alone, rest)
-        # Two predictions that are both trained may be meant to repel each other.
-        is_apart = role.target in (sample.outcome.connected if role.pull else names)
-        found.append(alone if is_apart and role.pull < 1 else role)
+    for name in (name for name in subject.predictions if name not in subject.parameters):
+        alone = Prediction.of(name, inputs[name])
+        met = {source for call in trace.reading(name) for source in call.sources}
+        near = [other for other in others if other in met or not trace.is_complete]
+        # Each of several outputs has its own target, which it meets before the others.
+        near.sort(key=lambda other: (preference(other), _first_meeting(trace, name, other)))
+        taken = {name, *(role.name for role in found if role.target)}
+        fits = (alone.paired(inputs, other, trace) for other in near if other not in taken)
+        is_target = any(role.target == name for role in found)
+        found.append(alone if is_target else next(filter(None, fits), alone))
     return found
 
 
-def _acting(subject: Subject, sample: Sample, mask: Mask, roles: Roles) -> Mask | None:
-    """`mask`, if it silences an input entirely when it is all off, or else in one term."""
-    trace = sample.trace
-    if mask.ignored is not None:
-        # A shift hides an ignored class from the pattern of the gradient.
-        told = (call.arguments.get("ignore_index") for call in trace.calls)
-        return mask if mask.ignored in told else None
-    if mask.cuts and not any(c.name in ("lt", "le", "gt", "ge") for c in trace.reading(mask.name)):
-        return None
-    selected, sides = selections(trace, mask.name)
-    names = {role.name for role in roles.predictions}
-    opposite = replace(mask, keeps=not mask.keeps, governs=frozenset())
-    silenced = {
-        name
-        for name in [name for name in subject.originals if name in selected | names][:8]
-        if is_silenced(subject, mask, sample.inputs, name)
-        and not is_silenced(subject, opposite, sample.inputs, name)
-    }
-    is_label = selected <= names and any(role.target == mask.name for role in roles.predictions)
-    acts = silenced or (sides if mask.cuts else sides == {mask.keeps} and not is_label)
-    return replace(mask, governs=frozenset(silenced & names)) if acts else None
+def _first_meeting(trace: Trace, *names: str) -> int:
+    return next((i for i, call in enumerate(trace.calls) if call.sources.issuperset(names)), 0)
 
 
-def _is_unused(subject: Subject, sample: Sample, mask: Mask, names: list[str]) -> bool:
-    fits = any(mask.over(sample.inputs, name) is not None for name in names)
-    if not fits or sample.trace.reading(mask.name):
-        # Lengths may only divide a sum that runs over the padding too.
-        joins = (c.name for c in sample.trace.reading(mask.name) if c.sources != {mask.name})
-        return fits and bool(mask.cuts) and next(joins, None) == "div"
-    flipped = {**sample.inputs, mask.name: other_values(sample.inputs[mask.name])}
-    return distance(sample.outcome.terms, subject.run(flipped, backward=False).terms) == 0
+def _oriented(subject: Subject, inputs: Inputs, mask: Mask) -> Mask:
+    """`mask`, turned round if True marks padding, with the inputs that it selects from."""
+    off, on = (_switched(subject, inputs, mask, valid) for valid in (False, True))
+    if not (mask.certain or isinstance(mask, Holes)) and on.strength > off.strength:
+        mask, off, on = replace(mask, keeps=False), on, off
+    is_stated = mask.certain and not isinstance(mask, Holes)
+    if on.strength >= max(off.strength, mask.certain) and not is_stated:
+        return mask  # It switches nothing off, or each of its sides has a term, as in inpainting.
+    governs = subject.originals if off.is_silent or mask.certain else off.emptied
+    return replace(mask, governs=frozenset(governs), silences=off.is_silent)
+
+
+class _Switched(NamedTuple):
+    is_silent: bool  # Whether the loss is then the same for any prediction.
+    emptied: set[str]  # The inputs behind the steps that then keep nothing of a prediction.
+
+    @property
+    def strength(self) -> int:
+        return 2 if self.is_silent else bool(self.emptied)
+
+
+def _switched(subject: Subject, inputs: Inputs, mask: Mask, valid: bool) -> _Switched:
+    """Run the loss with all of `mask` on, or all of it off."""
+    emptied: set[str] = set()
+
+    def observe(call: Call, result: Any) -> Any:
+        if not isinstance(result, Tensor) or not result.is_floating_point() or result.is_sparse:
+            return result
+        # The mean over no elements becomes 0, so that it hides no other term.
+        result = result if is_finite(result) else result.nan_to_num(0, 0, 0)
+        if call.live and mask.name in call.sources and result.numel() != 1:
+            if not result.numel() or result.min() == result.max():
+                emptied.update(call.sources)
+        return result
+
+    inputs = mask.replaced(inputs, valid)
+    moved = inputs | {name: values.other_values(inputs[name]) for name in subject.predictions}
+    first = subject.run(inputs, trace=Trace(observe), backward=False)
+    if not first.healthy:
+        return _Switched(False, emptied)
+    second = subject.run(moved, trace=Trace(observe), backward=False)
+    return _Switched(distance(first.terms, second.terms) == 0, emptied)

@@ -1,4 +1,4 @@
-"""Roles that the user states, where behaviour does not show them."""
+"""Roles that the user states, where the rule would get them wrong."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class Stated(NamedTuple):
 
 
 def as_mask(tensor: Tensor, *, keeps: bool = True) -> Tensor:
-    """Mark an input of `check` as a mask, where `keeps` is the value of a valid element."""
+    """Mark an example input as a mask, where `keeps` is the value of a valid element."""
     marked = _mark(tensor, Stated("mask", keeps=flag(keeps, "keeps")))
     if not tensor.ndim or not is_binary(tensor):
         raise ValueError("`tensor` is no array of 0s and 1s. For weights, use `as_data`.")
@@ -23,13 +23,13 @@ def as_mask(tensor: Tensor, *, keeps: bool = True) -> Tensor:
 
 
 def as_target(tensor: Tensor, *, ignore_index: int | None = None) -> Tensor:
-    """Mark an input of `check` as a target or labels, where `ignore_index` means unlabelled."""
+    """Mark an example input as a target or labels, where `ignore_index` means unlabelled."""
     index = None if ignore_index is None else whole_number(ignore_index, "ignore_index")
     return _mark(tensor, Stated("target", ignore_index=index))
 
 
 def as_data(tensor: Tensor) -> Tensor:
-    """Mark an input of `check` as neither a target nor a mask."""
+    """Mark an example input as neither a target nor a mask."""
     return _mark(tensor, Stated("data"))
 
 

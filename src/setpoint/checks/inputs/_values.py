@@ -38,14 +38,14 @@ def in_unit_range(tensor: Tensor) -> bool:
     return low >= 0 and high <= 1
 
 
-def sums_to_one(tensor: Tensor, axis: int) -> bool:
+def _sums_to_one(tensor: Tensor, axis: int) -> bool:
     is_axis = 0 <= axis < tensor.ndim and tensor.shape[axis] > 1 and in_unit_range(tensor)
     return is_axis and bool(((tensor.sum(axis).float() - 1).abs() < 1e-3).all())
 
 
 def simplex_axis(tensor: Tensor) -> int | None:
     """The axis along which `tensor` is a probability distribution."""
-    return next((axis for axis in (1, tensor.ndim - 1) if sums_to_one(tensor, axis)), None)
+    return next((axis for axis in (1, tensor.ndim - 1) if _sums_to_one(tensor, axis)), None)
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -72,6 +72,12 @@ def other_values(tensor: Tensor) -> Tensor:
     if in_unit_range(tensor):
         return 0.999 - 0.3 * noise(tensor)
     return high + (high - low) * noise(tensor) if high > 0 else low * (1 + noise(tensor))
+
+
+def off_kinks(tensor: Tensor) -> Tensor:
+    """Move off exact zeros, ones and ties, where either one-sided slope is a right answer."""
+    shift = tensor.nan_to_num(0, 0, 0).masked_fill_(tensor == 0, -magnitude(tensor))
+    return shift.mul_(noise(tensor).add_(0.5).mul_(-1e-3)).add_(tensor)
 
 
 def spread(mask: Tensor, shape: torch.Size) -> Tensor | None:

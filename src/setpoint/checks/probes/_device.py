@@ -22,8 +22,8 @@ _FOLLOW = "Take the device from an input: `device=pred.device` or `pred.new_tens
 
 def probe(case: Case) -> list[Finding]:
     if any(call.name == "is_cuda" for call in case.traced().calls):
-        raise CannotProbe("the loss takes another branch on a GPU")
-    moved = moved_values(case)
+        raise CannotProbe("the loss takes another branch on a GPU. Pass inputs that are on one")
+    moved = _moved_values(case)
     for call in case.traced().calls:
         if call.name in ("numpy", "array") and call.inputs[0] in moved and not call.arguments:
             message, fix = "NumPy cannot read a tensor on a GPU.", "Call `.cpu()` first."
@@ -38,7 +38,7 @@ def probe(case: Case) -> list[Finding]:
     return []
 
 
-def moved_values(case: Case) -> set[Value]:
+def _moved_values(case: Case) -> set[Value]:
     """The values that would be on the GPU."""
     follows, moved, devices = set(_held_tensors_that_move(case)), set[Value](), list[object]()
     # A loss that compares devices moves what it holds, in a branch that the CPU never takes.
@@ -61,12 +61,12 @@ def _held_tensors_that_move(case: Case) -> Iterator[str]:
     in_module = "self" in state.modules
     modules = [m for n, m in state.modules.items() if not (in_module and n.startswith("self."))]
     owned = {id(t) for module in modules for t in (*module.parameters(), *module.buffers())}
-    for key, (name, tensor) in state.tensors.items():
+    for name, tensor in state.tensors.items():
         # A function may close over a target or an activation, which comes with the batch.
         like_batch = tensor.ndim >= pred.ndim - 1 and tensor.size()[:1] == pred.shape[:1]
         is_data = not name.startswith("self.") and (tensor.requires_grad or like_batch)
         is_placed = state.holds_device or not tensor.is_cpu or tensor.layout != torch.strided
-        if key in owned or is_placed or is_data:
+        if id(tensor) in owned or is_placed or is_data:
             yield name
 
 

@@ -35,7 +35,7 @@ def origin(subject: Subject, inputs: Inputs, seen: Outcome) -> Call | None:
             first, values = call, call.operands
         return first
 
-    subject.run(inputs, trace=(trace := Trace(watch, 10**9)), backward=is_finite(seen.terms))
+    subject.run(inputs, trace=(trace := Trace(watch)), backward=is_finite(seen.terms))
     for handle in handles.values():
         handle.remove()
     # An infinite value that the loss went on to hide is the cause, rather than its consumer.

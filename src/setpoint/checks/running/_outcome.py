@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.checks.running._tensors import Inputs, exact, graph_leaves, graph_nodes, is_finite
+from setpoint.checks.running._tensors import Inputs, exact, graph_leaves, is_finite
 
 
 @dataclass
@@ -19,7 +19,6 @@ class Outcome:
     gradients: Inputs = field(default_factory=dict)  # Zeros where the graph does not reach.
     connected: set[str] = field(default_factory=set)  # The inputs that it does reach.
     leaves: set[int] = field(default_factory=set)  # The `id` of each of its leaves.
-    nodes: set[type] = field(default_factory=set)  # The class of each of its nodes.
     reuses_graph: bool = False  # Whether it reaches a prediction of the call before.
     written: dict[str, bool] = field(default_factory=dict)  # In place; True if values changed.
     displaced: list[str] = field(default_factory=list)  # Inputs taken out of their container.
@@ -75,16 +74,6 @@ class Outcome:
             self.gradients[name] = torch.zeros_like(leaf) if slope is None else slope.to_dense()
 
 
-def slope_along(direction: Inputs, total: Tensor, leaves: Inputs) -> Tensor:
-    """The derivative of `total` along `direction`, with a graph for the second derivative."""
-    wanted, one = [leaves[name] for name in direction], torch.ones_like(total, requires_grad=True)
-    found = torch.autograd.grad(total, wanted, one, create_graph=True, materialize_grads=True)
-    if any(node.name().endswith("::Error") for node in graph_nodes(found)):
-        raise NotImplementedError("`once_differentiable` refuses a second derivative")
-    products = (exact((g * d).sum()) for g, d in zip(found, direction.values(), strict=True))
-    return sum(products, 0 * one)
-
-
 def key_words(name: str) -> set[str]:
     """`result['total_loss']` has `total` and `loss`."""
     return set(re.findall("[a-z]+", name.lower().removeprefix("result")))
@@ -94,7 +83,7 @@ def is_total(name: str) -> bool:
     return set() < key_words(name) <= {"loss", "total"}
 
 
-def depth(name: str) -> int:
+def _depth(name: str) -> int:
     return len(re.findall(r"\[.*?\]|\.\w+", name))
 
 
@@ -105,7 +94,7 @@ def choose_terms(results: Inputs, predictions: Iterable[Tensor]) -> tuple[list[s
         return attached or list(results), []
     # Beside a loss, a tensor with several axes is an output or a map.
     names = [name for name in attached if results[name].ndim < 2] or attached
-    top = [name for name in names if depth(name) == min(map(depth, names))]
+    top = [name for name in names if _depth(name) == min(map(_depth, names))]
     named = [name for name in top if is_total(name)][:1]
     named = named or [name for name in top if "loss" in key_words(name)]
     sure, unsure, wanted = named or top[:1], [], set(map(id, predictions))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint._torch import DispatchMode, is_mutating
+from setpoint._torch import DISPATCH_MODE, OPERATOR_SCHEMA, DispatchMode, is_mutating
 from setpoint.checks.running._tensors import map_tensors, named_tensors
 
+PRIVATE_NAMES = (DISPATCH_MODE, OPERATOR_SCHEMA)  # What running in another precision needs.
 HALF = (torch.float16, torch.bfloat16)
 # On the CPU these are slow in half precision, or accumulate in it, unlike on a GPU.
 _ACCUMULATING = ("convolution", "mm", "bmm", "addmm", "nll_loss", "mse_loss", "avg_pool")
@@ -18,11 +19,6 @@ _ACCUMULATING = ("convolution", "mm", "bmm", "addmm", "nll_loss", "mse_loss", "a
 def cast(tree: Any, dtype: torch.dtype) -> Any:
     """Convert the floating-point tensors in `tree`."""
     return map_tensors(lambda _, t: t.to(dtype) if t.is_floating_point() else t, tree)
-
-
-def has_float64(tensor: Tensor) -> bool:
-    """Whether every device of the kind that holds `tensor` has that type."""
-    return tensor.is_cpu or tensor.is_cuda
 
 
 def is_overflow(error: BaseException) -> bool:

@@ -1,21 +1,23 @@
 """Running the loss on copies of its inputs, from the same state every time."""
 
 import contextlib
-import ctypes
 import inspect
-import threading
+import sys
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from numbers import Real
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from setpoint._torch import version_counter
+from setpoint._torch import find, version_counter
 from setpoint.checks.running import _tensors as tensors
-from setpoint.checks.running._blame import where_defined
-from setpoint.checks.running._outcome import Outcome, choose_terms, slope_along
+from setpoint.checks.running._blame import MACHINERY, author, where_defined
+from setpoint.checks.running._outcome import Outcome, choose_terms
+from setpoint.checks.running._precision import PRIVATE_NAMES
 from setpoint.checks.running._snapshot import RandomState, Snapshot
 from setpoint.checks.running._tensors import Inputs, map_tensors, named_tensors
 from setpoint.checks.running._trace import Trace
@@ -52,11 +54,10 @@ class Subject:
         terms: The results that make up the loss. Those in `unsure` could be metrics.
     """
 
-    def __init__(self, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.loss, self.place, self._count = loss, where_defined(loss), len(args)
-        arguments = dict(zip(_positional_names(loss, args, kwargs), args, strict=True)) | kwargs
-        # A generator such as `model.parameters()` would be spent after one run.
-        self.arguments = {n: list(a) if inspect.isgenerator(a) else a for n, a in arguments.items()}
+    def __init__(self, loss: Any, arguments: dict[str, Any], positional: int) -> None:
+        self.loss, self.place, self._count = loss, where_defined(loss), positional
+        self.name = getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
+        self.arguments = arguments
         groups = {name: _dense_tensors({name: item}) for name, item in self.arguments.items()}
         # Containers of tensors are rebuilt for each run, so only the other arguments hold state.
         others = {name: item for name, item in self.arguments.items() if not groups[name]}
@@ -86,9 +87,15 @@ class Subject:
         self.watchable, self.stops, self._seconds = True, 0, 0.0
         self._leaves: list[weakref.ref[Tensor]] = []
 
-    def sample(self, inputs: Inputs, *, backward: bool = True, limit: int = 10_000) -> Sample:
+    @property
+    def runs_in_float64(self) -> bool:
+        # MPS and some XPUs have no such type.
+        has_type = all(tensor.is_cpu or tensor.is_cuda for tensor in self.inputs.values())
+        return has_type and not self.has_large_model and all(map(find, PRIVATE_NAMES))
+
+    def sample(self, inputs: Inputs, limit: int = 10**9) -> Sample:
         trace = Trace(limit=limit)
-        return Sample(inputs, self.run(inputs, trace=trace, backward=backward), trace)
+        return Sample(inputs, self.run(inputs, trace=trace), trace)
 
     def run(
         self,
@@ -98,12 +105,13 @@ class Subject:
         backward: bool = True,
         fresh: bool = True,  # Whether to undo what earlier calls did to the loss.
         also: Collection[str] = (),  # Further inputs, or tensors that it holds, to differentiate.
-        along: Inputs | None = None,  # The slope in this direction then stands for the total.
         context: Any = None,  # Surrounds the forward pass.
     ) -> Outcome:
         """Call the loss on `inputs` in place of the example's tensors, and catch what it raises."""
-        for undo in (*([self.state.restore] if fresh else self.state.rewinds), self.random.restore):
-            undo()
+        if fresh:
+            self.state.restore()
+        self.state.rewind()
+        self.random.restore()
         wanted, outcome, start = {*self.predictions, *also}, Outcome(), time.perf_counter()
         leaves = {n: t.clone() if t.is_inference() else t.detach() for n, t in inputs.items()}
         for name, leaf in leaves.items():
@@ -116,12 +124,10 @@ class Subject:
                 with context or contextlib.nullcontext():
                     total = self._forward(leaves, trace, outcome)
                 outcome.leaves = tensors.graph_leaves([total])
-                outcome.nodes = set(map(type, tensors.graph_nodes([total])))
                 outcome.reuses_graph = any(id(leaf) in outcome.leaves for leaf in earlier)
-                total = total if along is None else slope_along(along, total, leaves)
                 outcome.total = total.item()
                 if backward:
-                    known = {**dict(self.state.tensors.values()), **leaves}
+                    known = self.state.tensors | leaves
                     outcome.differentiate(total, {n: t for n, t in known.items() if n in wanted})
         except (Exception, SystemExit, Stopped) as error:
             outcome.error, self.stops = error, self.stops + isinstance(error, Stopped)
@@ -142,7 +148,7 @@ class Subject:
                 return self.loss(*args, **kwargs)
 
         if trace is not None:
-            trace.start(inputs, self.predictions, dict(self.state.tensors.values()), call.__code__)
+            trace.start(inputs, self.predictions, self.state.tensors, call.__code__)
         swapped = {path: inputs[name] for name, path in self.parameters.items()}
         result = torch.func.functional_call(self._models, swapped, (call,)) if swapped else call()
         after = _dense_tensors(arguments)
@@ -151,7 +157,10 @@ class Subject:
             changed = not tensors.same_values(copy.detach(), leaves[name].detach())
             if changed or version_counter(copy) != versions[name]:
                 outcome.written[name] = changed
-        outcome.returned, results = type(result), named_tensors(result, "result")
+        outcome.returned = type(result)
+        # A loop with nothing to score often returns the plain 0 that it started from.
+        result = torch.tensor(float(result)) if isinstance(result, Real) else result
+        results = named_tensors(result, "result")
         if not self.terms:
             self.terms, self.unsure = choose_terms(results, (leaves[n] for n in self.predictions))
         terms = {name: results[name] for name in self.terms if name in results} or results
@@ -177,23 +186,32 @@ def _trains(item: Any) -> bool:
     return isinstance(item, nn.Module) and any(p.requires_grad for p in item.parameters())
 
 
-def _positional_names(loss: Any, args: tuple[Any, ...], taken: Collection[str]) -> list[str]:
+def named_arguments(loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by the names of the loss's parameters, the positional ones first."""
     names = []
     with contextlib.suppress(TypeError, ValueError):  # Built-in functions have no signature.
         parameters = inspect.signature(getattr(loss, "forward", loss)).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    known = {i: name for i, name in enumerate(names) if name not in taken}
-    return [known.get(i, f"args[{i}]") for i in range(len(args))]
+    known = {i: name for i, name in enumerate(names) if name not in kwargs}
+    arguments = {known.get(i, f"args[{i}]"): item for i, item in enumerate(args)} | kwargs
+    # A generator such as `model.parameters()` would be spent after one run.
+    return {name: list(a) if inspect.isgenerator(a) else a for name, a in arguments.items()}
 
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Unlike a signal, this works in any thread and on Windows. It waits for a kernel to end."""
-    arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Stopped)
-    timer = threading.Timer(seconds, ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)
-    timer.start()
+    """Raise `Stopped` at the first line of the loss that starts too late."""
+    deadline, previous = time.perf_counter() + seconds, sys.gettrace()
+
+    def watch(frame: FrameType, event: str, argument: Any) -> Any:
+        if author(frame.f_code.co_filename) == MACHINERY:
+            return None
+        if time.perf_counter() > deadline:
+            raise Stopped
+        return watch
+
+    sys.settrace(watch)
     try:
         yield
     finally:
-        timer.cancel()
-        timer.join()
+        sys.settrace(previous)

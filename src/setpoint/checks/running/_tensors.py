@@ -75,6 +75,10 @@ def graph_leaves(tensors: Iterable[Tensor]) -> set[int]:
     return {id(node.variable) for node in graph_nodes(tensors) if hasattr(node, "variable")}
 
 
+def norm(tensors: Inputs) -> float:
+    return math.hypot(*(float(tensor.float().norm()) for tensor in tensors.values()))
+
+
 def exact(tensor: Tensor) -> Tensor:
     """In float64, and so on the CPU: MPS and some XPUs have no such type."""
     return tensor.cpu().double()

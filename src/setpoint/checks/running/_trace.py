@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction, Function
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from setpoint._torch import view_base
-from setpoint.checks.running._blame import Place, applied_arguments, blame, functions_running
-from setpoint.checks.running._tensors import Inputs, map_tensors, named_tensors
+from setpoint.checks.running._blame import Place, blame
+from setpoint.checks.running._tensors import Inputs, named_tensors
 
 HOST_READS = {"item", "tolist", "numpy", "array", "to_float", "to_int", "to_bool", "index"}
 _DEVICE_READS = {"device", "is_cuda"}
-_WITHOUT_RESULT = {*HOST_READS, *_DEVICE_READS, "equal", "allclose", "setitem", "repr", "format"}
+_WITHOUT_RESULT = {*HOST_READS, *_DEVICE_READS, "setitem"}
 # These take only a shape, dtype or device from their last tensor.
 _TEMPLATED = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 # Each output of these is one of their inputs, reshaped.
@@ -29,20 +31,16 @@ _ONE_TO_ONE = {"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atl
 RESHAPES = _TEMPLATED | {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "getitem", "expand"),
     *("t", "T", "mT", "transpose", "permute", "movedim", "contiguous", "clone", "float", "double"),
+    *("long", "detach", "unbind", "split", "chunk", "narrow"),
 }
-_KEEP_PROBABILITIES = RESHAPES | {
-    *("cat", "stack", "clamp", "detach", "rsub", "unbind", "split", "chunk", "narrow"),
-    *("index_select", "masked_select"),
-}
-SUMS = {"add", "sub", "rsub", "stack", "cat"}
-_LINEAR = RESHAPES | {"mul", "div", "neg", "mean", "sum"}
 _ALIASES = {
     **{f"__{name}__": f"to_{name}" for name in ("float", "int", "bool")},
     **{f"__r{name}__": name for name in ("add", "mul", "pow", "matmul")},
     **{f"__i{name}__": name for name in ("add", "sub", "mul", "pow", "and", "or")},
-    **dict.fromkeys(("__rdiv__", "__truediv__", "__rtruediv__", "__idiv__", "divide"), "div"),
+    **dict.fromkeys(("__truediv__", "__idiv__", "divide"), "div"),
+    **dict.fromkeys(("__rdiv__", "__rtruediv__"), "reciprocal"),
 }
-_Observer = Callable[["Call", Any], Any] | None
+Observer = Callable[["Call", Any], Any]
 
 
 class TooManyCalls(BaseException):
@@ -59,31 +57,26 @@ class Value:
     sources: frozenset[str]  # The inputs that it was computed from.
     call: Call | None = None  # `None` for an input, a constant or a tensor made unseen.
     name: str | None = None  # What the user calls it, if it is an input or held by the loss.
-    data: Any = None  # Its elements, if the trace keeps them.
-    slope: Any = None  # The loss's gradient with respect to it, likewise.
 
     @property
     def is_unseen(self) -> bool:
         return bool(self.sources) and not self.call and not self.name
 
-    def history(self) -> set[Call]:
-        """The calls that it was computed by."""
+    def history(self, through: Callable[[Call], bool] = bool) -> set[Call]:
+        """The calls that it was computed by, as far back as they satisfy `through`."""
         found, pending = set(), [self]
         while pending:
-            if (call := pending.pop().call) and call not in found:
+            if (call := pending.pop().call) and call not in found and through(call):
                 found.add(call)
                 pending += call.operands
         return found
 
-    def source(self) -> tuple[Value, bool]:
-        """What it is a rearrangement of, and whether a temperature has scaled it."""
-        value, scaled = self, False
-        while (step := value.call) and step.operands:
-            is_scaling = step.name in ("mul", "div") and len(step.operands) == 1
-            if not is_scaling and step.name not in _KEEP_PROBABILITIES:
-                break
-            value, scaled = step.operands[0], scaled or is_scaling
-        return value, scaled
+    def unshaped(self) -> Value:
+        """The value that it is a rearrangement or a part of."""
+        value = self
+        while value.call and value.call.name in RESHAPES and value.call.operands:
+            value = value.call.operands[0]
+        return value
 
 
 @dataclass(eq=False)
@@ -98,39 +91,33 @@ class Call:
     in_place: bool
     sources: frozenset[str]
     place: Place | None
-    in_helper: bool  # Whether its line is in a function that the loss calls.
     in_function: bool  # Whether it ran inside a custom `autograd.Function`.
     device: torch.device | None = None  # What a read of `.device` returned.
     outputs: list[Value] = field(default_factory=list)
-
-    @property
-    def axis(self) -> int | None:
-        """The axis that a softmax or a reduction runs along."""
-        axis = self.arguments.get("dim", self.arguments.get(2 if "norm" in self.name else 1))
-        axis = 1 if self.name == "cross_entropy" else axis
-        return axis % max(1, len(self.operands[0].shape)) if isinstance(axis, int) else None
 
 
 class Trace(TorchFunctionMode):
     """Records up to `limit` calls. What `observe(call, result)` returns replaces each result."""
 
-    def __init__(self, observe: _Observer = None, limit: int = 30_000, keep: Iterable[str] = ()):
+    def __init__(self, observe: Observer | None = None, limit: int = 10**9) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.forwards: dict[CodeType, tuple[Any, ...]] = {}  # What each custom function was given.
         self.results: dict[str, Value] = {}
         self.terms: list[Value] = []  # The results that make up the loss.
         self.writes: dict[str, Place | None] = {}  # Where each input is first written to.
-        self._kept = frozenset(keep)  # What is computed from these inputs keeps its elements.
+        self.custom: dict[Value, type] = {}  # Results of custom functions, with their node's type.
+        self.predictions: frozenset[str] = frozenset()
+        self.differentiates = False  # Whether the loss calls `torch.autograd.grad`.
         self._observe, self._limit, self._values = observe, limit, WeakIdKeyDictionary()
 
     def start(self, inputs: Inputs, predictions: list[str], held: Inputs, edge: CodeType) -> None:
         """Name the tensors that exist already. Frames outside `edge` are not the loss's."""
-        self._predictions, self._edge = frozenset(predictions), edge
+        self.predictions, self._edge = frozenset(predictions), edge
         self._memory = {_address(tensor): name for name, tensor in inputs.items()}
-        for name, tensor in (*held.items(), *inputs.items()):
-            if not torch.nn.parameter.is_lazy(tensor):
-                self._remember(tensor, frozenset([name] * (inputs.get(name) is tensor))).name = name
+        for name, tensor in held.items():
+            self._remember(tensor, frozenset()).name = name
+        for name, tensor in inputs.items():
+            self._remember(tensor, frozenset([name])).name = name
 
     def finish(self, results: Inputs, terms: Iterable[str]) -> None:
         self.results = {name: self._value_of(tensor) for name, tensor in results.items()}
@@ -146,17 +133,6 @@ class Trace(TorchFunctionMode):
         """The calls that depend on the input `name`."""
         return [call for call in self.calls if name in call.sources]
 
-    def compared(self, name: str) -> list[float]:
-        """The numbers that the elements of the input `name` are compared with."""
-        tests = (c for c in self.calls if c.name in ("eq", "ne", "gt", "ge", "lt", "le"))
-        found = (c.arguments.get(1) for c in tests if c.operands[0].source()[0].name == name)
-        return [number for number in found if isinstance(number, int | float)]
-
-    def is_grouped(self, name: str) -> bool:
-        """Whether the elements of the input `name` are compared with each other."""
-        own = (call for call in self.calls if call.sources == {name})
-        return any(call.name in ("eq", "ne") and call.operands[1:] for call in own)
-
     def descendants(self, call: Call) -> Iterator[Call]:
         """The later calls that read what `call` produced, directly or not."""
         reached = set(call.outputs)
@@ -165,29 +141,17 @@ class Trace(TorchFunctionMode):
                 reached.update(later.outputs)
                 yield later
 
-    def summands(self, *, scalars: bool = False) -> set[Value]:
-        """What the loss adds up, found through sums and constant factors, or only of `scalars`."""
-        parts: dict[Value, list[Value]] = {}
-        pending, predictions = list(self.terms), self._predictions
-        while pending:
-            if (value := pending.pop()) not in parts:
-                name, operands = (value.call.name, value.call.operands) if value.call else ("", [])
-                data = [v for v in operands if v.sources & (v.sources if scalars else predictions)]
-                is_first = name != "div" or data == operands[:1]
-                scales = name in _LINEAR and len(data) == 1 and is_first
-                is_whole = not value.requires_grad or (scalars and any(v.shape for v in data))
-                parts[value] = data if (scales or name in SUMS) and not is_whole else []
-                pending += parts[value]
-        return {value for value, inner in parts.items() if not inner}
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (name, in_place), kwargs = _name(func), kwargs or {}
+        self.differentiates |= func is torch.autograd.grad
+        # Iterating over a tensor makes all of its rows in one call.
+        rows = len(args[0]) if name == "unbind" and isinstance(args[0], Tensor) else 0
+        if len(self.calls) + rows > self._limit:
+            raise TooManyCalls("the loss makes too many calls")
         result = func(*args, **kwargs)
         # `torch.device(...)` has the name of `tensor.device`, but takes no tensor.
         if not _holds_tensor(args if name in _WITHOUT_RESULT else result):
             return result
-        if len(self.calls) >= self._limit:
-            raise TooManyCalls("the loss makes too many calls")
         in_place = in_place or bool(kwargs.get("inplace"))
         if args and result is args[0] and not in_place:
             # `.to(device)` does nothing on the CPU, yet its result must be told from its input.
@@ -196,9 +160,9 @@ class Trace(TorchFunctionMode):
         call.device = result if name == "device" else None
         if in_place and args and (written := self._memory.get(_address(args[0]))):
             self.writes.setdefault(written, call.place)
+        result = args[0] if name == "setitem" else result
         result = self._observe(call, result) if self._observe else result
-        made = named_tensors(args[0] if name == "setitem" else result)
-        for i, tensor in enumerate(made.values()):
+        for i, tensor in enumerate(named_tensors(result).values()):
             own = call.operands[i].sources if name in _ONE_TO_ONE else call.sources
             call.outputs.append(self._remember(tensor, own, call))
             if in_place and (base := view_base(tensor)) is not None:
@@ -210,48 +174,56 @@ class Trace(TorchFunctionMode):
         inputs = [self._value_of(tensor) for tensor in tensors]
         makes = name.endswith("_like") or name.startswith("new") or name in _DEVICE_READS
         used = slice(1, None) if makes else slice(1 if name in _TEMPLATED else None)
-        read, live = inputs[used], [self._value_of(t) for t in tensors[used] if self._is_live(t)]
+        read = inputs[used]
+        attached = (v for v, t in zip(read, tensors[used], strict=True) if t.requires_grad)
+        live = [value for value in attached if value.sources & self.predictions]
         others: Any = {k: v for k, v in (*enumerate(args), *kwargs.items()) if not _holds_tensor(v)}
         sources = frozenset().union(*(value.sources for value in read))
         stack = self._inspect_stack()
         self.calls.append(Call(name, inputs, read, live, others, in_place, sources, *stack))
         return self.calls[-1]
 
-    def _inspect_stack(self) -> tuple[Place | None, bool, bool]:
+    def _inspect_stack(self) -> tuple[Place | None, bool]:
         stack, in_function = [], False
         frame: FrameType | None = sys._getframe(3)
         while frame is not None and frame.f_code is not self._edge:
             stack.append(Place(frame.f_code.co_filename, frame.f_lineno))
-            if functions_running(frame.f_code):
-                in_function = True
-                if frame.f_code not in self.forwards:
-                    self.forwards[frame.f_code] = map_tensors(self._copy, applied_arguments(frame))
+            in_function |= frame.f_code.co_name == "forward" and _is_custom_forward(frame.f_code)
             frame = frame.f_back
-        return blame(stack), blame(stack) != blame(stack[::-1]), in_function
-
-    def _is_live(self, tensor: Tensor) -> bool:
-        return tensor.requires_grad and bool(self._value_of(tensor).sources & self._predictions)
-
-    def _copy(self, _: str, tensor: Tensor) -> Tensor:
-        return tensor.detach().clone().requires_grad_(self._is_live(tensor))
+        return blame(stack), in_function
 
     def _value_of(self, tensor: Tensor) -> Value:
-        if (value := self._values.get(tensor)) is not None:
-            return value
-        if (base := view_base(tensor)) is not None and base in self._values:
-            return self._remember(tensor, self._values[base].sources)
-        # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
-        is_computed = tensor.grad_fn is not None or _address(tensor) is None
-        return self._remember(tensor, self._predictions if is_computed else frozenset())
+        if (value := self._values.get(tensor)) is None:
+            # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
+            is_computed = tensor.grad_fn is not None or _address(tensor) is None
+            sources = self.predictions if is_computed else frozenset()
+            if (base := view_base(tensor)) is not None and base in self._values:
+                sources = self._values[base].sources
+            value = self._remember(tensor, sources)
+        if isinstance(tensor.grad_fn, BackwardCFunction):
+            # It was recorded inside `forward`, before it joined the graph.
+            self.custom[value] = type(tensor.grad_fn)
+            value.requires_grad, value.sources = True, value.sources or self.predictions
+        return value
 
     def _remember(self, tensor: Tensor, sources: frozenset[str], call: Call | None = None) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, sources, call)
         self._values[tensor] = value
-        if sources & self._kept and _address(tensor) is not None:
-            value.data = tensor.detach().clone() if call else tensor.detach()
-            if call and tensor.grad_fn:
-                tensor.register_hook(partial(setattr, value, "slope"))
         return value
+
+
+def custom_functions(base: Any = Function) -> Iterator[Any]:
+    """Every subclass of `autograd.Function` that is defined."""
+    for function in base.__subclasses__():
+        yield function
+        yield from custom_functions(function)
+
+
+@lru_cache(maxsize=4096)
+def _is_custom_forward(code: CodeType) -> bool:
+    # `Function.apply` has no Python frame to look for, since newer versions of torch run it in C++.
+    forwards = (inspect.unwrap(function.forward) for function in custom_functions())
+    return any(getattr(forward, "__code__", None) == code for forward in forwards)
 
 
 def _address(item: Any) -> int | None:
