@@ -3,15 +3,7 @@
 from setpoint.checks._check import check
 from setpoint.checks._compare import compare
 from setpoint.checks._report import CheckReport, Finding, Skipped
-from setpoint.checks.inputs._stated import as_data, as_mask, as_target
+from setpoint.checks.inputs._roles import as_data, as_mask, as_target
 
-__all__ = [
-    "CheckReport",
-    "Finding",
-    "Skipped",
-    "as_data",
-    "as_mask",
-    "as_target",
-    "check",
-    "compare",
-]
+__all__ = ["CheckReport", "Finding", "Skipped", "check", "compare"]
+__all__ += ["as_data", "as_mask", "as_target"]

@@ -1,5 +1,6 @@
 """`compare`: run a loss and its reference on the same variations, and say how they differ."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,39 +8,33 @@ from typing import Any, NamedTuple
 
 import torch
 
-from setpoint.checks._case import Case, Refused, subjects
-from setpoint.checks._differences import Difference, difference
-from setpoint.checks._report import GIVEN, CheckReport, Finding, Severity, Skipped, describe
-from setpoint.checks.inputs._masks import Holes
-from setpoint.checks.inputs._resize import crop
-from setpoint.checks.inputs._roles import Roles
-from setpoint.checks.inputs._values import off_kinks
-from setpoint.checks.inputs._variations import Variation, poisoned, variations
-from setpoint.checks.running._blame import is_refusal, where_raised
-from setpoint.checks.running._origin import origin
-from setpoint.checks.running._outcome import Outcome
-from setpoint.checks.running._precision import cast, float64
-from setpoint.checks.running._tensors import Inputs, is_finite
+from setpoint.checks._case import CannotProbe, Case, subjects
+from setpoint.checks._report import CheckReport, Finding, Skipped, describe
+from setpoint.checks.inputs._masks import Mask
+from setpoint.checks.inputs._values import crop, off_kinks
+from setpoint.checks.inputs._variations import Variation, variations
+from setpoint.checks.probes import _device, _half_precision
+from setpoint.checks.running._blame import where_raised
+from setpoint.checks.running._kernels import cast, float64
+from setpoint.checks.running._subject import Outcome
+from setpoint.checks.running._tensors import Inputs, distance, exact, is_finite, norm
 
 _CODE, _AGAIN = "differs", "a second call"
-# At a kink or a pole, two right versions differ by their small constants and their subgradients.
-_EXTREME_SLACK = 100
+_VALUE, _GRADIENT = 1e-4, 1e-3  # Relative tolerances.
 _FIXES = {
-    "only with nothing valid": "Clamp each count to 1, and give an empty sample the same weight.",
-    "only with holes": "Mask before any arithmetic, count valid elements alone, and mask both "
-    "ends of a pair.",
-    "by a constant factor": "Look for a sum in place of a mean, or a lost constant.",
-    "in the gradient only": "Look for a `detach`, a custom `backward`, or a division or a "
-    "logarithm that comes before its mask.",
+    "nothing valid": "Clamp each count to 1, and weigh an empty sample as the reference does.",
+    "with holes": "Mask before any arithmetic, count only valid elements, and mask both ends of a pair.",
+    "gradient only": "Look for a `detach`, a custom `backward`, or a division before its mask.",
+    "constant factor": "Look for a sum in place of a mean, or a lost constant.",
+    "": "Return one term or step at a time from both, to find the first that differs.",
 }
-_BISECT = "Return one term or step at a time from both, to find the first that differs."
 
 
-class _Trial(NamedTuple):
-    variation: Variation
-    has_holes: bool
-    is_zero: bool  # Whether the reference is 0, which any factor leaves as it is.
-    found: Difference | None
+class _Difference(NamedTuple):
+    text: str
+    in_gradient: bool = False  # Whether the values agree.
+    is_finite: bool = False  # Whether it lies between finite numbers.
+    factor: float = math.nan  # The multiple of the reference's that it is, if it is one.
 
 
 def compare(
@@ -49,11 +44,10 @@ def compare(
 
     Both run on the example inputs and on the variations that `check` makes of them. A reference
     that loops over a large input runs on a crop. Values may differ by 0.01% and gradients by 0.1%.
-    Inputs on which the reference raises or is not finite are skipped.
 
     Args:
         loss: The new version, as a function or a module.
-        reference: The version that is trusted. It takes the same arguments.
+        reference: The version that is trusted. Variations that it fails on are skipped.
         *args: Example inputs. Use a batch of at least two, with holes if your data has them.
         **kwargs: Passed to both.
 
@@ -61,143 +55,185 @@ def compare(
         A report whose findings have the code `"differs"`.
 
     Raises:
-        TypeError: If either is a class or is not callable, or if there is no input tensor.
-        ValueError: If no input is a prediction, or the reference has no finite value on the
-            given inputs. Also for the inputs that `check` refuses.
+        TypeError: As for `check`.
+        ValueError: As for `check`, or if the reference has no finite value on the given inputs.
     """
     with subjects({"loss": loss, "reference": reference}, args, kwargs) as (new, old):
-        if not new.predictions:
-            raise Refused("No input is a prediction. Call `.requires_grad_()` on those that are.")
-        theirs = Case(old)
+        if not (new.predictions and old.predictions):
+            raise ValueError(
+                "No input is a prediction. Call `.requires_grad_()` on those that are."
+            )
+        ours, theirs = Case(new), Case(old)
         if fault := _unusable(theirs.given.outcome):
-            raise Refused(f"On the given inputs, {fault}. Pass inputs that it takes.")
-        findings, skipped = _Comparison(Case(new), theirs).run()
+            raise ValueError(f"On the given inputs, {fault}. Pass inputs that it takes.")
+        runs = [
+            case
+            for case in (ours, theirs)
+            if case.given.outcome.terms and not case.given.outcome.error
+        ]
+        for case in runs:
+            case.find_roles()
+        masks = list({m.off: m for case in runs for m in case.masks if m.governs}.values())
+        trials, skipped = [], []
+        for variation in _variations(ours, theirs, masks):
+            mine, other = _outcome(ours, variation), _outcome(theirs, variation)
+            if reason := _unusable(other) or (
+                other.defect and "the reference's gradient is not finite"
+            ):
+                skipped.append(Skipped(_CODE, variation.name, reason))
+            if not _unusable(other):
+                trials.append(
+                    (variation, other.total, _confirmed(ours, theirs, variation, mine, other))
+                )
+        if ours.too_long or theirs.too_long:
+            skipped.append(
+                Skipped(_CODE, "the inputs at full size", "one loops, so both ran on a crop")
+            )
+        if not theirs.given.outcome.connected:
+            skipped.append(
+                Skipped(_CODE, "the gradient", "the reference has none. Write it in torch")
+            )
+        findings = [*_summary(ours, masks, trials)] or [*_elsewhere(ours, theirs)]
         return CheckReport(f"{new.name} against {old.name}", findings, skipped, codes=[_CODE])
 
 
 def _unusable(reference: Outcome) -> str | None:
     if reference.error:
         return f"the reference raises {describe(reference.error)}"
-    if not reference.terms:
-        return f"the reference returns a {reference.returned.__name__}, and no tensor"
-    return None if is_finite(reference.terms) else "the reference is not finite"
+    return None if reference.terms and is_finite(reference.terms) else "the reference is not finite"
 
 
-class _Comparison:
-    def __init__(self, ours: Case, theirs: Case) -> None:
-        self.ours, self.theirs, self.lead = ours, theirs, theirs.lead
-        self.inputs = min(theirs.small.inputs, ours.small.inputs, key=self._size)
-        if _unusable(usual := theirs.run(self.inputs)):
-            self.inputs, usual, _ = theirs.small
-        self.usual = usual
-        # A mask that the rewrite has lost shows only in the reference, and a new one only in it.
-        masks = {mask.off: mask for mask in (*ours.roles.masks, *theirs.roles.masks)}
-        paired = theirs.roles if theirs.roles.targets or not ours.roles.targets else ours.roles
-        self.roles = Roles(paired.predictions, list(masks.values()))
-
-    def _size(self, inputs: Inputs) -> float:
-        return inputs[self.lead].numel() if self.lead in inputs else math.inf
-
-    def run(self) -> tuple[list[Finding], list[Skipped]]:
-        trials, skipped = [], list(self._limits())
-        for variation in self._variations():
-            mine, other = (self._outcome(case, variation) for case in (self.ours, self.theirs))
-            refuses = mine.error and is_refusal(mine.error) and variation.extreme
-            if reason := _unusable(other) or (refuses and "the loss refuses it"):
-                skipped.append(Skipped(_CODE, variation.name, reason))
-                continue
-            if other.defect:
-                skipped.append(
-                    Skipped(_CODE, variation.name, "the reference's gradient is not finite")
-                )
-            masks = (mask for mask in self.roles.masks if mask.governs)
-            has_holes = any(not mask.valid(variation.inputs).all() for mask in masks)
-            found = self._difference(variation, mine, other)
-            trials.append(_Trial(variation, has_holes, not other.total, found))
-        return list(self._findings(trials)), skipped
-
-    def _limits(self) -> Iterator[Skipped]:
-        if self.theirs.too_long or self.ours.too_long:
-            yield Skipped(
-                _CODE, "the inputs at full size", "one version loops, so both ran on a crop"
-            )
-        if not self.usual.connected:
-            reason = "the reference has none. Write it in torch operations"
-            yield Skipped(_CODE, "the gradient", reason)
-
-    def _variations(self) -> Iterator[Variation]:
-        inputs, given = self.inputs, self.theirs.subject.inputs
-        if self.theirs.too_long or self.ours.too_long:
-            given = crop(given, self.lead, 2, 32)
-            yield Variation(self.theirs.describe(inputs), inputs)
-        yield Variation(self.theirs.describe(given), given)
-        yield Variation(_AGAIN, inputs)
-        for mask in (m for m in self.roles.masks if m.governs and not isinstance(m, Holes)):
-            dirty = mask.thinned(inputs)
-            for name in (n for n in sorted(mask.governs) if n != mask.name and n in inputs):
-                if inputs[name].is_floating_point() and mask.over(inputs, name) is not None:
-                    dirty = poisoned(dirty, name, ~mask.valid(dirty))
-            yield Variation(f"other values where {mask.off}", dirty)
-        yield from variations(self.roles, inputs, self.lead if self.theirs.has_batch else None)
-
-    def _outcome(self, case: Case, variation: Variation) -> Outcome:
-        # Each of the two may train parameters that the other does not hold.
-        inputs = {name: variation.inputs.get(name, t) for name, t in case.subject.inputs.items()}
-        outcome = case.run(inputs)
-        return case.run(inputs, fresh=False) if variation.name == _AGAIN else outcome
-
-    def _difference(self, variation: Variation, mine: Outcome, other: Outcome) -> Difference | None:
-        is_extreme = variation.extreme and not variation.empty
-        slack = _EXTREME_SLACK if is_extreme else 1
-        found = difference(mine, other, self.usual, slack)
-        if not found or found.part not in ("value", "gradient"):
-            return found
-        if is_extreme:
-            return found if found.part == "value" else None
-        if not (self.ours.subject.runs_in_float64 and self.theirs.subject.runs_in_float64):
-            return found
-        # Rounding and ties go away in float64, a little to one side. A real difference stays.
-        inputs = cast(variation.inputs, torch.float64)
-        inputs |= {name: off_kinks(inputs[name]) for name in self.theirs.subject.predictions}
-        with float64():
-            moved = variation._replace(inputs=inputs)
-            mine, other = (self._outcome(case, moved) for case in (self.ours, self.theirs))
-        return found if _unusable(other) or difference(mine, other, self.usual, slack) else None
-
-    def _findings(self, trials: list[_Trial]) -> Iterator[Finding]:
-        differing = [(trial.variation, trial.found) for trial in trials if trial.found]
-        if not differing:
-            return
-        is_guard = {v.name: v.extreme and not v.empty and d.part == "value" for v, d in differing}
-        differing.sort(key=lambda pair: is_guard[pair[0].name])
-        (first, found), ways = differing[0], _ways(trials)
-        lead_in = f"It differs {', and '.join(ways)}" if ways else "It differs"
-        others = [variation.name for variation, _ in differing[1:]]
-        also = f"; also {', '.join(others[:3])}" * bool(others)
-        also += f" and {len(others) - 3} more" * (len(others) > 3)
-        fix = next((fix for way, fix in _FIXES.items() if way in lead_in), _BISECT)
-        severity: Severity = "warning" if is_guard[first.name] else "error"
-        item = Finding(_CODE, severity, f"{lead_in}: {found.text}.", fix, first.name + also)
-        mine = self._outcome(self.ours, first)
-        call = origin(self.ours.subject, first.inputs, mine) if mine.defect else None
-        place = where_raised(mine.error) if mine.error else call and call.place
-        file, line = place or self.ours.subject.place or (None, None)
-        yield replace(item, file=file, line=line)
+def _variations(ours: Case, theirs: Case, masks: list[Mask]) -> Iterator[Variation]:
+    given, inputs = theirs.subject.inputs, theirs.small.inputs
+    if ours.too_long and not theirs.too_long:
+        inputs = inputs | ours.small.inputs
+    if ours.too_long or theirs.too_long:
+        yield Variation(theirs.describe(inputs), inputs)
+        given = crop(given, theirs.lead, 2, 32)
+    yield Variation(theirs.describe(given), given)
+    yield Variation(_AGAIN, inputs)
+    yield from variations(
+        theirs.roles if theirs.targets else ours.roles or theirs.roles, masks, inputs
+    )
 
 
-def _ways(trials: list[_Trial]) -> list[str]:
-    """What the differences have in common."""
-    ordinary = [t for t in trials if t.variation.empty or not t.variation.extreme]
-    differing = [trial for trial in ordinary if trial.found]
-    found = [trial.found for trial in ordinary if trial.found]
-    if not found:
-        return ["only at extreme values"]
-    ways = ["in the gradient only"] * all(item.part.startswith("gradient") for item in found)
-    factors = [t.found and t.found.factor for t in ordinary if not t.is_zero]
-    if factors and all(f and math.isclose(f, factors[0] or 0, rel_tol=1e-3) for f in factors):
+def _outcome(case: Case, variation: Variation) -> Outcome:
+    # Each of the two may train parameters that the other does not hold.
+    inputs = {name: variation.inputs.get(name, t) for name, t in case.subject.inputs.items()}
+    outcome = case.run(inputs)
+    return case.run(inputs, fresh=False) if variation.name == _AGAIN else outcome
+
+
+def _confirmed(
+    ours: Case, theirs: Case, variation: Variation, *outcomes: Outcome
+) -> _Difference | None:
+    found = _difference(theirs.small.outcome, *outcomes)
+    if not (found and found.is_finite):
+        return found
+    if variation.extreme and not variation.empty:
+        # At a kink or a pole, two right versions differ by their small constants and subgradients.
+        return (
+            None if found.in_gradient else _difference(theirs.small.outcome, *outcomes, slack=100)
+        )
+    if not (ours.subject.has_float64 and theirs.subject.has_float64):
+        return found
+    # Rounding and ties go away in float64, a little to one side. A real difference stays.
+    inputs = cast(variation.inputs, torch.float64)
+    inputs |= {name: off_kinks(inputs[name]) for name in theirs.subject.predictions}
+    with float64():
+        mine, other = (_outcome(case, variation._replace(inputs=inputs)) for case in (ours, theirs))
+    return found if _unusable(other) or _difference(theirs.small.outcome, mine, other) else None
+
+
+def _difference(
+    usual: Outcome, ours: Outcome, theirs: Outcome, slack: float = 1
+) -> _Difference | None:
+    """Sizes count as at least those of the `usual` run, so that 0 is not held to its rounding."""
+    if ours.error or not ours.terms:
+        return _Difference(
+            f"the loss raises {describe(ours.error)}"
+            if ours.error
+            else "the loss returns no tensor"
+        )
+    mine, other = (
+        {name: exact(t).flatten() for name, t in o.terms.items()} for o in (ours, theirs)
+    )
+    if len(mine) != len(other):  # Terms match by name, by order, or else in their sum.
+        mine, other = ({"": torch.cat([*x.values()]).sum(0, True)} for x in (mine, other))
+    elif mine.keys() != other.keys():
+        mine = dict(zip(other, mine.values(), strict=True))
+    for name, b in other.items():
+        what, a = f"`{name}`" if len(other) > 1 else "the loss", mine[name]
+        if a.shape != b.shape:
+            return _Difference(f"{what} has {len(a)} elements, and the reference {len(b)}")
+        if distance({"": a}, {"": b}, norm({"": usual.terms.get(name, b)})) > slack * _VALUE:
+            worst = (a - b).abs().argmax()
+            text = f"{what} is {a[worst]:.6g}{f' at element {worst}' * (len(a) > 1)}, and the reference {b[worst]:.6g}"
+            return _Difference(text, False, is_finite(a), _factor(mine, other))
+    for name in (name for name in ours.changed if name not in theirs.changed):
+        return _Difference(f"the loss writes to `{name}`, and the reference does not")
+    if theirs.defect or not theirs.connected:
+        return None
+    if ours.defect or not ours.connected:
+        return _Difference(ours.defect or "the result is cut off from the graph", in_gradient=True)
+    for name in (name for name in theirs.gradients if name in ours.gradients):
+        mine, other, floor = ({name: o.gradients[name]} for o in (ours, theirs, usual))
+        if (gap := distance(mine, other, norm(floor) if is_finite(floor) else 0)) > _GRADIENT:
+            text = f"the gradient of `{name}` is off by {100 * gap:.3g}%"
+            return _Difference(text, True, True, _factor(mine, other))
+    return None
+
+
+def _factor(ours: Inputs, theirs: Inputs) -> float:
+    product = sum(float((ours[name] * tensor).sum()) for name, tensor in theirs.items())
+    factor = product / (norm(theirs) ** 2 or math.nan)
+    scaled = {name: factor * tensor for name, tensor in theirs.items()}
+    return factor if distance(ours, scaled) < _GRADIENT else math.nan
+
+
+def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Finding]:
+    """One finding, which says what the differences have in common."""
+    plain = [(v, total, found) for v, total, found in trials if v.empty or not v.extreme]
+    differing = [(v, found) for v, _, found in plain if found]
+    ways = ["in the gradient only"] * all(found.in_gradient for _, found in differing)
+    factors = [found.factor if found else 1 for _, total, found in plain if total]
+    holed = {v.name for v, *_ in plain if any(not mask.valid(v.inputs).all() for mask in masks)}
+    if not differing:
+        differing, ways = (
+            [(v, found) for v, _, found in trials if found],
+            ["only at extreme values"],
+        )
+        differing.sort(key=lambda pair: pair[1].is_finite)
+    elif factors and all(f != 1 and math.isclose(f, factors[0], rel_tol=1e-3) for f in factors):
         ways.append(f"by a constant factor of {factors[0]:.4g}")
-    elif all(trial.variation.empty for trial in differing):
+    elif all(v.empty for v, _ in differing):
         ways.append("only with nothing valid")
-    elif all(t.has_holes for t in differing) and not all(t.has_holes for t in ordinary):
+    elif all(v.name in holed for v, _ in differing) and len(holed) < len(plain):
         ways.append("only with holes")
-    return ways
+    for first, found in differing[:1]:
+        how = f"It differs {' and '.join(ways)}".strip()
+        where = "; also ".join(
+            filter(None, [first.name, ", ".join(v.name for v, _ in differing[1:4])])
+        )
+        where += f" and {len(differing) - 4} more" * (len(differing) > 4)
+        error, fix = _outcome(ours, first).error, next(_FIXES[key] for key in _FIXES if key in how)
+        place = (error and where_raised(error)) or ours.subject.place or ()
+        is_guard = "extreme" in how and found.is_finite
+        yield Finding(
+            _CODE, "warning" if is_guard else "error", f"{how}: {found.text}.", fix, where, *place
+        )
+
+
+def _elsewhere(ours: Case, theirs: Case) -> Iterator[Finding]:
+    """The two agree as given, but only the reference would run on a GPU, or in half precision."""
+    for probe, where in ((_device.probe, "on a GPU"), (_half_precision.probe, "in half precision")):
+        with contextlib.suppress(CannotProbe):
+            mine = [item for item in probe(ours) if isinstance(item, Finding)]
+            if mine and not any(isinstance(item, Finding) for item in probe(theirs)):
+                item, severity = mine[0], "error" if probe is _device.probe else "warning"
+                yield replace(
+                    item,
+                    code=_CODE,
+                    severity=severity,
+                    message=f"It differs only {where}. {item.message}",
+                )

@@ -10,7 +10,6 @@ from setpoint.checks.running._blame import Place
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-# Findings are listed in this order, causes before their consequences.
 CHECK_CODES = (
     *("broadcast", "no-gradient", "wrong-gradient", "activation", "wrong-optimum", "nonfinite"),
     *("exception", "mask-leak", "half-precision", "device", "mutation"),
@@ -19,7 +18,7 @@ CODES = (*CHECK_CODES, "differs")
 # Nothing reports these, but tests that were written for 0.3 pass them to `ignore`.
 RETIRED_CODES = ("python-loop", "host-sync", "batch-dependence")
 GIVEN = "the given inputs"
-Findings = Iterator["Finding"]
+Findings = Iterator["Finding | Skipped"]
 NO_FIX = "Nothing, if that is what you meant."
 
 
@@ -148,9 +147,8 @@ class CheckReport(str):
 
     __repr__ = str.__str__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        lists = self.findings, self.skipped, self.ignored
-        return CheckReport, (self.name, *lists, self.ran, self._codes)
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.name, self.findings, self.skipped, self.ignored, self.ran, self._codes
 
 
 def _footer(passed: list[str], skipped: list[Skipped], ignored: Sequence[str]) -> str:
@@ -170,18 +168,14 @@ def finding(
     return Finding("", severity, message, fix, input, *(at or (None, None)))
 
 
-def rank(item: Finding) -> tuple[int, int]:
-    return SEVERITIES.index(item.severity), CODES.index(item.code) if item.code else 0
+def rank(item: Finding) -> int:
+    return SEVERITIES.index(item.severity)
 
 
 def describe(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
     text = str(error).strip().partition("\n")[0]
     return textwrap.shorten(f"{type(error).__name__}: {text}", 240).rstrip(":. ")
-
-
-def crashed(code: str, error: BaseException) -> Skipped:
-    return Skipped(code, "", f"the probe itself failed with {describe(error)}", crashed=True)
 
 
 def _wrap(label: str, text: str, indent: int | None = None) -> str:

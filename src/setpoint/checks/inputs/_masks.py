@@ -12,7 +12,6 @@ from setpoint.checks.inputs import _values as values
 from setpoint.checks.running._tensors import Inputs
 from setpoint.checks.running._trace import Trace
 
-_IGNORE_INDICES = (-100, 255)
 _OPPOSITES = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt"}
 _SIGNS = {"ne": "is", "gt": "<=", "ge": "<", "lt": ">=", "le": ">"}
 
@@ -32,7 +31,7 @@ class Mask:
         return f"`{self.name}` is {not self.keeps}"
 
     def valid(self, inputs: Inputs) -> Tensor:
-        return inputs[self.name].bool() == self.keeps
+        return (inputs[self.name].bool() == self.keeps).contiguous()
 
     def replaced(self, inputs: Inputs, valid: Tensor | bool) -> Inputs:
         tensor = inputs[self.name]
@@ -45,8 +44,7 @@ class Mask:
 
     def thinned(self, inputs: Inputs) -> Inputs:
         """`inputs` with more holes in the first sample. Those of a sequence are at its end."""
-        valid = self.valid(inputs)
-        if valid.ndim > 2:
+        if (valid := self.valid(inputs)).ndim > 2:
             valid[0] &= values.noise(valid[0]) < 0.6
         else:
             valid.view(-1, valid.shape[-1])[0, (2 * valid.shape[-1] + 1) // 3 :] = False
@@ -54,11 +52,9 @@ class Mask:
 
     def filled(self, inputs: Inputs) -> Inputs:
         """`inputs` with values like the valid ones under the mask."""
-        clean = dict(inputs)
-        for seed, (name, tensor) in enumerate(inputs.items()):
-            if (valid := self.over(inputs, name)) is not None and not values.is_whole(tensor):
-                clean[name] = _fill(tensor, valid, seed)
-        return clean
+        fits = {n: self.over(inputs, n) for n, t in inputs.items() if not values.is_whole(t)}
+        pairs = enumerate((name, valid) for name, valid in fits.items() if valid is not None)
+        return inputs | {name: _fill(inputs[name], valid, seed) for seed, (name, valid) in pairs}
 
     def is_padding(self, inputs: Inputs) -> bool:
         """Whether it keeps one run of each row, as the mask of padded sequences does."""
@@ -88,68 +84,54 @@ class Holes(Mask):
     @property
     def fillers(self) -> list[float]:
         """Values that are holes, the most usual first."""
-        if self.test == "ne":
-            return [self.bound]
-        side = -1 if self.test in ("gt", "ge") else 1
-        tries = [0, self.bound, self.bound + side * (1 + abs(self.bound))]
-        return [value for value in tries if not self._passes(torch.tensor(value, device="cpu"))]
+        beyond = self.bound + (1 + abs(self.bound)) * (-1 if self.test in ("gt", "ge") else 1)
+        tries = [self.bound] if self.test == "ne" else [0, self.bound, beyond]
+        return [x for x in tries if not self.valid({self.name: torch.tensor(x, device="cpu")})]
 
     def valid(self, inputs: Inputs) -> Tensor:
-        return self._passes(inputs[self.name]).contiguous()
+        tensor, test = inputs[self.name].contiguous(), getattr(torch, self.test)
+        return tensor.isfinite() if math.isnan(self.bound) else test(tensor, self.bound)
 
     def replaced(self, inputs: Inputs, valid: Tensor | bool) -> Inputs:
         tensor, now = inputs[self.name], self.valid(inputs)
-        valid = torch.as_tensor(valid, device=tensor.device)
-        filler = torch.tensor(self.fillers[0], device=tensor.device).to(tensor.dtype)
-        return inputs | {self.name: _fill(tensor, now).where(valid, tensor.where(~now, filler))}
-
-    def _passes(self, tensor: Tensor) -> Tensor:
-        if math.isnan(self.bound):
-            return tensor.isfinite()
-        return getattr(torch, self.test)(tensor, self.bound)
+        holes = tensor.where(~now, torch.tensor(self.fillers[0], device=now.device).to(tensor))
+        return inputs | {self.name: _fill(tensor, now).where(now.new_ones(()) & valid, holes)}
 
 
 def _fill(tensor: Tensor, valid: Tensor, seed: int = 0) -> Tensor:
     """`tensor` with one of its valid values, at random, in place of each other one."""
     pool = tensor[valid] if valid.any() else tensor.new_ones(1)
-    picks = (values.noise(valid, seed) * (len(pool) - 1)).round().long()
-    return tensor.where(valid, pool[picks])
+    return tensor.where(valid, pool[(values.noise(valid, seed) * (len(pool) - 1)).round().long()])
 
 
-def ignored_labels(loss: Any, trace: Trace, name: str, labels: Tensor) -> Iterator[Holes]:
+def ignored_labels(loss: Any, trace: Trace, name: str, labels: Tensor) -> list[Holes]:
     """The `ignore_index` of the loss or of a call in it, and a -100 or 255 far from the classes."""
-    if not values.is_whole(labels):
-        return
     calls = (call for call in trace.calls if call.operands[1:] and name in call.operands[1].sources)
-    told = {call.arguments.get("ignore_index") for call in calls}
-    told.add(getattr(loss, "ignore_index", None))
+    told = [getattr(loss, "ignore_index", None), *(c.arguments.get("ignore_index") for c in calls)]
     # Every `cross_entropy` passes -100 on, so that counts only where the labels hold it.
     indices = {index for index in told if isinstance(index, int) and index != -100}
-    for index in _IGNORE_INDICES:
+    for index in (-100, 255):
         low, high = values.bounds(rest := labels[labels.float() != index])
-        is_apart = low >= 0 and (index < 0 or high < 155)
-        are_labels = not labels.is_floating_point() or values.is_binary(rest)
-        if is_apart and are_labels and len(rest) < labels.numel():
+        are_labels = low >= 0 and (not labels.is_floating_point() or values.is_binary(rest))
+        if are_labels and len(rest) < labels.numel() and (index < 0 or high < 155):
             indices.add(index)
-    for index in sorted(indices):
-        if torch.tensor(index, device="cpu").to(labels.dtype) == index:  # The type can hold it.
-            yield Holes(name, certain=True, bound=index)
+    fitting = (i for i in indices if torch.tensor(i, device="cpu").to(labels.dtype).item() == i)
+    return [Holes(name, certain=True, bound=index) for index in sorted(fitting)]
 
 
 def tested_values(trace: Trace, name: str, tensor: Tensor) -> Iterator[Holes]:
     """Each test that the loss makes of the input `name`, such as `truth > 0`."""
-    middle = sum(values.bounds(tensor)) / 2
+    middle = max(sum(values.bounds(tensor)) / 2, 0)
     for call in trace.reading(name):
-        if len(call.operands) != 1 or call.operands[0].unshaped().name != name:
-            continue
-        bound = 0 if call.name in ("bool", "nonzero") else call.arguments.get(1)
-        if call.name in ("isnan", "isinf", "isfinite") and tensor.is_floating_point():
-            yield Holes(name)
-        elif not isinstance(bound, int | float) or not math.isfinite(bound):
-            continue
-        elif call.name in ("eq", "ne", "bool", "nonzero"):
-            yield Holes(name, bound=bound)
-        elif call.name in _OPPOSITES:
-            # The holes lie on the outer side of the bound, whichever way the test is written.
-            is_upright = (call.name in ("gt", "ge")) == (bound <= max(middle, 0))
-            yield Holes(name, test=call.name if is_upright else _OPPOSITES[call.name], bound=bound)
+        if len(call.operands) == 1 and call.operands[0].unshaped().name == name:
+            bound = 0 if call.name in ("bool", "nonzero") else call.arguments.get(1)
+            if call.name in ("isnan", "isinf", "isfinite") and tensor.is_floating_point():
+                yield Holes(name)
+            elif isinstance(bound, int | float) and call.name in ("eq", "ne", "bool", "nonzero"):
+                yield Holes(name, bound=bound)
+            elif isinstance(bound, int | float) and call.name in _OPPOSITES:
+                # The holes lie on the outer side of the bound, whichever way the test is written.
+                is_upright = (call.name in ("gt", "ge")) == (bound <= middle)
+                yield Holes(
+                    name, test=call.name if is_upright else _OPPOSITES[call.name], bound=bound
+                )

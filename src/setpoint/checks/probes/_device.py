@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import Finding, finding
+from setpoint.checks._report import Findings, finding
 from setpoint.checks.running._trace import HOST_READS, Call, Value
 
 _MOVES = {"to", "type_as", "cpu", "cuda", "type"}
@@ -20,22 +20,23 @@ _BUFFER = "Hold it in an `nn.Module` with `register_buffer`, or as an `nn.Parame
 _FOLLOW = "Take the device from an input: `device=pred.device` or `pred.new_tensor(...)`."
 
 
-def probe(case: Case) -> list[Finding]:
+def probe(case: Case) -> Findings:
     if any(call.name == "is_cuda" for call in case.traced().calls):
         raise CannotProbe("the loss takes another branch on a GPU. Pass inputs that are on one")
     moved = _moved_values(case)
     for call in case.traced().calls:
         if call.name in ("numpy", "array") and call.inputs[0] in moved and not call.arguments:
             message, fix = "NumPy cannot read a tensor on a GPU.", "Call `.cpu()` first."
-            return [finding("warning", message, fix, call.place, "a GPU")]
+            yield finding("warning", message, fix, call.place, "a GPU")
+            return
         if value := _stray(call, moved):
             while value.call and (parents := [v for v in value.call.inputs if v not in moved]):
                 value = max(parents, key=lambda parent: bool(parent.shape))
             what = f"`{value.name}`" if value.name else "A tensor"
             message = f"{what} stays on the CPU, so on a GPU `{call.name}` fails."
             fix = _BUFFER if what.startswith("`self.") else _FOLLOW
-            return [finding("warning", message, fix, (value.call or call).place, "a GPU")]
-    return []
+            yield finding("warning", message, fix, (value.call or call).place, "a GPU")
+            return
 
 
 def _moved_values(case: Case) -> set[Value]:

@@ -5,141 +5,131 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._report import Finding, Findings, Severity, Skipped, finding, rank
 from setpoint.checks.inputs._masks import Holes, Mask
-from setpoint.checks.inputs._resize import tile
-from setpoint.checks.inputs._values import is_whole
-from setpoint.checks.inputs._variations import poisoned
-from setpoint.checks.probes._cuts import summands
+from setpoint.checks.inputs._values import is_whole, other_values, spread, tile
 from setpoint.checks.running._origin import origin
-from setpoint.checks.running._outcome import Outcome
+from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, named_tensors
 from setpoint.checks.running._trace import Call, Trace
 
 MASK_FIRST = (
     "Mask each input before any arithmetic, with `torch.where(mask, x, 1)`: 0 * NaN is NaN."
 )
-_ALL = (
-    "Mask every term and every statistic, and count a pair only where all of it is valid. "
-    "If the input marks no missing data, pass it through `sp.checks.as_data`."
-)
+_ALL = "Mask every term and statistic, and both ends of a pair. If it is no mask, use `as_data`."
 _COUNT = "Divide by the count of valid elements, and take medians and quantiles over those alone."
-_NO_MASK = (
-    "no input is a mask. If one is, pass it through `sp.checks.as_mask`, or labels through "
-    "`sp.checks.as_target(x, ignore_index=...)`"
-)
 # With these, a loss may look past its mask on purpose: windows, tables of pairs and running sums.
-_MIXING = ("conv", "pool", "unfold", "interpolate", "fft", "mm", "matmul", "einsum", "cdist", "cum")
+_MIXING = (
+    "conv",
+    "pool",
+    "unfold",
+    "interpolate",
+    "grid_sample",
+    "fft",
+    "mm",
+    "matmul",
+    "einsum",
+    "cdist",
+    "cum",
+)
 
 
-def probe(case: Case) -> Iterator[Finding | Skipped]:
-    if not case.roles.masks:
-        raise CannotProbe(_NO_MASK)
-    case.comparable()
-    faults: list[Finding] = []
-    for mask in case.roles.masks:
-        inputs = case.small.inputs
-        inputs = mask.thinned(inputs) if mask.valid(inputs).all() else inputs
-        faults += _faults(case, mask, inputs) if mask.governs else _idle(case, mask, inputs)
+def probe(case: Case) -> Findings:
+    if not case.masks:
+        raise CannotProbe("no input is a mask. If one is, pass it through `sp.checks.as_mask`")
+    small, faults = case.comparable().inputs, list[Finding]()
+    for mask in case.masks:
+        inputs = mask.thinned(small) if mask.valid(small).all() else small
+        if (base := case.run(inputs)).healthy:  # If not, `nonfinite` has said so.
+            faults += (_leaks if mask.governs else _idle)(case, mask, inputs, base)
         if not (mask.governs or faults):
-            reason = "it switches no term off. If it marks missing data, pass it through "
-            yield Skipped("", f"`{mask.name}`", f"{reason}`sp.checks.as_mask`")
+            reason = "it switches no term off. If it should, pass it through `sp.checks.as_mask`"
+            yield Skipped("", f"`{mask.name}`", reason)
     # Only one is shown, and a leak of ordinary values matters more than one of NaN.
     yield from sorted(faults, key=lambda fault: (rank(fault), fault.fix is MASK_FIRST))[:1]
 
 
-def _idle(case: Case, mask: Mask, inputs: Inputs) -> Findings:
+def _idle(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Finding]:
     """A mask that switches nothing off is used as an index, is only counted, or is not read."""
-    name, reads = mask.name, case.small.trace.reading(mask.name)
-    fits = [n for n in case.small.outcome.connected if mask.over(inputs, n) is not None]
-    if isinstance(mask, Holes) or not fits:
+    name, tensor = mask.name, inputs[mask.name]
+    if isinstance(mask, Holes) or all(mask.over(inputs, n) is None for n in base.connected):
         return
-    for call in (call for call in reads if call.name == "getitem" and call.live):
-        index = call.operands[-1]
-        if index.unshaped().name == name and index.dtype in (torch.int32, torch.int64):
+    for call in (c for c in case.small.trace.reading(name) if c.name == "getitem" and c.live):
+        if (index := call.operands[-1]).unshaped().name == name and index.dtype != torch.bool:
             message = f"`{name}` holds integers, so indexing with it picks rows 0 and 1."
             yield finding("error", message, "Convert it with `.bool()` first.", call.place)
     # Labels or another mask may do its work, and a batch can hold masks for other losses.
-    if any(m.certain or (m.governs and not isinstance(m, Holes)) for m in case.roles.masks):
-        return
-    moved = inputs | {name: inputs[name].roll(1, -1)}
-    if not _effect(case.run(inputs), case.run(moved)) and (
-        reads == [] or moved[name].ne(inputs[name]).any()
-    ):
-        is_mask = inputs[name].dtype == torch.bool or mask.is_padding(case.given.inputs)
+    is_spare = any(m.certain or (m.governs and not isinstance(m, Holes)) for m in case.masks)
+    moved = (inputs | {name: tensor.roll(1, axis)} for axis in (-1, min(1, tensor.ndim - 1)))
+    if not is_spare and not any(_effect(base, case.run(each)) for each in moved):
+        is_mask = tensor.dtype == torch.bool or mask.is_padding(case.given.inputs)
         severity: Severity = "error" if is_mask and name in case.subject.arguments else "warning"
-        yield finding(severity, f"`{name}` is a mask, and masks nothing.", _ALL, case.last_line)
+        yield finding(severity, f"`{name}` is a mask, and masks nothing.", _ALL)
 
 
-def _faults(case: Case, mask: Mask, inputs: Inputs) -> Findings:
-    if not (base := case.run(inputs)).healthy:
-        return  # `nonfinite` has tried these inputs.
-    counted = list(_counted(case, mask, inputs))
-    yield from (*_inverted(case, mask), *counted)
-    off, masks = ~mask.valid(inputs), case.roles.masks
-    # What another mask keeps may be that mask's business.
-    for other in (other.valid(inputs) for other in masks):
-        crosses = other.shape == off.shape and (other & off).any() and (~other & ~off).any()
-        off = off & ~other if crosses else off
-    spared = {*(m.name for m in masks if not isinstance(m, Holes)), *_read_whole(case)}
-    for name in case.subject.originals:
-        if name not in mask.governs or name in spared or mask.over(inputs, name) is None:
-            continue
+def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Finding]:
+    yield from (counted := list(_counted(case, mask, inputs)))
+    switches = {other.name for other in case.masks if not isinstance(other, Holes)}
+    # All of a model's input matters, and which of its parameters are predictions is not at issue.
+    names = [
+        n
+        for n in case.subject.originals
+        if n in mask.governs - switches and not case.subject.parameters
+    ]
+    for name in (name for name in names if mask.over(inputs, name) is not None):
+        off, tensor = ~mask.valid(inputs), inputs[name]
+        if (
+            off.ndim == 2
+            and off.shape != tensor.shape
+            and any(r.name == name and not r.is_plain for r in case.roles)
+        ):
+            off &= off.roll(
+                -1, 1
+            )  # A language model predicts each token from the scores before it.
         for value in _poisons(case, mask, name):
-            dirty = poisoned(inputs, name, _unneeded(case, off, name), value)
-            if effect := _effect(base, outcome := case.run(dirty)):
-                what = "other values" if value is None else str(value).replace("nan", "NaN")
-                message = f"Masked-out elements of `{name}` reach the result: {effect}."
-                where = f"{what} in `{name}` where {mask.off}"
-                if outcome.defect:
-                    call = origin(case.subject, dirty, outcome)
-                    severity: Severity = "warning" if _is_open(case, mask, name) else "note"
-                    yield finding(severity, message, MASK_FIRST, call and call.place, where)
-                    break
-                trace, changed = _changed_calls(case, inputs, dirty)
-                severity = _severity(case, mask, name, trace, changed)
-                if name == mask.name and not counted:
-                    severity = "warning"  # It may only rely on the filler being what it is.
-                pooled = (c for c in changed if math.prod(c.outputs[0].shape) < off.numel() / 4)
-                yield finding(severity, message, _ALL, next((c.place for c in pooled), None), where)
+            poison = other_values(tensor) if value is None else torch.full_like(tensor, value)
+            dirty = inputs | {name: poison.where(spread(off, tensor.shape), tensor)}  # type: ignore[arg-type]
+            if not (effect := _effect(base, outcome := case.run(dirty))):
+                continue
+            message = f"Masked-out elements of `{name}` reach the result: {effect}."
+            where = f"{'other values' if value is None else value} in `{name}` where {mask.off}"
+            if outcome.defect:
+                call = origin(case.subject, dirty, outcome)
+                is_likely = value is not None and not isinstance(mask, Holes)
+                yield finding(
+                    "warning" if is_likely else "note",
+                    message,
+                    MASK_FIRST,
+                    call and call.place,
+                    where,
+                )
                 break
+            changed = _changed_calls(case, inputs, dirty)
+            pools = [c for c in changed if math.prod(c.outputs[0].shape) < max(2, off.numel() / 4)]
+            # A loss may rely on its holes being 0, as long as more of them change nothing.
+            severity = (
+                "warning"
+                if name == mask.name and not counted
+                else _severity(case, mask, name, changed, pools)
+            )
+            yield finding(severity, message, _ALL, pools[0].place if pools else None, where)
+            break
 
 
 def _poisons(case: Case, mask: Mask, name: str) -> list[float | None]:
     """What to write under the mask in the input `name`. `None` stands for values like its own."""
-    if isinstance(mask, Holes) and name == mask.name:
-        is_signed = case.small.inputs[name].dtype.is_signed
-        return [*mask.fillers[1:][-1:]] if is_signed else []
-    return [None, math.nan] if _is_open(case, mask, name) else [None]
-
-
-def _is_open(case: Case, mask: Mask, name: str) -> bool:
-    """Whether real data may hold NaN there. That of a prediction would reach the model anyway."""
     given = case.given.inputs
-    if isinstance(mask, Holes) or name in case.subject.predictions or is_whole(given[name]):
-        return False
-    is_per_element = given[mask.name].shape[-1] == given[name].shape[-1]
-    return is_per_element and not mask.has_filler(given, name)
-
-
-def _unneeded(case: Case, off: Tensor, name: str) -> Tensor:
-    """`off`, but for the scores before a valid token, which a language model predicts it from."""
-    is_score = any(role.name == name and not role.is_plain for role in case.roles.predictions)
-    if is_score and off.ndim == 2 and off.shape != case.small.inputs[name].shape:
-        return off & off.roll(-1, 1)
-    return off
-
-
-def _read_whole(case: Case) -> Iterator[str]:
-    """The inputs that are sampled from, or fed to a model, so that all their elements matter."""
-    for call in case.small.trace.calls:
-        if call.name == "grid_sample":
-            yield from call.operands[0].sources
-        elif any(value.name in case.subject.parameters for value in call.operands):
-            yield from call.sources
+    if isinstance(mask, Holes):
+        is_open = name in case.targets and given[name].dtype.is_signed
+        return [None] if name != mask.name else [*mask.fillers[1:][-1:]] if is_open else []
+    # Real data has NaN in its holes, unless the user's shows another filler.
+    is_data = name not in case.subject.predictions and not is_whole(given[name])
+    is_open = given[mask.name].shape[-1] == given[name].shape[-1] and not mask.has_filler(
+        given, name
+    )
+    return [None, math.nan] if is_data and is_open else [None]
 
 
 def _effect(base: Outcome, outcome: Outcome) -> str | None:
@@ -150,8 +140,7 @@ def _effect(base: Outcome, outcome: Outcome) -> str | None:
     return "the gradient changes" if distance(base.gradients, outcome.gradients) > 1e-3 else None
 
 
-def _changed_calls(case: Case, inputs: Inputs, dirty: Inputs) -> tuple[Trace, list[Call]]:
-    """The trace on `inputs`, and those of its calls whose results differ on `dirty`."""
+def _changed_calls(case: Case, inputs: Inputs, dirty: Inputs) -> list[Call]:
     results: list[Inputs] = []
 
     def keep(_: Call, result: Any) -> Any:
@@ -161,41 +150,41 @@ def _changed_calls(case: Case, inputs: Inputs, dirty: Inputs) -> tuple[Trace, li
     case.run(inputs, trace=(trace := Trace(keep)), backward=False)
     case.run(dirty, trace=Trace(keep), backward=False)
     steps = zip(trace.calls, results, results[len(trace.calls) :], strict=False)
-    return trace, [call for call, before, after in steps if distance(before, after) > 1e-6]
+    return [call for call, before, after in steps if distance(before, after) > 1e-6]
 
 
-def _severity(case: Case, mask: Mask, name: str, trace: Trace, changed: list[Call]) -> Severity:
+def _severity(
+    case: Case, mask: Mask, name: str, changed: list[Call], pools: list[Call]
+) -> Severity:
     """How sure it is that a leak of ordinary values from the input `name` is not meant."""
-    given, targets = case.given.inputs, case.roles.targets
-    is_guess = isinstance(mask, Holes) and not mask.certain and mask.name not in targets
-    mixes = any(word in call.name for call in changed for word in _MIXING)
-    if name not in case.subject.predictions:
-        if name not in targets or is_guess:
-            return "error" if mask.certain and not isinstance(mask, Holes) else "warning"
+    given, targets = case.given.inputs, case.targets
+    may_mix = any(word in call.name for call in changed for word in _MIXING)
+    is_guess = (
+        mask.name not in targets
+        if isinstance(mask, Holes)
+        else not targets and given[mask.name].dtype != torch.bool
+    )
+    if name in case.subject.predictions:
+        joins = (
+            c
+            for c in pools
+            if c.name not in ("add", "sub", "stack") and (c.operands[1:] or c.operands[0].shape[1:])
+        )
+        if not (mask.silences or any(call.sources & targets for call in joins)):
+            return "warning" if mask.is_padding(given) else "note"  # A regulariser needs no mask.
+        # A mask of single scores leaves the others in their softmax.
+        may_mix |= given[mask.name].shape == given[name].shape and any(
+            "softmax" in c.name for c in changed
+        )
+    elif mask.has_filler(given, name) and name in targets:
+        return "error"
+    else:
         # The mask of a sequence may mark the positions that predict, and not their labels.
-        is_token = given[name].ndim == 2 and is_whole(given[name])
-        is_sure = mask.certain or mask.has_filler(given, name) or not (mixes or is_token)
-        return "error" if is_sure else "warning"
-    terms = (term for term in summands(trace, scalars=True) if term.call in changed)
-    if not (mask.silences or any(term.sources & targets for term in terms)):
-        return "warning" if mask.is_padding(given) else "note"  # A regulariser needs no mask.
-    # A mask of single scores leaves the others in their softmax, and may well be the labels.
-    is_per_score = given[mask.name].shape == given[name].shape
-    mixes |= is_per_score and any("softmax" in call.name for call in changed)
-    is_guess |= not targets and given[mask.name].dtype != torch.bool
-    return "warning" if (mixes or is_guess) and not mask.certain else "error"
+        is_guess |= name not in targets or (given[name].ndim == 2 and is_whole(given[name]))
+    return "warning" if (may_mix or is_guess) and not mask.certain else "error"
 
 
-def _inverted(case: Case, mask: Mask) -> Findings:
-    """The loss keeps the side where the target holds nothing but a filler."""
-    given, meant = case.given.inputs, Mask(mask.name)
-    if not (mask.keeps or mask.certain) and mask.silences:
-        for name in (name for name in case.roles.targets if meant.has_filler(given, name)):
-            message = f"The loss counts only where {meant.off}, and there `{name}` holds one value."
-            yield finding("error", message, "Invert the mask.", case.last_line)
-
-
-def _counted(case: Case, mask: Mask, inputs: Inputs) -> Findings:
+def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
     """Masked-out elements that are zeroed still count in a mean or a median."""
     axes, valid = [d for d, n in enumerate(inputs[case.lead].shape) if n > 1], mask.valid(inputs)
     tiled = (tile(inputs, case.lead, axis, 3) for axis in reversed(axes) if case.has_batch)
@@ -213,8 +202,10 @@ def _counted(case: Case, mask: Mask, inputs: Inputs) -> Findings:
     before, after = sums
     if math.isfinite(before + after) and not math.isclose(before, after, rel_tol=0.1, abs_tol=1e-6):
         # A mean over all pixels is a convention in flow and in rendering.
-        is_map = valid.ndim > 2 and not mask.certain
-        usual = is_map and math.isclose(before, 3 * after, rel_tol=0.15)
+        usual = (
+            valid.ndim != 2 and not mask.certain and math.isclose(before, 3 * after, rel_tol=0.15)
+        )
         message = f"More masked-out elements move the loss from {before:.6g} to {after:.6g}."
-        where = f"more elements where {mask.off}"
-        yield finding("note" if usual else "warning", message, _COUNT, case.last_line, where)
+        yield finding(
+            "note" if usual else "warning", message, _COUNT, input=f"more elements where {mask.off}"
+        )

@@ -1,29 +1,28 @@
-"""`nonfinite`: NaN or inf in the value or the gradient, as given or on a variation."""
+"""`nonfinite` and `exception`: the loss gives NaN or inf, or raises, as given or on a variation."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from setpoint.checks._case import Case
-from setpoint.checks._report import GIVEN, Finding, Severity, Skipped, describe, finding, rank
-from setpoint.checks.inputs._masks import Holes
-from setpoint.checks.inputs._variations import (
-    LARGE,
-    PERFECT,
-    SINGLE,
-    STRIDED,
-    Variation,
-    perfect,
-    variations,
+from setpoint.checks._case import CannotProbe, Case
+from setpoint.checks._report import (
+    GIVEN,
+    Finding,
+    Findings,
+    Severity,
+    Skipped,
+    describe,
+    finding,
+    rank,
 )
+from setpoint.checks.inputs import _variations as varied
+from setpoint.checks.inputs._masks import Holes
+from setpoint.checks.probes._gradient import ADD_GRAPH
 from setpoint.checks.probes._half_precision import UPCAST
 from setpoint.checks.probes._mask_leak import MASK_FIRST
-from setpoint.checks.probes._wrong_optimum import NO_TARGET
+from setpoint.checks.probes._meaning import NO_TARGET
 from setpoint.checks.running._blame import is_refusal, where_raised
 from setpoint.checks.running._origin import origin
-from setpoint.checks.running._outcome import Outcome
-from setpoint.checks.running._subject import Stopped
-from setpoint.checks.running._tensors import is_finite
-from setpoint.checks.running._trace import Call
+from setpoint.checks.running._subject import Outcome, Stopped
+from setpoint.checks.running._tensors import Inputs, is_finite
 
 _ROOT = "Use `sp.losses.safe.sqrt` or `sp.losses.safe.norm`; for RMSE, `sp.losses.rmse_loss`."
 _LOG = "Use `sp.losses.safe.log`. After a softmax or a sigmoid, use `log_softmax` or `logsigmoid`."
@@ -32,10 +31,7 @@ _EXP = "Clamp before the `exp`, or use `logsumexp` or `softplus`, which do not o
 _SPREAD = "Use `sp.losses.safe.sqrt(x.var(correction=0))`, which is 0 for one element."
 _EMPTY = "Divide the sum by a count that is clamped to 1, as `@sp.losses.pointwise` does."
 _DIVIDE = "Add a small constant to the denominator, so that a wrong prediction still costs."
-_INVERSE = (
-    "Let the model predict the inverse itself, as `sp.depth.inverse_depth_loss` expects. "
-    "A guarded reciprocal is finite, but its gradient near 0 is huge."
-)
+_INVERSE = "Let the model predict the inverse itself, as `sp.depth.inverse_depth_loss` expects."
 _ATTACHED = "With nothing to score, return `(pred * 0).sum()`, which stays attached to the graph."
 _GUARD = "Keep the operation's input inside its domain; `sp.losses.safe` has guarded operations."
 _FIXES = {
@@ -44,98 +40,115 @@ _FIXES = {
     **dict.fromkeys(("acos", "arccos", "asin", "arcsin", "atan2"), _ANGLE),
     **dict.fromkeys(("exp", "expm1", "cosh", "sinh"), _EXP),
     **{"std": _SPREAD, "var": _SPREAD, "mean": _EMPTY, "div": _DIVIDE, "reciprocal": _DIVIDE},
-    "pow": "Keep the base of a fractional or negative power above 0, with a small constant.",
+    varied.STRIDED: "Use `reshape` in place of `view`, or call `.contiguous()` first.",
+    varied.SINGLE: "Give `squeeze` its axis, and guard what needs two samples.",
 }
-_ON_ERRORS = {
-    STRIDED: "Use `reshape` in place of `view`, or call `.contiguous()` first.",
-    SINGLE: "Give `squeeze` its axis, and guard what needs two samples.",
-}
+# Phrases of torch's error messages that point to a more telling code, with its fix.
+_PHRASES = [
+    (("inplace op", "in-place op"), "mutation", "Use the out-of-place form, such as `x = x + y`."),
+    (("a second time", "does not require grad"), "no-gradient", ADD_GRAPH),
+    (("requires grad", "derivative for"), "no-gradient", "Keep to torch operations throughout."),
+    (("cuda", "same device", "nvidia"), "device", "Take the device from an input."),
+    (
+        ("must match the size", "broadcast", "shape mismatch", "same as input size"),
+        "broadcast",
+        "Give the tensors one shape.",
+    ),
+    (("for 'half'", "for 'bfloat16'", "c10::half", "c10::bfloat16"), "half-precision", UPCAST),
+]
 
 
-def probe(case: Case) -> Iterator[Finding | Skipped]:
+def on_raising(case: Case) -> Finding | None:
+    """The finding of a loss that raises on the given inputs."""
+    if (error := case.given.outcome.error) is None:
+        return None
+    other = "exception", "Check that the inputs have the order, shapes and types that it expects."
+    known = (
+        (code, fix) for words, code, fix in _PHRASES if any(w in str(error).lower() for w in words)
+    )
+    (code, fix), part = next(known, other), "backward pass" if case.given.outcome.terms else "loss"
+    return Finding(
+        code,
+        "error",
+        f"The {part} raised {describe(error)}.",
+        fix,
+        GIVEN,
+        *where_raised(error) or (),
+    )
+
+
+def probe(case: Case) -> Findings:
     if case.given.outcome.defect:
         yield _on_given(case)
-    inputs = case.small.inputs
     if not case.small.outcome.healthy:
-        reason = "the loss or its gradient is not finite as given. Fix that first"
-        yield from (Skipped(code, "other inputs", reason) for code in ("nonfinite", "exception"))
-        return
-    if not case.roles.targets:
-        yield Skipped("", PERFECT, NO_TARGET)
+        raise CannotProbe("the loss or its gradient is not finite as given. Fix that first")
+    if case.too_long:
+        yield Skipped("", "the inputs at full size", "the loss loops for too long. Vectorise it")
+    if not case.targets:
+        yield Skipped("", varied.PERFECT, NO_TARGET)
     by_line: dict[object, list[Finding]] = {}
-    for variation in variations(case.roles, inputs, case.lead if case.has_batch else None):
-        if isinstance(verdict := _judge(case, variation), Finding):
-            by_line.setdefault((verdict.code, verdict.file, verdict.line), []).append(verdict)
-        elif verdict:
-            yield verdict
+    totals = {}
+    for variation in varied.variations(case.roles, case.masks, case.small.inputs):
+        totals[variation.name] = (outcome := case.run(variation.inputs)).total
+        if isinstance(item := _judge(case, variation, outcome), Skipped):
+            yield item
+        elif item:
+            # Training leads to a perfect prediction if the loss falls on the way.
+            is_reached = (
+                variation.name == varied.PERFECT and totals[varied.NEAR] < case.small.outcome.total
+            )
+            item = replace(item, severity="error") if is_reached and outcome.defect else item
+            by_line.setdefault((item.code, item.file, item.line), []).append(item)
     for first, *rest in (sorted(group, key=rank) for group in by_line.values()):
-        also = f"; also {', '.join(item.input for item in rest)}" if rest else ""
-        yield replace(first, input=first.input + also)
+        yield replace(
+            first, input=first.input + f"; also {', '.join(f.input for f in rest)}" * bool(rest)
+        )
 
 
 def _on_given(case: Case) -> Finding:
-    """The code is that of the cure: float32, other values under a mask, or neither."""
+    """Its code and its fix are those of the cure: float32, or other values under a mask."""
     inputs, given, _ = case.given
-    call = origin(case.subject, inputs, given)
-    item = _finding(case, "error", given, call, GIVEN)
+    item = _finding(case, "error", inputs, given, GIVEN)
     if case.small.outcome.healthy:
-        message = f"{item.message[:-1]} in half precision, and finite in float32."
-        return replace(item, code="half-precision", message=message, fix=UPCAST)
-    for mask in case.roles.masks:
-        if mask.governs and case.run(mask.filled(inputs)).healthy:
-            if isinstance(mask, Holes):
-                return replace(item, fix=MASK_FIRST)
-            message = f"Masked-out elements reach the result: {given.defect}."
-            return replace(item, code="mask-leak", message=message, fix=MASK_FIRST)
-    for name in sorted(call.sources if call else inputs):
-        if not is_finite(inputs[name]):
-            message = f"`{name}` holds NaN or inf, and so {given.defect}."
-            return replace(item, message=message, fix=MASK_FIRST)
+        return replace(item, code="half-precision", fix=UPCAST)
+    for mask in (m for m in case.masks if m.governs and case.run(m.filled(inputs)).healthy):
+        code = "nonfinite" if isinstance(mask, Holes) else "mask-leak"
+        return replace(item, code=code, fix=MASK_FIRST, input=f"{GIVEN}, where {mask.off}")
+    for name in (name for name in inputs if not is_finite(inputs[name])):
+        return replace(item, fix=MASK_FIRST, input=f"{GIVEN}, with NaN or inf in `{name}`")
     return item
 
 
-def _judge(case: Case, variation: Variation) -> Finding | Skipped | None:
-    name, given, outcome = variation.name, case.small.outcome, case.run(variation.inputs)
+def _judge(case: Case, variation: varied.Variation, outcome: Outcome) -> Finding | Skipped | None:
+    name, inputs = variation.name, variation.inputs
     severity: Severity = "note" if variation.rare else "warning"
-    if error := outcome.error:
-        message = f"The loss raised {describe(error)}."
-        fix = _ON_ERRORS.get(name, f"Handle this case. {_ATTACHED}")
-        if isinstance(error, Stopped):
-            message = "The loss ran far longer than on the given inputs, and was stopped."
-            fix = "Give each loop a greatest number of steps."
-        elif name == LARGE or is_refusal(error):
-            return Skipped("", name, f"the loss refuses it with {describe(error)}")
+    if isinstance(error := outcome.error, Stopped):
+        message = "The loss ran far longer than on the given inputs, and was stopped."
+        return Finding("exception", "warning", message, "Limit the steps of each loop.", name)
+    if error and (name == varied.LARGE or is_refusal(error)):
+        return Skipped("", name, f"the loss refuses it with {describe(error)}")
+    if error:
+        message, fix = f"The loss raised {describe(error)}.", _FIXES.get(name, _ATTACHED)
         return Finding("exception", severity, message, fix, name, *where_raised(error) or ())
-    if not outcome.defect:
-        # A model may leave some of its parameters out, as a mixture of experts does.
-        spared = case.subject.parameters if outcome.connected else {}
-        if lost := given.connected - outcome.connected - spared.keys():
-            message = f"`{min(lost)}` is cut off, so `backward()` fails or DDP hangs."
-            return Finding("no-gradient", severity, message, _ATTACHED, name)
-        return None
-    call = origin(case.subject, variation.inputs, outcome)
-    if name == PERFECT and case.total(perfect(case.roles, case.small.inputs, 0.1)) < given.total:
-        severity = "error"  # Training leads here.
-    elif name == LARGE and call and "exp" in call.name and _is_true_overflow(case, outcome):
-        severity = "note"
-    item = _finding(case, severity, outcome, call, name)
-    is_count = variation.empty and call and not (call.outputs and call.outputs[0].shape[1:])
-    return replace(item, fix=_EMPTY) if is_count else item
+    if outcome.defect:
+        item = _finding(case, severity, inputs, outcome, name)
+        return replace(item, fix=_EMPTY) if variation.empty and item.fix is _DIVIDE else item
+    # A model may leave some of its parameters out, as a mixture of experts does.
+    spared = case.subject.parameters.keys() if outcome.connected else set()
+    if lost := case.small.outcome.connected - outcome.connected - spared:
+        message = f"`{min(lost)}` is cut off, so `backward()` fails or DDP hangs."
+        return Finding("no-gradient", severity, message, _ATTACHED, name)
+    return None
 
 
-def _is_true_overflow(case: Case, outcome: Outcome) -> bool:
-    """Whether no logarithm or division would have brought a large `exp` back down."""
-    steps = {call.name for call in case.small.trace.calls if call.name != "div" or call.live[1:]}
-    return not is_finite(outcome.terms) and steps.isdisjoint(("log", "log1p", "log2", "div"))
-
-
-def _finding(case: Case, level: Severity, seen: Outcome, call: Call | None, name: str) -> Finding:
-    if call is None:
+def _finding(case: Case, level: Severity, inputs: Inputs, seen: Outcome, name: str) -> Finding:
+    if (call := origin(case.subject, inputs, seen)) is None or not call.operands:
         return finding(level, f"Starting at an unseen step, {seen.defect}.", _GUARD, input=name)
-    fix, last = _FIXES.get(call.name, _GUARD), call.operands[-1:]
-    inverts = fix is _DIVIDE or (call.name == "pow" and call.arguments.get(1) == -1)
-    if inverts and last and last[0].unshaped().name in case.subject.predictions:
-        fix = _INVERSE if call.sources == last[0].sources else fix
-    elif fix in (_DIVIDE, _LOG) and last and last[0].unshaped().name in case.roles.targets:
-        fix = f"Leave out the elements where the target is 0. {MASK_FIRST}"
+    fix, last = _FIXES.get(call.name, _GUARD), call.operands[-1].unshaped().name
+    if fix is _DIVIDE or (call.name == "pow" and call.arguments.get(1) == -1):
+        fix = _INVERSE if {last} == call.sources <= {*case.subject.predictions} else _DIVIDE
+    if fix in (_DIVIDE, _LOG) and last in case.targets - {*case.subject.predictions}:
+        fix = f"Leave out the elements where `{last}` is 0. {MASK_FIRST}"
+    elif not call.outputs[0].shape and call.name.endswith(("_loss", "entropy")) and case.masks:
+        fix = _EMPTY
     return finding(level, f"Starting at `{call.name}`, {seen.defect}.", fix, call.place, name)

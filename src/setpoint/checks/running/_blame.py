@@ -1,7 +1,6 @@
 """Which line of the user's code is responsible."""
 
 import inspect
-import linecache
 import os
 import sysconfig
 import traceback
@@ -56,10 +55,4 @@ def where_defined(loss: Any) -> Place | None:
     loss = getattr(loss, "func", loss)
     function = loss if inspect.isroutine(loss) else getattr(loss, "forward", loss.__call__)
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None:
-        return None
-    # A decorated function starts at its first decorator.
-    line = code.co_firstlineno
-    while linecache.getline(code.co_filename, line).lstrip().startswith("@"):
-        line += 1
-    return blame([Place(code.co_filename, line)])
+    return code and blame([Place(code.co_filename, code.co_firstlineno)])

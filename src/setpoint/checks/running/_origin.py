@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from setpoint.checks.running._outcome import Outcome
-from setpoint.checks.running._subject import Subject
+from setpoint.checks.running._subject import Outcome, Subject
 from setpoint.checks.running._tensors import Inputs, is_finite, named_tensors
 from setpoint.checks.running._trace import Call, Trace, Value
 

@@ -1,25 +1,25 @@
 """Running the loss on copies of its inputs, from the same state every time."""
 
 import contextlib
-import inspect
+import re
 import sys
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from setpoint._torch import find, version_counter
+from setpoint._torch import find
 from setpoint.checks.running import _tensors as tensors
 from setpoint.checks.running._blame import MACHINERY, author, where_defined
-from setpoint.checks.running._outcome import Outcome, choose_terms
-from setpoint.checks.running._precision import PRIVATE_NAMES
-from setpoint.checks.running._snapshot import RandomState, Snapshot
-from setpoint.checks.running._tensors import Inputs, map_tensors, named_tensors
+from setpoint.checks.running._kernels import PRIVATE_NAMES
+from setpoint.checks.running._snapshot import Snapshot
+from setpoint.checks.running._tensors import Inputs, graph_leaves, map_tensors, named_tensors
 from setpoint.checks.running._trace import Trace
 
 # A run may take this many times as long as the first, and some seconds more for imports.
@@ -30,13 +30,43 @@ class Stopped(BaseException):
     """Raised inside a call that is out of time. The loss's own `except` lets it through."""
 
 
+@dataclass
+class Outcome:
+    """What one call of the loss gave."""
+
+    terms: Inputs = field(default_factory=dict)  # The results, less those that are only logged.
+    total: float = float("nan")  # A weighted sum of `terms`, which is what is differentiated.
+    gradients: Inputs = field(default_factory=dict)  # Zeros where the graph does not reach.
+    connected: set[str] = field(default_factory=set)  # The inputs that it does reach.
+    reuses_graph: bool = False  # Whether it reaches a prediction of the call before.
+    changed: list[str] = field(default_factory=list)  # The inputs that hold other values now.
+    returned: type = object
+    error: BaseException | None = None
+
+    @cached_property
+    def defect(self) -> str | None:
+        """What is not finite, in words."""
+        for what, group in (("loss", self.terms), ("gradient", self.gradients)):
+            for tensor in (tensor for tensor in group.values() if not tensors.is_finite(tensor)):
+                return f"the {what} is {'NaN' if tensor.isnan().any() else 'infinite'}"
+        return None
+
+    @property
+    def healthy(self) -> bool:
+        return self.error is None and bool(self.terms) and self.defect is None
+
+    @property
+    def value(self) -> float:
+        return sum(float(tensors.exact(term).mean()) for term in self.terms.values())
+
+
 class Sample(NamedTuple):
     inputs: Inputs
     outcome: Outcome
     trace: Trace
 
 
-class _Models(nn.ModuleList):
+class _Models(nn.ModuleDict):
     """Lets `functional_call` swap the parameters of the models that are passed to the loss."""
 
     def forward(self, call: Callable[[], Any]) -> Any:
@@ -44,54 +74,50 @@ class _Models(nn.ModuleList):
 
 
 class Subject:
-    """A loss with its example arguments.
+    """A loss with its example arguments, of which the first `count` are positional.
 
     Attributes:
         originals: Every dense tensor among the arguments, by name.
         parameters: For each trainable parameter of a model argument, its path in `_Models`.
         inputs: Both of those, detached. Probes see a complex input as pairs of real numbers.
-        predictions: The inputs to differentiate. Those in `declared` require grad as given.
+        predictions: The inputs to differentiate.
         terms: The results that make up the loss. Those in `unsure` could be metrics.
     """
 
-    def __init__(self, loss: Any, arguments: dict[str, Any], positional: int) -> None:
-        self.loss, self.place, self._count = loss, where_defined(loss), positional
+    def __init__(self, loss: Any, arguments: dict[str, Any], count: int) -> None:
+        self.loss, self.arguments, self._count = loss, arguments, count
         self.name = getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
-        self.arguments = arguments
-        groups = {name: _dense_tensors({name: item}) for name, item in self.arguments.items()}
+        self.place = where_defined(loss)
+        groups = {name: _dense_tensors(item, name) for name, item in arguments.items()}
+        self.originals = {name: t for group in groups.values() for name, t in group.items()}
         # Containers of tensors are rebuilt for each run, so only the other arguments hold state.
-        others = {name: item for name, item in self.arguments.items() if not groups[name]}
-        self.state = Snapshot({"self": loss, **others})
-        self.originals = _dense_tensors(self.arguments)
-        self.declared = [name for name, t in self.originals.items() if t.requires_grad]
-        models: dict[str, Any] = {name: item for name, item in others.items() if _trains(item)}
-        first = next((group for name, group in groups.items() if group or name in models), {})
-        assumed = [name for name, t in first.items() if t.is_floating_point() or t.is_complex()]
-        if not (models or self.declared or assumed):
-            models = {name: item for name, item in self.state.modules.items() if _trains(item)}
-        self._models, self.parameters, given = _Models(models.values()), {}, dict(self.originals)
+        others = {name: item for name, item in arguments.items() if not groups[name]}
+        self.state = Snapshot({"self": loss, **others}, self.originals.values())
+        models = [(name, item) for name, item in others.items() if _trains(item)]
+        first = next((group for name, group in groups.items() if group or name in dict(models)), {})
+        own = [name for name, t in self.originals.items() if t.requires_grad]
+        own = own or [name for name, t in first.items() if t.is_floating_point() or t.is_complex()]
+        if not (models or own):
+            models = [(name, item) for name, item in self.state.modules.items() if _trains(item)]
+        self._models = _Models({str(i): model for i, (_, model) in enumerate(models)})
+        self.parameters, given = {}, dict(self.originals)
         for path, parameter in self._models.named_parameters():
             if parameter.requires_grad:
                 index, _, rest = path.partition(".")
-                name = f"{list(models)[int(index)]}.{rest}"
+                name = f"{models[int(index)][0]}.{rest}"
                 self.parameters[name], given[name] = path, parameter
-        self.predictions = [*(self.declared or assumed), *self.parameters]
-        # Copies of its parameters in other precisions would strain the memory.
-        self.has_large_model = sum(given[name].numel() for name in self.parameters) > 10**5
+        self.predictions = [*own, *self.parameters]
         self._complex = {name for name, tensor in given.items() if tensor.is_complex()}
         given |= {name: torch.view_as_real(given[name].resolve_conj()) for name in self._complex}
         self.inputs: Inputs = {name: tensor.detach() for name, tensor in given.items()}
-        self.random = RandomState({torch.get_default_device(), *(t.device for t in given.values())})
+        # Copies of a large model would strain the memory, and MPS has no float64.
+        is_small = sum(given[name].numel() for name in self.parameters) <= 10**5
+        self.can_cast = is_small and all(map(find, PRIVATE_NAMES))
+        self.has_float64 = self.can_cast and all(t.is_cpu or t.is_cuda for t in given.values())
         self.terms: list[str] = []
         self.unsure: list[str] = []
-        self.watchable, self.stops, self._seconds = True, 0, 0.0
+        self.watchable, self._seconds, self._grace = True, 0.0, _GRACE
         self._leaves: list[weakref.ref[Tensor]] = []
-
-    @property
-    def runs_in_float64(self) -> bool:
-        # MPS and some XPUs have no such type.
-        has_type = all(tensor.is_cpu or tensor.is_cuda for tensor in self.inputs.values())
-        return has_type and not self.has_large_model and all(map(find, PRIVATE_NAMES))
 
     def sample(self, inputs: Inputs, limit: int = 10**9) -> Sample:
         trace = Trace(limit=limit)
@@ -108,40 +134,38 @@ class Subject:
         context: Any = None,  # Surrounds the forward pass.
     ) -> Outcome:
         """Call the loss on `inputs` in place of the example's tensors, and catch what it raises."""
-        if fresh:
-            self.state.restore()
-        self.state.rewind()
-        self.random.restore()
+        self.state.restore(generators_only=not fresh)
         wanted, outcome, start = {*self.predictions, *also}, Outcome(), time.perf_counter()
         leaves = {n: t.clone() if t.is_inference() else t.detach() for n, t in inputs.items()}
         for name, leaf in leaves.items():
             leaf.requires_grad_(leaf.is_floating_point() and name in wanted)
-        earlier = [] if fresh else [leaf() for leaf in self._leaves]
+        earlier = [leaf() for leaf in self._leaves]
         self._leaves = [weakref.ref(leaves[name]) for name in self.predictions]
-        limit = _SLOWDOWN * self._seconds + _GRACE / (10 if self.stops else 1)
         try:
-            with _time_limit(limit) if self._seconds else contextlib.nullcontext():
+            with _time_limit(self._seconds and _SLOWDOWN * self._seconds + self._grace):
                 with context or contextlib.nullcontext():
                     total = self._forward(leaves, trace, outcome)
-                outcome.leaves = tensors.graph_leaves([total])
-                outcome.reuses_graph = any(id(leaf) in outcome.leaves for leaf in earlier)
                 outcome.total = total.item()
-                if backward:
-                    known = self.state.tensors | leaves
-                    outcome.differentiate(total, {n: t for n, t in known.items() if n in wanted})
+                outcome.reuses_graph = not fresh and bool(
+                    graph_leaves([total]) & {*map(id, earlier)}
+                )
+                known = (self.state.tensors | leaves).items() if backward else ()
+                _differentiate(total, {n: t for n, t in known if n in wanted}, outcome)
         except (Exception, SystemExit, Stopped) as error:
-            outcome.error, self.stops = error, self.stops + isinstance(error, Stopped)
+            outcome.error = error
+            self._grace = _GRACE / 10 if isinstance(error, Stopped) else self._grace
         self._seconds = self._seconds or time.perf_counter() - start
         return outcome
 
     def _forward(self, leaves: Inputs, trace: Trace | None, outcome: Outcome) -> Tensor:
         # Like a network's output, the copies are not leaves, so writing to them is no error.
-        copies = {name: _copy(leaves[name]) for name in self.originals}
-        versions, inputs = {n: version_counter(t) for n, t in copies.items()}, leaves | copies
+        copies = {name: leaves[name].clone() for name in self.originals}
+        inputs = leaves | copies
         inputs |= {name: torch.view_as_complex(inputs[name]) for name in self._complex}
-        arguments = {n: map_tensors(inputs.get, item, n) for n, item in self.arguments.items()}
-        args = [*arguments.values()][: self._count]
-        kwargs = dict([*arguments.items()][self._count :])
+        named = [
+            (n, map_tensors(lambda k, t: inputs.get(k, t), a, n)) for n, a in self.arguments.items()
+        ]
+        args, kwargs = [item for _, item in named[: self._count]], dict(named[self._count :])
 
         def call() -> Any:
             with trace if trace and self.watchable else contextlib.nullcontext():
@@ -151,34 +175,65 @@ class Subject:
             trace.start(inputs, self.predictions, self.state.tensors, call.__code__)
         swapped = {path: inputs[name] for name, path in self.parameters.items()}
         result = torch.func.functional_call(self._models, swapped, (call,)) if swapped else call()
-        after = _dense_tensors(arguments)
-        outcome.displaced = [name for name in copies if after.get(name) is not inputs[name]]
-        for name, copy in copies.items():
-            changed = not tensors.same_values(copy.detach(), leaves[name].detach())
-            if changed or version_counter(copy) != versions[name]:
-                outcome.written[name] = changed
+        outcome.changed = [n for n, t in copies.items() if not tensors.same_values(t, leaves[n])]
         outcome.returned = type(result)
         # A loop with nothing to score often returns the plain 0 that it started from.
         result = torch.tensor(float(result)) if isinstance(result, Real) else result
         results = named_tensors(result, "result")
         if not self.terms:
-            self.terms, self.unsure = choose_terms(results, (leaves[n] for n in self.predictions))
+            self.terms, self.unsure = _choose_terms(results)
         terms = {name: results[name] for name in self.terms if name in results} or results
         if trace is not None:
             trace.finish(results, terms)
-        return outcome.add_up(terms)
+        # Copies, because the loss may return a tensor that it keeps and changes.
+        outcome.terms = {name: tensor.detach().clone() for name, tensor in terms.items()}
+        total = torch.zeros((), dtype=torch.float64, device="cpu")
+        for tensor in terms.values():
+            # Weights other than 1 expose a backward that ignores its incoming gradient.
+            weights = torch.linspace(1.25, 1.75, tensor.numel(), dtype=torch.float64, device="cpu")
+            total = total + (tensor.flatten().cpu() * weights).sum()
+        return total
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """A copy with the same strides, since `clone` would make a slice contiguous."""
-    if tensor.is_contiguous() or 0 in tensor.stride():
-        return tensor.clone()
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+def _differentiate(total: Tensor, leaves: Inputs, outcome: Outcome) -> None:
+    leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    found: Any = [None] * len(wanted := list(leaves.values()))
+    try:
+        if total.requires_grad and wanted:
+            found = torch.autograd.grad(total, wanted, retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        if "reentrant" not in str(error):
+            raise
+        total.backward()  # Reentrant checkpointing supports nothing else.
+        found = [leaf.grad for leaf in wanted]
+    for (name, leaf), slope in zip(leaves.items(), found, strict=True):
+        outcome.connected |= set() if slope is None else {name}
+        outcome.gradients[name] = torch.zeros_like(leaf) if slope is None else slope.to_dense()
 
 
-def _dense_tensors(arguments: dict[str, Any]) -> Inputs:
+def is_total(name: str) -> bool:
+    """Whether the key of a result has no words but `loss` and `total`."""
+    return (
+        set() < set(re.findall("[a-z]+", name.lower().removeprefix("result"))) <= {"loss", "total"}
+    )
+
+
+def _choose_terms(results: Inputs) -> tuple[list[str], list[str]]:
+    """The results that make up the loss, and those of them that could also be metrics."""
+    attached = [name for name, tensor in results.items() if tensor.requires_grad] or list(results)
+    # Beside a loss, a tensor with several axes is an output or a map.
+    names = [name for name in attached if results[name].ndim < 2] or attached
+    named = [*filter(is_total, names)][:1] or [name for name in names if "loss" in name.lower()]
+    sure = named or names[:1]
+    reached = graph_leaves(results[name] for name in sure)
+    sure += [name for name in names if graph_leaves([results[name]]) - reached]
+    unsure = [] if named else [name for name in names if name not in sure]
+    return sure + unsure, unsure
+
+
+def _dense_tensors(item: Any, name: str) -> Inputs:
     """Sparse and nested tensors are passed on as they are, and never probed."""
-    found = (pair for name, item in arguments.items() for pair in named_tensors(item, name).items())
+    found = named_tensors(item, name).items()
     return {name: t for name, t in found if t.layout == torch.strided and not t.is_nested}
 
 
@@ -186,31 +241,18 @@ def _trains(item: Any) -> bool:
     return isinstance(item, nn.Module) and any(p.requires_grad for p in item.parameters())
 
 
-def named_arguments(loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by the names of the loss's parameters, the positional ones first."""
-    names = []
-    with contextlib.suppress(TypeError, ValueError):  # Built-in functions have no signature.
-        parameters = inspect.signature(getattr(loss, "forward", loss)).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    known = {i: name for i, name in enumerate(names) if name not in kwargs}
-    arguments = {known.get(i, f"args[{i}]"): item for i, item in enumerate(args)} | kwargs
-    # A generator such as `model.parameters()` would be spent after one run.
-    return {name: list(a) if inspect.isgenerator(a) else a for name, a in arguments.items()}
-
-
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Raise `Stopped` at the first line of the loss that starts too late."""
+    """Raise `Stopped` at the first line of the loss that starts too late. 0 sets no limit."""
     deadline, previous = time.perf_counter() + seconds, sys.gettrace()
 
-    def watch(frame: FrameType, event: str, argument: Any) -> Any:
-        if author(frame.f_code.co_filename) == MACHINERY:
-            return None
-        if time.perf_counter() > deadline:
+    def watch(frame: Any, event: str, argument: Any) -> Any:
+        is_watched = author(frame.f_code.co_filename) != MACHINERY
+        if is_watched and time.perf_counter() > deadline:
             raise Stopped
-        return watch
+        return watch if is_watched else None
 
-    sys.settrace(watch)
+    sys.settrace(watch if seconds else previous)
     try:
         yield
     finally:

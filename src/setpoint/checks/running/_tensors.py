@@ -26,23 +26,22 @@ def map_tensors(function: Callable[[str, Tensor], Any], tree: Any, path: str = "
         for key, item in tree.items():
             mapping[key] = map_tensors(function, item, f"{path}[{key!r}]")
         return mapping
-    if not (attributes := _attributes(tree)):
+    # A dataclass, or an object that holds tensors directly, such as a distribution.
+    keys = [key for key, item in getattr(tree, "__dict__", {}).items() if isinstance(item, Tensor)]
+    keys = [f.name for f in dataclasses.fields(tree)] if dataclasses.is_dataclass(tree) else keys
+    if callable(tree) or not keys:
         return tree
     record = copy.copy(tree)
-    for key in attributes:
-        item = map_tensors(function, getattr(tree, key), f"{path}.{key}")
-        object.__setattr__(record, key, item)
+    for key in keys:
+        object.__setattr__(record, key, map_tensors(function, getattr(tree, key), f"{path}.{key}"))
     return record
 
 
-def _attributes(item: Any) -> list[str]:
-    """A dataclass's fields, or the tensors held directly by an object such as a distribution."""
-    if callable(item):
-        return []
-    if dataclasses.is_dataclass(item):
-        return [field.name for field in dataclasses.fields(item)]
-    held = getattr(item, "__dict__", {})
-    return [key for key, value in held.items() if isinstance(value, Tensor)]
+def named_tensors(tree: Any, path: str = "") -> Inputs:
+    """Every tensor in `tree`, keyed by the expression that reaches it."""
+    found: Inputs = {}
+    map_tensors(found.setdefault, tree, path)
+    return found
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -59,48 +58,34 @@ def is_finite(tree: Any) -> bool:
     return all(math.isfinite(extreme) for real in reals for extreme in real.detach().aminmax())
 
 
-def graph_nodes(tensors: Iterable[Tensor]) -> set[Any]:
-    """Every autograd node that a backward from `tensors` would reach."""
-    seen, pending = set(), [tensor.grad_fn for tensor in tensors]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return seen
-
-
 def graph_leaves(tensors: Iterable[Tensor]) -> set[int]:
     """The `id` of each leaf that a backward from `tensors` would reach."""
-    return {id(node.variable) for node in graph_nodes(tensors) if hasattr(node, "variable")}
-
-
-def norm(tensors: Inputs) -> float:
-    return math.hypot(*(float(tensor.float().norm()) for tensor in tensors.values()))
+    seen: set[Any] = set()
+    pending = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def exact(tensor: Tensor) -> Tensor:
-    """In float64, and so on the CPU: MPS and some XPUs have no such type."""
-    return tensor.cpu().double()
+    """In float64, and so on the CPU. A model's gradient is too large for that."""
+    return tensor.cpu().double() if tensor.numel() < 1e6 else tensor.cpu().float()
 
 
-def distance(first: Inputs, second: Inputs) -> float:
-    """The relative distance between two sets of tensors; inf if they are not comparable."""
+def norm(tensors: Inputs) -> float:
+    return math.hypot(*(float(exact(tensor).norm()) for tensor in tensors.values()))
+
+
+def distance(first: Inputs, second: Inputs, floor: float = 1e-30) -> float:
+    """The largest distance of two namesakes, over the larger norm or `floor`. It is never NaN."""
     worst = 0.0
     for name, a in first.items():
-        b = second.get(name)
-        if b is None or a.shape != b.shape:
+        if (b := second.get(name)) is None or a.shape != b.shape:
             return math.inf
         if not same_values(a, b):
-            # A model's gradient is too large to copy in float64.
-            a, b = (t.float() if t.numel() > 1e6 else exact(t) for t in (a, b))
-            ratio = float((a - b).norm() / torch.maximum(a.norm(), b.norm()).clamp(min=1e-30))
+            a, b = exact(a), exact(b)
+            ratio = float((a - b).norm() / torch.maximum(a.norm(), b.norm()).clamp(min=floor))
             worst = max(worst, ratio if math.isfinite(ratio) else math.inf)
     return worst
-
-
-def named_tensors(tree: Any, path: str = "") -> dict[str, Tensor]:
-    """Every tensor in `tree`, keyed by the expression that reaches it."""
-    found: dict[str, Tensor] = {}
-    map_tensors(found.setdefault, tree, path)
-    return found

@@ -40,7 +40,6 @@ _ALIASES = {
     **dict.fromkeys(("__truediv__", "__idiv__", "divide"), "div"),
     **dict.fromkeys(("__rdiv__", "__rtruediv__"), "reciprocal"),
 }
-Observer = Callable[["Call", Any], Any]
 
 
 class TooManyCalls(BaseException):
@@ -57,10 +56,6 @@ class Value:
     sources: frozenset[str]  # The inputs that it was computed from.
     call: Call | None = None  # `None` for an input, a constant or a tensor made unseen.
     name: str | None = None  # What the user calls it, if it is an input or held by the loss.
-
-    @property
-    def is_unseen(self) -> bool:
-        return bool(self.sources) and not self.call and not self.name
 
     def history(self, through: Callable[[Call], bool] = bool) -> set[Call]:
         """The calls that it was computed by, as far back as they satisfy `through`."""
@@ -93,31 +88,28 @@ class Call:
     place: Place | None
     in_function: bool  # Whether it ran inside a custom `autograd.Function`.
     device: torch.device | None = None  # What a read of `.device` returned.
+    writes: str | None = None  # The input whose memory it changes.
     outputs: list[Value] = field(default_factory=list)
 
 
 class Trace(TorchFunctionMode):
     """Records up to `limit` calls. What `observe(call, result)` returns replaces each result."""
 
-    def __init__(self, observe: Observer | None = None, limit: int = 10**9) -> None:
+    def __init__(self, observe: Callable[[Call, Any], Any] | None = None, limit: int = 10**9):
         super().__init__()
         self.calls: list[Call] = []
         self.results: dict[str, Value] = {}
         self.terms: list[Value] = []  # The results that make up the loss.
-        self.writes: dict[str, Place | None] = {}  # Where each input is first written to.
         self.custom: dict[Value, type] = {}  # Results of custom functions, with their node's type.
         self.predictions: frozenset[str] = frozenset()
-        self.differentiates = False  # Whether the loss calls `torch.autograd.grad`.
         self._observe, self._limit, self._values = observe, limit, WeakIdKeyDictionary()
 
     def start(self, inputs: Inputs, predictions: list[str], held: Inputs, edge: CodeType) -> None:
         """Name the tensors that exist already. Frames outside `edge` are not the loss's."""
         self.predictions, self._edge = frozenset(predictions), edge
-        self._memory = {_address(tensor): name for name, tensor in inputs.items()}
-        for name, tensor in held.items():
-            self._remember(tensor, frozenset()).name = name
-        for name, tensor in inputs.items():
-            self._remember(tensor, frozenset([name])).name = name
+        self._inputs = {id(tensor): name for name, tensor in inputs.items()}
+        for name, tensor in (*held.items(), *inputs.items()):
+            self._remember(tensor, frozenset([name] * (inputs.get(name) is tensor))).name = name
 
     def finish(self, results: Inputs, terms: Iterable[str]) -> None:
         self.results = {name: self._value_of(tensor) for name, tensor in results.items()}
@@ -127,23 +119,23 @@ class Trace(TorchFunctionMode):
     def is_complete(self) -> bool:
         """Whether everything that the loss computed from its inputs was seen."""
         values = [*self.terms, *(value for call in self.calls for value in call.operands)]
-        return bool(self.calls) and not any(value.is_unseen for value in values)
+        return bool(self.calls) and all(v.call or v.name or not v.sources for v in values)
 
     def reading(self, name: str) -> list[Call]:
         """The calls that depend on the input `name`."""
         return [call for call in self.calls if name in call.sources]
 
-    def descendants(self, call: Call) -> Iterator[Call]:
+    def descendants(self, call: Call) -> list[Call]:
         """The later calls that read what `call` produced, directly or not."""
-        reached = set(call.outputs)
+        reached, found = set(call.outputs), []
         for later in self.calls[self.calls.index(call) + 1 :]:
             if reached.intersection(later.operands):
                 reached.update(later.outputs)
-                yield later
+                found.append(later)
+        return found
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (name, in_place), kwargs = _name(func), kwargs or {}
-        self.differentiates |= func is torch.autograd.grad
         # Iterating over a tensor makes all of its rows in one call.
         rows = len(args[0]) if name == "unbind" and isinstance(args[0], Tensor) else 0
         if len(self.calls) + rows > self._limit:
@@ -158,8 +150,8 @@ class Trace(TorchFunctionMode):
             result = result.view_as(result)
         call = self._record(name, in_place, args, kwargs)
         call.device = result if name == "device" else None
-        if in_place and args and (written := self._memory.get(_address(args[0]))):
-            self.writes.setdefault(written, call.place)
+        if in_place and args and isinstance(args[0], Tensor):
+            call.writes = self._inputs.get(id(args[0])) or self._inputs.get(id(view_base(args[0])))
         result = args[0] if name == "setitem" else result
         result = self._observe(call, result) if self._observe else result
         for i, tensor in enumerate(named_tensors(result).values()):
@@ -179,24 +171,20 @@ class Trace(TorchFunctionMode):
         live = [value for value in attached if value.sources & self.predictions]
         others: Any = {k: v for k, v in (*enumerate(args), *kwargs.items()) if not _holds_tensor(v)}
         sources = frozenset().union(*(value.sources for value in read))
-        stack = self._inspect_stack()
-        self.calls.append(Call(name, inputs, read, live, others, in_place, sources, *stack))
-        return self.calls[-1]
-
-    def _inspect_stack(self) -> tuple[Place | None, bool]:
         stack, in_function = [], False
-        frame: FrameType | None = sys._getframe(3)
+        frame: FrameType | None = sys._getframe(2)
         while frame is not None and frame.f_code is not self._edge:
             stack.append(Place(frame.f_code.co_filename, frame.f_lineno))
             in_function |= frame.f_code.co_name == "forward" and _is_custom_forward(frame.f_code)
             frame = frame.f_back
-        return blame(stack), in_function
+        call = Call(name, inputs, read, live, others, in_place, sources, blame(stack), in_function)
+        self.calls.append(call)
+        return call
 
     def _value_of(self, tensor: Tensor) -> Value:
         if (value := self._values.get(tensor)) is None:
             # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
-            is_computed = tensor.grad_fn is not None or _address(tensor) is None
-            sources = self.predictions if is_computed else frozenset()
+            sources = self.predictions if tensor.grad_fn else frozenset()
             if (base := view_base(tensor)) is not None and base in self._values:
                 sources = self._values[base].sources
             value = self._remember(tensor, sources)
@@ -224,13 +212,6 @@ def _is_custom_forward(code: CodeType) -> bool:
     # `Function.apply` has no Python frame to look for, since newer versions of torch run it in C++.
     forwards = (inspect.unwrap(function.forward) for function in custom_functions())
     return any(getattr(forward, "__code__", None) == code for forward in forwards)
-
-
-def _address(item: Any) -> int | None:
-    try:
-        return item.untyped_storage().data_ptr()
-    except (AttributeError, RuntimeError):  # A list, a sparse tensor, or one inside `torch.func`.
-        return None
 
 
 def _holds_tensor(x: Any) -> bool:
