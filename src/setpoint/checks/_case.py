@@ -14,9 +14,9 @@ from setpoint.checks._report import GIVEN
 from setpoint.checks.inputs._masks import Holes, Mask
 from setpoint.checks.inputs._roles import Prediction, find_masks, find_predictions
 from setpoint.checks.inputs._values import crop
-from setpoint.checks.running._kernels import HALF, Rehearsal
+from setpoint.checks.running._kernels import HALF, MISSING, Rehearsal
 from setpoint.checks.running._subject import Sample, Subject
-from setpoint.checks.running._tensors import Inputs, distance, norm
+from setpoint.checks.running._tensors import Inputs, distance, graph_leaves, norm
 from setpoint.checks.running._trace import TooManyCalls, Trace
 
 _FEW_ELEMENTS, _FEW_CALLS, _MOST_CALLS = 16_384, 1_500, 10_000
@@ -36,9 +36,7 @@ def subjects(losses: dict[str, Any], args: Any, kwargs: Any) -> Iterator[list[Su
         if isinstance(loss, type):
             raise TypeError(f"`{role}` is a class. Pass an instance: {loss.__name__}().")
         if not callable(loss):
-            raise TypeError(
-                f"`{role}` is a {type(loss).__name__}. Pass the loss itself, and then its inputs."
-            )
+            raise TypeError(f"`{role}` is a {type(loss).__name__}. Pass the loss itself first.")
     with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -56,27 +54,23 @@ def subjects(losses: dict[str, Any], args: Any, kwargs: Any) -> Iterator[list[Su
         if names and not any(inputs[name].numel() for name in names):
             raise ValueError(f"`{names[0]}` is empty. Pass a prediction that has elements.")
         for name, tensor in inputs.items():
-            if tensor.is_meta or not (tensor.is_cpu or _torch.find(_torch.DISPATCH_MODE)):
-                raise ValueError(
-                    f"`{name}` is on the {tensor.device.type} device. Pass a CPU tensor."
-                )
+            if tensor.is_meta or (MISSING and not tensor.is_cpu):
+                raise ValueError(f"`{name}` is on the {tensor.device} device. Pass a CPU tensor.")
         # A loss may move its inputs to the GPU by itself.
-        uses_gpu = torch.cuda.is_available() or not all(t.is_cpu for t in inputs.values())
-        if uses_gpu and _torch.find(_torch.DISPATCH_MODE):
+        on_gpu = not all(tensor.is_cpu for tensor in inputs.values())
+        if not MISSING and (torch.cuda.is_available() or on_gpu):
             stack.enter_context(Rehearsal())
         yield found
 
 
 def _named(loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = {}
+    names = [f"args[{i}]" for i in range(len(args))]
     with contextlib.suppress(TypeError, ValueError):  # Built-in functions have no signature.
         own = inspect.signature(getattr(loss, "forward", loss)).parameters.values()
-        names = {
-            i: p.name
-            for i, p in enumerate(own)
-            if p.kind <= p.POSITIONAL_OR_KEYWORD and p.name not in kwargs
-        }
-    arguments = {names.get(i, f"args[{i}]"): item for i, item in enumerate(args)} | kwargs
+        for i, parameter in enumerate(list(own)[: len(args)]):
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and parameter.name not in kwargs:
+                names[i] = parameter.name
+    arguments = dict(zip(names, args, strict=True)) | kwargs
     # A generator such as `model.parameters()` would be spent after one run.
     return {name: list(a) if inspect.isgenerator(a) else a for name, a in arguments.items()}
 
@@ -104,13 +98,19 @@ class Case:
         # A loss that fails only while it is watched is not at fault.
         if self.given.outcome.error and not (plain := self.run(self.given.inputs)).error:
             subject.watchable, self.given = False, Sample(self.given.inputs, plain, Trace())
-        made = [name for name, tensor in subject.originals.items() if tensor.grad_fn]
-        if made and "used in the graph" in str(self.given.outcome.error):
-            raise ValueError(
-                f"The loss takes a derivative through the graph that made `{made[0]}`, which a copy "
-                f"lacks. Pass the model and its input, and compute `{made[0]}` inside the loss."
-            )
+        self._refuse_shared_graph()
         self.small, self.roles, self.masks = self.given, list[Prediction](), list[Mask]()
+        self.targets: set[str] = set()
+
+    def _refuse_shared_graph(self) -> None:
+        """The loss runs on copies, so it cannot differentiate one input with respect to another."""
+        tensors, (_, outcome, trace) = self.subject.originals, self.given
+        for name in (name for name, tensor in tensors.items() if tensor.grad_fn):
+            is_shared = graph_leaves([tensors[name]]) & set(map(id, tensors.values()))
+            derives = any(call.name == "grad" for call in trace.calls)
+            if (is_shared and derives) or "used in the graph" in str(outcome.error):
+                fix = f"Pass the model and its input, and compute `{name}` inside the loss."
+                raise ValueError(f"The loss needs the graph behind `{name}`, which is lost. {fix}")
 
     def find_roles(self) -> None:
         """Set `small`, `roles`, `masks` and `targets`, once the loss is known to run."""
@@ -127,9 +127,7 @@ class Case:
         self.targets = {role.target for role in self.roles if role.target}
         self.masks = [m for m in masks if isinstance(m, Holes) or m.name not in self.targets]
 
-    def _shrink(
-        self, inputs: Inputs, sizes: list[Any], like: Sample | None = None
-    ) -> Sample | None:
+    def _shrink(self, inputs: Inputs, sizes: Any, like: Sample | None = None) -> Sample | None:
         """The run on the first crop that the loss takes, and on which it behaves as on `like`."""
         for size in sizes if self.has_batch else ():
             with contextlib.suppress(TooManyCalls):
@@ -144,8 +142,10 @@ class Case:
         shape = tuple(inputs[self.lead].shape)
         return GIVEN + f", cropped to {shape}" * (shape != self.subject.inputs[self.lead].shape)
 
-    def comparable(self) -> Sample:
-        """`small`, for probes that compare the results of several runs."""
+    def comparable(self, *, casts: bool = False) -> Sample:
+        """`small`, for probes that compare several runs, in other precisions too with `casts`."""
+        if casts and MISSING:
+            raise CannotProbe(f"{_torch.describe_missing(MISSING)}. Upgrade setpoint")
         if not self.small.outcome.healthy:
             raise CannotProbe("the loss or its gradient is not finite as given. Fix that first")
         if distance(self.small.outcome.terms, self.run(self.small.inputs).terms) > 1e-5:

@@ -4,29 +4,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from setpoint import _torch
-from setpoint.checks import _report as reports
 from setpoint.checks._case import CannotProbe, Case, subjects
-from setpoint.checks._report import CheckReport, Finding, Findings, Skipped, rank
+from setpoint.checks._report import CHECK_CODES, CheckReport, Finding, Skipped, describe, rank
 from setpoint.checks.probes import (
+    _activation,
     _broadcast,
     _device,
     _gradient,
     _half_precision,
     _mask_leak,
-    _meaning,
     _mutation,
     _nonfinite,
 )
-from setpoint.checks.running._kernels import PRIVATE_NAMES
 
 # Causes come before their consequences. `nonfinite` also reports each `exception`.
-PROBES: dict[str, Callable[[Case], Findings]] = {
+PROBES = {
     "broadcast": _broadcast.probe,
     "no-gradient": _gradient.missing,
     "wrong-gradient": _gradient.wrong,
-    "activation": _meaning.activation,
-    "wrong-optimum": _meaning.optimum,
+    "activation": _activation.probe,
     "nonfinite": _nonfinite.probe,
     "mask-leak": _mask_leak.probe,
     "half-precision": _half_precision.probe,
@@ -35,8 +31,8 @@ PROBES: dict[str, Callable[[Case], Findings]] = {
 }
 # An error of one of these codes shows again under the others, which would only bury it.
 _CONSEQUENCES = {
-    "broadcast": ("wrong-optimum", "mask-leak", "half-precision"),
-    "no-gradient": ("wrong-gradient", "wrong-optimum", "half-precision", "device"),
+    "broadcast": ("mask-leak", "half-precision"),
+    "no-gradient": ("wrong-gradient", "half-precision", "device"),
     "nonfinite": ("half-precision",),
 }
 
@@ -73,29 +69,21 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
             # A fault is one step milder if it lies only in a result that may be just logged.
             subject.terms = [name for name in subject.terms if name not in subject.unsure]
             sure = {(item.code, item.severity) for item in _probe(Case(subject))[0]}
-            milder = {f: reports.SEVERITIES[min(rank(f) + 1, 2)] for f in findings}
-            findings = [
-                f if (f.code, f.severity) in sure else replace(f, severity=milder[f])
-                for f in findings
-            ]
+            findings = [f if (f.code, f.severity) in sure else _milder(f) for f in findings]
         return CheckReport(subject.name, sorted(findings, key=rank), skipped)
 
 
 def _probe(case: Case) -> tuple[list[Finding], list[Skipped]]:
-    findings: list[Finding] = []
-    skipped: list[Skipped] = []
+    findings, skipped = list[Finding](), list[Skipped]()
     try:
         case.find_roles()
     except Exception as error:
-        return [], [_crashed(code, error) for code in reports.CHECK_CODES]
+        return [], [_crashed(code, error) for code in CHECK_CODES]
     for code, probe in PROBES.items():
         try:
             for error_code in (item.code for item in findings if item.severity == "error"):
                 if code in _CONSEQUENCES.get(error_code, ()):
                     raise CannotProbe(f"fix the {error_code} error first")
-            for name in PRIVATE_NAMES if code in ("wrong-gradient", "half-precision") else ():
-                if _torch.find(name) is None:
-                    raise CannotProbe(f"{_torch.describe_missing(name)}. Upgrade setpoint")
             for item in probe(case):
                 if isinstance(item := replace(item, code=item.code or code), Skipped):
                     skipped.append(item)
@@ -108,15 +96,19 @@ def _probe(case: Case) -> tuple[list[Finding], list[Skipped]]:
     return findings, skipped
 
 
+def _milder(item: Finding) -> Finding:
+    return replace(item, severity="warning" if item.severity == "error" else "note")
+
+
 def _placed(item: Finding, place: tuple[str, int] | None) -> Finding:
     return replace(item, file=place[0], line=place[1]) if place and not item.file else item
 
 
 def _crashed(code: str, error: Exception) -> Skipped:
-    return Skipped(code, "", f"the probe itself failed with {reports.describe(error)}", True)
+    return Skipped(code, "", f"the probe itself failed with {describe(error)}", True)
 
 
 def _stopped_by(name: str, fault: Finding) -> CheckReport:
     reason = f"fix the {fault.code} error first"
-    skipped = [Skipped(code, "", reason) for code in reports.CHECK_CODES if code != fault.code]
+    skipped = [Skipped(code, "", reason) for code in CHECK_CODES if code != fault.code]
     return CheckReport(name, [fault], skipped, ran=False)

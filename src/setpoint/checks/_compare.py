@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from setpoint.checks._case import CannotProbe, Case, subjects
-from setpoint.checks._report import CheckReport, Finding, Skipped, describe
+from setpoint.checks._report import CheckReport, Finding, Severity, Skipped, describe
 from setpoint.checks.inputs._masks import Mask
 from setpoint.checks.inputs._values import crop, off_kinks
 from setpoint.checks.inputs._variations import Variation, variations
@@ -20,10 +20,10 @@ from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, exact, is_finite, norm
 
 _CODE, _AGAIN = "differs", "a second call"
-_VALUE, _GRADIENT = 1e-4, 1e-3  # Relative tolerances.
+_VALUE, _LOOSE, _GRADIENT = 1e-4, 1e-2, 1e-3  # Relative tolerances.
 _FIXES = {
     "nothing valid": "Clamp each count to 1, and weigh an empty sample as the reference does.",
-    "with holes": "Mask before any arithmetic, count only valid elements, and mask both ends of a pair.",
+    "with holes": "Mask first, count only valid elements, and mask both ends of a pair.",
     "gradient only": "Look for a `detach`, a custom `backward`, or a division before its mask.",
     "constant factor": "Look for a sum in place of a mean, or a lost constant.",
     "": "Return one term or step at a time from both, to find the first that differs.",
@@ -60,40 +60,28 @@ def compare(
     """
     with subjects({"loss": loss, "reference": reference}, args, kwargs) as (new, old):
         if not (new.predictions and old.predictions):
-            raise ValueError(
-                "No input is a prediction. Call `.requires_grad_()` on those that are."
-            )
+            raise ValueError("No input is a prediction. Call `.requires_grad_()` on one.")
         ours, theirs = Case(new), Case(old)
         if fault := _unusable(theirs.given.outcome):
             raise ValueError(f"On the given inputs, {fault}. Pass inputs that it takes.")
-        runs = [
-            case
-            for case in (ours, theirs)
-            if case.given.outcome.terms and not case.given.outcome.error
-        ]
-        for case in runs:
+        for case in (theirs,) if _unusable(ours.given.outcome) else (theirs, ours):
             case.find_roles()
-        masks = list({m.off: m for case in runs for m in case.masks if m.governs}.values())
-        trials, skipped = [], []
+        masks = list({m.off: m for m in (*ours.masks, *theirs.masks) if m.governs}.values())
+        trials, skips = [], {}
         for variation in _variations(ours, theirs, masks):
             mine, other = _outcome(ours, variation), _outcome(theirs, variation)
-            if reason := _unusable(other) or (
-                other.defect and "the reference's gradient is not finite"
-            ):
-                skipped.append(Skipped(_CODE, variation.name, reason))
-            if not _unusable(other):
-                trials.append(
-                    (variation, other.total, _confirmed(ours, theirs, variation, mine, other))
-                )
+            if fault := _unusable(other):
+                skips[variation.name] = fault
+                continue
+            if other.defect:
+                skips[f"the gradient at {variation.name}"] = "the reference is not finite"
+            trials.append((variation, other.total, _judge(ours, theirs, variation, mine, other)))
         if ours.too_long or theirs.too_long:
-            skipped.append(
-                Skipped(_CODE, "the inputs at full size", "one loops, so both ran on a crop")
-            )
+            skips["the inputs at full size"] = "one version loops, so both ran on a crop"
         if not theirs.given.outcome.connected:
-            skipped.append(
-                Skipped(_CODE, "the gradient", "the reference has none. Write it in torch")
-            )
+            skips["the gradient"] = "the reference has none. Write it in torch operations"
         findings = [*_summary(ours, masks, trials)] or [*_elsewhere(ours, theirs)]
+        skipped = [Skipped(_CODE, *skip) for skip in skips.items()]
         return CheckReport(f"{new.name} against {old.name}", findings, skipped, codes=[_CODE])
 
 
@@ -112,9 +100,7 @@ def _variations(ours: Case, theirs: Case, masks: list[Mask]) -> Iterator[Variati
         given = crop(given, theirs.lead, 2, 32)
     yield Variation(theirs.describe(given), given)
     yield Variation(_AGAIN, inputs)
-    yield from variations(
-        theirs.roles if theirs.targets else ours.roles or theirs.roles, masks, inputs
-    )
+    yield from variations(theirs.roles, masks, inputs)
 
 
 def _outcome(case: Case, variation: Variation) -> Outcome:
@@ -124,17 +110,12 @@ def _outcome(case: Case, variation: Variation) -> Outcome:
     return case.run(inputs, fresh=False) if variation.name == _AGAIN else outcome
 
 
-def _confirmed(
-    ours: Case, theirs: Case, variation: Variation, *outcomes: Outcome
-) -> _Difference | None:
-    found = _difference(theirs.small.outcome, *outcomes)
-    if not (found and found.is_finite):
+def _judge(ours: Case, theirs: Case, variation: Variation, *pair: Outcome) -> _Difference | None:
+    # At a kink or a pole, two right versions differ by their small constants and subgradients.
+    usual, is_loose = theirs.small.outcome, variation.extreme and not variation.empty
+    found = _difference(usual, pair[0], pair[1], is_loose)
+    if not (found and found.is_finite) or is_loose:
         return found
-    if variation.extreme and not variation.empty:
-        # At a kink or a pole, two right versions differ by their small constants and subgradients.
-        return (
-            None if found.in_gradient else _difference(theirs.small.outcome, *outcomes, slack=100)
-        )
     if not (ours.subject.has_float64 and theirs.subject.has_float64):
         return found
     # Rounding and ties go away in float64, a little to one side. A real difference stays.
@@ -142,22 +123,15 @@ def _confirmed(
     inputs |= {name: off_kinks(inputs[name]) for name in theirs.subject.predictions}
     with float64():
         mine, other = (_outcome(case, variation._replace(inputs=inputs)) for case in (ours, theirs))
-    return found if _unusable(other) or _difference(theirs.small.outcome, mine, other) else None
+    return found if _unusable(other) or _difference(usual, mine, other, False) else None
 
 
-def _difference(
-    usual: Outcome, ours: Outcome, theirs: Outcome, slack: float = 1
-) -> _Difference | None:
+def _difference(usual: Outcome, ours: Outcome, theirs: Outcome, loose: bool) -> _Difference | None:
     """Sizes count as at least those of the `usual` run, so that 0 is not held to its rounding."""
     if ours.error or not ours.terms:
-        return _Difference(
-            f"the loss raises {describe(ours.error)}"
-            if ours.error
-            else "the loss returns no tensor"
-        )
-    mine, other = (
-        {name: exact(t).flatten() for name, t in o.terms.items()} for o in (ours, theirs)
-    )
+        fault = f"raises {describe(ours.error)}" if ours.error else "returns no tensor"
+        return _Difference(f"the loss {fault}")
+    mine, other = ({n: exact(t).flatten() for n, t in o.terms.items()} for o in (ours, theirs))
     if len(mine) != len(other):  # Terms match by name, by order, or else in their sum.
         mine, other = ({"": torch.cat([*x.values()]).sum(0, True)} for x in (mine, other))
     elif mine.keys() != other.keys():
@@ -166,9 +140,11 @@ def _difference(
         what, a = f"`{name}`" if len(other) > 1 else "the loss", mine[name]
         if a.shape != b.shape:
             return _Difference(f"{what} has {len(a)} elements, and the reference {len(b)}")
-        if distance({"": a}, {"": b}, norm({"": usual.terms.get(name, b)})) > slack * _VALUE:
+        gap = distance({name: a}, {name: b}, norm({name: usual.terms.get(name, b)}))
+        if gap > (_LOOSE if loose else _VALUE):
             worst = (a - b).abs().argmax()
-            text = f"{what} is {a[worst]:.6g}{f' at element {worst}' * (len(a) > 1)}, and the reference {b[worst]:.6g}"
+            what += f" at element {worst}" * (len(a) > 1)
+            text = f"{what} is {a[worst]:.6g}, and the reference {b[worst]:.6g}"
             return _Difference(text, False, is_finite(a), _factor(mine, other))
     for name in (name for name in ours.changed if name not in theirs.changed):
         return _Difference(f"the loss writes to `{name}`, and the reference does not")
@@ -176,7 +152,7 @@ def _difference(
         return None
     if ours.defect or not ours.connected:
         return _Difference(ours.defect or "the result is cut off from the graph", in_gradient=True)
-    for name in (name for name in theirs.gradients if name in ours.gradients):
+    for name in (name for name in theirs.gradients if name in ours.gradients and not loose):
         mine, other, floor = ({name: o.gradients[name]} for o in (ours, theirs, usual))
         if (gap := distance(mine, other, norm(floor) if is_finite(floor) else 0)) > _GRADIENT:
             text = f"the gradient of `{name}` is off by {100 * gap:.3g}%"
@@ -199,11 +175,8 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
     factors = [found.factor if found else 1 for _, total, found in plain if total]
     holed = {v.name for v, *_ in plain if any(not mask.valid(v.inputs).all() for mask in masks)}
     if not differing:
-        differing, ways = (
-            [(v, found) for v, _, found in trials if found],
-            ["only at extreme values"],
-        )
-        differing.sort(key=lambda pair: pair[1].is_finite)
+        differing = sorted(((v, d) for v, _, d in trials if d), key=lambda pair: pair[1].is_finite)
+        ways = ["only at extreme values"]
     elif factors and all(f != 1 and math.isclose(f, factors[0], rel_tol=1e-3) for f in factors):
         ways.append(f"by a constant factor of {factors[0]:.4g}")
     elif all(v.empty for v, _ in differing):
@@ -212,28 +185,20 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
         ways.append("only with holes")
     for first, found in differing[:1]:
         how = f"It differs {' and '.join(ways)}".strip()
-        where = "; also ".join(
-            filter(None, [first.name, ", ".join(v.name for v, _ in differing[1:4])])
-        )
-        where += f" and {len(differing) - 4} more" * (len(differing) > 4)
+        others = ", ".join(variation.name for variation, _ in differing[1:4])
+        where = first.name + f"; also {others}" * bool(others) + " and more" * (len(differing) > 4)
         error, fix = _outcome(ours, first).error, next(_FIXES[key] for key in _FIXES if key in how)
         place = (error and where_raised(error)) or ours.subject.place or ()
-        is_guard = "extreme" in how and found.is_finite
-        yield Finding(
-            _CODE, "warning" if is_guard else "error", f"{how}: {found.text}.", fix, where, *place
-        )
+        severity: Severity = "warning" if "extreme" in how and found.is_finite else "error"
+        yield Finding(_CODE, severity, f"{how}: {found.text}.", fix, where, *place)
 
 
 def _elsewhere(ours: Case, theirs: Case) -> Iterator[Finding]:
-    """The two agree as given, but only the reference would run on a GPU, or in half precision."""
+    """The two agree here, but only the reference works on a GPU, or in half precision."""
     for probe, where in ((_device.probe, "on a GPU"), (_half_precision.probe, "in half precision")):
         with contextlib.suppress(CannotProbe):
             mine = [item for item in probe(ours) if isinstance(item, Finding)]
             if mine and not any(isinstance(item, Finding) for item in probe(theirs)):
-                item, severity = mine[0], "error" if probe is _device.probe else "warning"
-                yield replace(
-                    item,
-                    code=_CODE,
-                    severity=severity,
-                    message=f"It differs only {where}. {item.message}",
-                )
+                severity: Severity = "error" if probe is _device.probe else "warning"
+                message = f"It differs only {where}. {mine[0].message}"
+                yield replace(mine[0], code=_CODE, severity=severity, message=message)

@@ -10,13 +10,11 @@ from setpoint.checks.running._blame import Place
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-CHECK_CODES = (
-    *("broadcast", "no-gradient", "wrong-gradient", "activation", "wrong-optimum", "nonfinite"),
-    *("exception", "mask-leak", "half-precision", "device", "mutation"),
-)
+CHECK_CODES: tuple[str, ...] = ("broadcast", "no-gradient", "wrong-gradient", "activation")
+CHECK_CODES += ("nonfinite", "exception", "mask-leak", "half-precision", "device", "mutation")
 CODES = (*CHECK_CODES, "differs")
 # Nothing reports these, but tests that were written for 0.3 pass them to `ignore`.
-RETIRED_CODES = ("python-loop", "host-sync", "batch-dependence")
+RETIRED_CODES = ("wrong-optimum", "python-loop", "host-sync", "batch-dependence")
 GIVEN = "the given inputs"
 Findings = Iterator["Finding | Skipped"]
 NO_FIX = "Nothing, if that is what you meant."

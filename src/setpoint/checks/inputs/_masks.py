@@ -106,6 +106,8 @@ def _fill(tensor: Tensor, valid: Tensor, seed: int = 0) -> Tensor:
 
 def ignored_labels(loss: Any, trace: Trace, name: str, labels: Tensor) -> list[Holes]:
     """The `ignore_index` of the loss or of a call in it, and a -100 or 255 far from the classes."""
+    if not values.is_whole(labels):
+        return []
     calls = (call for call in trace.calls if call.operands[1:] and name in call.operands[1].sources)
     told = [getattr(loss, "ignore_index", None), *(c.arguments.get("ignore_index") for c in calls)]
     # Every `cross_entropy` passes -100 on, so that counts only where the labels hold it.
@@ -132,6 +134,5 @@ def tested_values(trace: Trace, name: str, tensor: Tensor) -> Iterator[Holes]:
             elif isinstance(bound, int | float) and call.name in _OPPOSITES:
                 # The holes lie on the outer side of the bound, whichever way the test is written.
                 is_upright = (call.name in ("gt", "ge")) == (bound <= middle)
-                yield Holes(
-                    name, test=call.name if is_upright else _OPPOSITES[call.name], bound=bound
-                )
+                test = call.name if is_upright else _OPPOSITES[call.name]
+                yield Holes(name, test=test, bound=bound)

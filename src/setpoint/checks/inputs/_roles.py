@@ -76,19 +76,14 @@ class Prediction:
 
 def find_masks(subject: Subject, given: Sample, small: Inputs) -> list[Mask]:
     """Values are read from `given`, and further runs are made on its crop."""
-    others = (name for name in subject.originals if name not in subject.predictions)
-    masks = (
-        _oriented(subject, small, m) for name in others for m in _masks_in(subject, given, name)
-    )
-    # Unlike `truth > 0`, a test such as `labels == 3` chooses between terms.
-    return [
-        mask
-        for mask in masks
-        if mask.certain
-        or mask.silences
-        or not isinstance(mask, Holes)
-        or (mask.governs and not values.is_whole(small[mask.name]))
-    ]
+    found = []
+    for name in (name for name in subject.originals if name not in subject.predictions):
+        for mask in (_oriented(subject, small, mask) for mask in _masks_in(subject, given, name)):
+            # Unlike `truth > 0`, a test such as `labels == 3` may only choose between terms.
+            selects = mask.silences or (mask.governs and not values.is_whole(small[name]))
+            if mask.certain or selects or not isinstance(mask, Holes):
+                found.append(mask)
+    return found
 
 
 def _masks_in(subject: Subject, sample: Sample, name: str) -> Sequence[Mask]:
@@ -97,16 +92,13 @@ def _masks_in(subject: Subject, sample: Sample, name: str) -> Sequence[Mask]:
         return [replace(mask, name=name)]
     if role == "data" or tensor.numel() < 2:
         return []
-    if values.is_whole(tensor) and (
-        ignored := ignored_labels(subject.loss, sample.trace, name, tensor)
-    ):
+    if ignored := ignored_labels(subject.loss, sample.trace, name, tensor):
         return ignored
     if not values.is_binary(tensor):
         tests = dict.fromkeys(tested_values(sample.trace, name, tensor))
         return [holes for holes in tests if holes.fillers][:_MOST_TESTS]
-    return (
-        [] if role or (tensor.is_floating_point() and values.simplex_axis(tensor)) else [Mask(name)]
-    )
+    is_one_hot = tensor.is_floating_point() and values.simplex_axis(tensor)
+    return [] if role or is_one_hot else [Mask(name)]
 
 
 def _stated(subject: Subject, name: str) -> str:
@@ -177,9 +169,8 @@ def _paired(role: Prediction, inputs: Inputs, name: str, is_score: bool) -> Pred
     pred, target, link = inputs[role.name], inputs[name], role.link
     if values.squeezed(target.shape) == values.squeezed(pred.shape):
         if is_score and not (link or role.bounded) and values.in_unit_range(target):
-            link = (
-                "log" if values.simplex_axis(target) and not values.is_binary(target) else "logit"
-            )
+            is_soft = values.simplex_axis(target) and not values.is_binary(target)
+            link = "log" if is_soft else "logit"
         return replace(role, target=name, link=link)
     if not (axes := values.class_axes(pred, target)) or target.dtype == torch.bool:
         return None

@@ -52,9 +52,8 @@ def other_values(tensor: Tensor) -> Tensor:
     if is_binary(tensor):
         return (tensor == 0).to(tensor.dtype)
     if is_whole(tensor):
-        return torch.where(
-            tensor == high, tensor.where(tensor != high, tensor.min()).max(), tensor.max()
-        )
+        second = tensor.where(tensor != high, tensor.min()).max()
+        return torch.where(tensor == high, second, tensor.max())
     if in_unit_range(tensor):
         return 0.999 - 0.3 * noise(tensor)
     return high + (high - low) * noise(tensor) if high > 0 else low * (1 + noise(tensor))
@@ -118,9 +117,8 @@ def crop(inputs: Inputs, lead: str, batch: int, side: int) -> Inputs:
     pred = inputs[lead]
     classes = {axis for tensor in inputs.values() for axis in class_axes(pred, tensor)}
     whole = {*classes, simplex_axis(pred), simplex_axis(pred.exp()), 1 if pred.ndim > 3 else None}
-    for axis, length in enumerate(
-        [batch, *[side] * (pred.ndim - 2), side + side // 4][: pred.ndim]
-    ):
+    lengths = [batch, *[side] * (pred.ndim - 2), side + side // 4]
+    for axis, length in enumerate(lengths[: pred.ndim]):
         if pred.shape[axis] > length and axis not in whole:
             inputs = narrow(inputs, lead, axis, length)
     return inputs

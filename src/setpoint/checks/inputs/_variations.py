@@ -44,32 +44,23 @@ def variations(roles: list[Prediction], masks: list[Mask], inputs: Inputs) -> It
     if alike := {r.target: 0.9 * flat[r.name].reshape_as(inputs[r.target]) for r in maps}:
         yield Variation(FLAT, flat | alike, extreme=True, rare=inputs[maps[0].name].ndim < 4)
     # A target that is positive under a mask has its zeros masked out.
-    targets = {role.target: inputs[role.target] for role in paired}
-    names = [
-        n for n, t in targets.items() if not (values.simplex_axis(t) or (masks and t.min() > 0))
-    ]
+    names = [role.target for role in paired if not (masks and inputs[role.target].min() > 0)]
+    names = [name for name in names if not values.simplex_axis(inputs[name])]
     if black := {name: torch.zeros_like(inputs[name]) for name in names}:
         are_holes = any(not mask.valid(inputs | black).any() for mask in masks)
         yield Variation("an all-zero target", inputs | black, extreme=True, empty=are_holes)
         yield Variation(BLACK, zero | black, extreme=True, empty=are_holes)
     for name, labels in {r.target: inputs[r.target] for r in paired if r.class_axis}.items():
         common, rare = labels.where(labels >= 0, labels.max()).min(), labels.max()
-        lone = (
-            labels.where(labels != rare, common)
-            .flatten()
-            .index_put((labels.new_zeros(1).long(),), rare)
-        )
+        lone = torch.cat([rare[None], labels.where(labels != rare, common).flatten()[1:]])
         yield Variation("a class with one member", inputs | {name: lone.view(labels.shape)})
-    # Maps are often transposed, or have their channels last. The logits of tokens seldom are.
-    if names := [role.name for role in roles if inputs[role.name].ndim > 3]:
-        turned = {n: inputs[n].movedim(1, -1).mT.contiguous().mT.movedim(-1, 1) for n in names}
-        yield Variation(
-            STRIDED,
-            inputs
-            | {n: t.mT.contiguous().mT if t.is_contiguous() else t for n, t in turned.items()},
-        )
-    if roles and inputs[roles[0].name].shape[:1] > (1,):
-        yield Variation(SINGLE, values.narrow(inputs, roles[0].name, 0, 1), rare=True)
+    # Maps are often transposed or permuted. The logits of tokens seldom are.
+    for name in [role.name for role in roles if inputs[role.name].ndim > 3][:1]:
+        turned = inputs[name].mT.contiguous().mT
+        yield Variation(STRIDED, inputs | {name: turned})
+    for size, label in enumerate((SINGLE, "a batch of two"), 1):
+        if roles and inputs[roles[0].name].shape[:1] > (size,):
+            yield Variation(label, values.narrow(inputs, roles[0].name, 0, size), rare=True)
 
 
 def _of_mask(mask: Mask, inputs: Inputs) -> Iterator[Variation]:

@@ -14,70 +14,44 @@ _ELEMENTWISE = _LOSSES | {
     *("logical_and", "masked_fill", "masked_select", "lerp", "xlogy", "atan2", "hypot"),
     *("broadcast_tensors", "cosine_similarity", "pairwise_distance", "gaussian_nll_loss"),
 }
+_TWO = "a batch of two"  # A batch of one hides the fault.
 _MATCH = "Make the shapes equal with `squeeze` or `unsqueeze`, and assert that they are."
 
 
 def probe(case: Case) -> Findings:
-    trace, inputs, where = case.traced(), case.given.inputs, GIVEN
-    if case.has_batch and len(inputs[case.lead]) == 1:  # Which hides the fault.
-        (inputs, _, trace), where = (
-            case.sample(tile(case.small.inputs, case.lead, 0, 2)),
-            "a batch of two",
-        )
-    for call in (call for call in trace.calls if call.name in _ELEMENTWISE):
+    is_hidden = case.has_batch and len(case.given.inputs[case.lead]) == 1
+    doubled = case.sample(tile(case.small.inputs, case.lead, 0, 2)).trace.calls if is_hidden else []
+    for call in (call for call in (*case.traced().calls, *doubled) if call.name in _ELEMENTWISE):
         data = {v.shape: v for v in call.operands if v.sources and math.prod(v.shape) > 1}
-        if len(pair := list(data.values())[:2]) < 2:
-            continue
-        axes = max(len(value.shape) for value in pair)
-        joint = tuple(map(max, *((1,) * (axes - len(v.shape)) + v.shape for v in pair)))
-        is_given = any(joint == tensor.shape for tensor in inputs.values())
-        if (call.name in _LOSSES or not is_given) and (
-            severity := _judge(case, call, joint, *pair)
-        ):
+        if len(pair := list(data.values())[:2]) == 2 and (severity := _judge(case, call, *pair)):
             a, b = (f"`{v.name}` {v.shape}" if v.name else str(v.shape) for v in pair)
-            message = (
-                f"`{call.name}` expands {a} against {b} to {joint}, pairing unrelated elements."
-            )
-            yield finding(
-                severity if where is GIVEN else "warning", message, _MATCH, call.place, where
-            )
+            message = f"`{call.name}` expands {a} against {b}, and so pairs unrelated elements."
+            severity, where = ("warning", _TWO) if call in doubled else (severity, GIVEN)
+            yield finding(severity, message, _MATCH, call.place, where)
             return
 
 
-def _judge(case: Case, call: Call, joint: tuple[int, ...], a: Value, b: Value) -> Severity | None:
-    shapers = [_shaped_by(a), _shaped_by(b)]
-    if call.name in _LOSSES and math.prod(joint) > min(math.prod(a.shape), math.prod(b.shape)):
-        return "error" if squeezed(a.shape) == squeezed(b.shape) or not any(shapers) else "warning"
+def _judge(case: Case, call: Call, a: Value, b: Value) -> Severity | None:
+    axes, sizes = max(len(a.shape), len(b.shape)), (math.prod(a.shape), math.prod(b.shape))
+    joint = tuple(map(max, *((1,) * (axes - len(v.shape)) + v.shape for v in (a, b))))
+    shapers = [shaper for shaper in map(_shaped_by, (a, b)) if shaper]
+    is_alike, differ = squeezed(a.shape) == squeezed(b.shape), a.sources != b.sources
+    if call.name in _LOSSES and math.prod(joint) > min(sizes):
+        return "error" if is_alike or not shapers else "warning"
     is_misaligned = len(a.shape) != len(b.shape) and a.shape[0] == b.shape[0] > 1
-    is_transposed = (
-        squeezed(a.shape) == squeezed(b.shape) and not any(shapers) and a.sources != b.sources
-    )
-    if math.prod(joint) == max(math.prod(a.shape), math.prod(b.shape)) or not (
-        is_misaligned or is_transposed
-    ):
+    fits = math.prod(joint) == max(sizes) or joint in [t.shape for t in case.given.inputs.values()]
+    if fits or not (is_misaligned or (is_alike and differ and not shapers)):
         return None
     pairs = [{role.name, role.target} for role in case.roles if role.target]
     of_errors = any(pair <= value.sources for pair in pairs for value in (a, b))
-    if not any(
-        shaper
-        and shaper.name in RESHAPES
-        and len(shaper.outputs[0].shape) > len(shaper.operands[0].shape)
-        for shaper in shapers
-    ):
-        return (
-            "error"
-            if of_errors or not all(shapers)
-            else "warning"
-            if a.sources != b.sources
-            else None
-        )
+    reshapes = (c for c in shapers if c.name in RESHAPES and 1 in c.outputs[0].shape)
+    if not any(len(c.outputs[0].shape) >= len(c.operands[0].shape) for c in reshapes):
+        return "error" if of_errors or len(shapers) < 2 else "warning" if differ else None
     # The loss added the axis itself, so it may want a table. But not one of maps, labels or errors.
     of_labels = call.sources in pairs and any(is_whole(case.given.inputs[n]) for n in call.sources)
-    if a.sources != b.sources and (of_errors or of_labels or len(joint) > 3):
+    if differ and (of_errors or of_labels or (axes > 3 and call.sources in pairs)):
         return "error"
-    return (
-        "warning" if call.sources in pairs and a.sources != b.sources and len(joint) == 2 else None
-    )
+    return "warning" if differ and call.sources in pairs and axes == 2 else None
 
 
 def _shaped_by(value: Value) -> Call | None:

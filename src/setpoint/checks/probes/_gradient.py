@@ -5,6 +5,7 @@ its uses apart. A threshold or a weight changes the gradient, and a lost term on
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class _Cut(NamedTuple):
     fix: str
     deliberate: bool  # Whether the user asked for no gradient, by `detach` or `no_grad`.
     matters: bool  # Whether the loss depends on its result.
-    is_lost: bool  # Whether the loss does, and the gradient does not.
+    is_lost: bool  # Whether the gradient does not.
     is_term: bool  # Whether it meets the rest of the graph only once that is reduced.
 
 
@@ -93,58 +94,48 @@ def _cuts(case: Case, of: str | None = None) -> Iterator[_Cut]:
 
         other = case.run(inputs, trace=Trace(observe), also=also)
         change = 0 if other.error else distance(base.terms, other.terms)
-        is_lost = change > 1e-6 and distance(base.gradients, other.gradients) < min(
-            1e-6, change / 1e3
-        )
+        is_lost = distance(base.gradients, other.gradients) < min(1e-6, change / 1e3)
         del other  # A model's gradients are large.
         after = trace.descendants(cut)
-        join = next((call for call in after if call.live and call.outputs), None)
-        is_term = join is None or all(
-            len(value.shape) < 2 and sum(value.shape) < 2 for value in join.live
-        )
+        joined = next((call.live for call in after if call.live and call.outputs), [])
+        is_term = all(math.prod(value.shape) == 1 for value in joined)
         fix = _SMOOTH if _is_flat(cut) else _FIXES.get(cut.name, _FREEZE)
         what = f"`{cut.name.removeprefix('to_')}`" + " under `no_grad`" * (fix is _FREEZE)
-        names = {call.name for call in ([cut, *after] if fix is ADD_GRAPH else [cut])}
-        yield _Cut(
-            cut, what, fix, fix is _FREEZE or "detach" in names, change > 1e-6, is_lost, is_term
-        )
+        steps = [call.name for call in (after if fix is ADD_GRAPH else [cut])]
+        deliberate = fix is _FREEZE or "detach" in steps
+        yield _Cut(cut, what, fix, deliberate, change > 1e-6, is_lost, is_term)
 
 
 def missing(case: Case) -> Findings:
-    (inputs, outcome, trace), lead = case.small, case.lead
+    inputs, outcome, trace = case.small
     is_number = not outcome.terms or issubclass(outcome.returned, int | float)
-    if is_number or not outcome.connected or (outcome.healthy and not _has_slope(inputs, outcome)):
-        cut = min(_cuts(case), key=lambda cut: not cut.matters, default=None)
-        at, fix = (cut.call.place, cut.fix) if cut else (None, f"{_USE} {_KEEP}")
-        if is_number:
-            yield finding(
-                "error",
-                f"The loss returned a {outcome.returned.__name__}, not a tensor.",
-                _KEEP,
-                at,
-            )
-        elif not outcome.connected:
-            # A critic's loss detaches its inputs, and trains the network that it holds.
-            held = {
-                n for n, t in case.subject.state.tensors.items() if t.requires_grad and t.ndim > 1
-            }
-            severity: Severity = "warning" if case.run(inputs, also=held).connected else "error"
-            cause = f": {cut.what} cuts the graph" if cut else ""
-            yield finding(severity, f"No gradient reaches `{lead}`{cause}.", fix, at)
+    if is_number or not outcome.connected:
+        # A critic's loss detaches its inputs, and trains the network that it holds.
+        held = [n for n, t in case.subject.state.tensors.items() if t.requires_grad and t.ndim > 1]
+        severity: Severity = "warning" if case.run(inputs, also=held).connected else "error"
+        message = f"The loss returns a {outcome.returned.__name__}. " * is_number
+        message += f"No gradient reaches `{case.lead}`"
+        if cut := _culprit(case):
+            yield finding(severity, f"{message}: {cut.what} cuts it off.", cut.fix, cut.call.place)
         else:
-            yield _flat(case, cut)
-        return
-    case.comparable()
-    unreached = (
-        n for n in case.subject.originals if n in outcome.gradients.keys() - outcome.connected
-    )
-    yield from sorted((_unreached(case, n) for n in unreached if inputs[n].numel()), key=rank)[:1]
-    # A dict of terms with no total is there to be added up.
-    is_sum = issubclass(outcome.returned, dict) and not any(map(is_total, case.subject.terms))
-    for name, value in trace.results.items() if is_sum else ():
-        if "loss" in name and not value.requires_grad and value.sources & trace.predictions:
-            message = f"`{name}` has no gradient, so adding it to the loss trains nothing."
-            yield finding("warning", message, "Detach it only if it is just logged.")
+            yield finding(severity, f"{message}.", f"{_USE} {_KEEP}")
+    elif outcome.healthy and not _has_slope(inputs, outcome):
+        yield _flat(case)
+    else:
+        case.comparable()
+        lost = outcome.gradients.keys() - outcome.connected
+        names = (name for name in case.subject.originals if name in lost and inputs[name].numel())
+        yield from sorted((_unreached(case, name) for name in names), key=rank)[:1]
+        # A dict of terms with no total is there to be added up.
+        is_sum = issubclass(outcome.returned, dict) and not any(map(is_total, case.subject.terms))
+        for name, value in trace.results.items() if is_sum else ():
+            if "loss" in name and not value.requires_grad and value.sources & trace.predictions:
+                message = f"`{name}` has no gradient, so adding it to the loss trains nothing."
+                yield finding("warning", message, "Detach it only if it is just logged.")
+
+
+def _culprit(case: Case, of: str | None = None) -> _Cut | None:
+    return min(_cuts(case, of), key=lambda cut: not cut.matters, default=None)
 
 
 def _has_slope(inputs: Inputs, outcome: Outcome) -> bool:
@@ -153,39 +144,33 @@ def _has_slope(inputs: Inputs, outcome: Outcome) -> bool:
     return outcome.healthy and reach > 1e-6 * abs(outcome.total)
 
 
-def _flat(case: Case, cut: _Cut | None) -> Finding:
+def _flat(case: Case) -> Finding:
     """The gradient is zero as given. Other predictions, under full masks, tell why."""
     inputs, is_idle = case.small.inputs, abs(case.small.outcome.total) < 1e-6
     for mask in case.masks:
         inputs = mask.replaced(inputs, True)
     for scale, shift in ((1, 0.1), (0.01, 0), (0, 1), (-1, 0), (10, 3)):
-        names = enumerate(case.subject.predictions)
-        other = inputs | {
-            n: noise(inputs[n], i).mul_(shift).add_(inputs[n], alpha=scale) for i, n in names
-        }
+        own = ((n, inputs[n], seed) for seed, n in enumerate(case.subject.predictions))
+        other = inputs | {n: noise(x, seed).mul_(shift).add_(x, alpha=scale) for n, x, seed in own}
         if _has_slope(other, case.run(other)):
             fix = "At a minimum, check again off it. Past a clamp, use `softplus` in its place."
             return finding("note" if is_idle else "warning", "The gradient is zero as given.", fix)
-    if cut:
-        message = f"The gradient is zero everywhere: {cut.what} makes the loss flat."
-        return finding(
-            "error" if cut.matters or not is_idle else "warning", message, cut.fix, cut.call.place
-        )
+    if cut := _culprit(case):
+        severity: Severity = "warning" if is_idle and not cut.matters else "error"
+        return finding(severity, f"{cut.what} makes the loss flat.", cut.fix, cut.call.place)
     fix = "Look for what cancels it, such as a softmax over one element."
     return finding("error", f"The gradient is zero for every `{case.lead}` that was tried.", fix)
 
 
 def _unreached(case: Case, name: str) -> Finding:
-    """One of several predictions has no gradient. That is right for a teacher or a baseline."""
-    trace, cut = case.small.trace, min(_cuts(case, name), key=lambda c: not c.matters, default=None)
+    """One of several predictions has no gradient. That is right for a teacher."""
+    trace, cut = case.small.trace, _culprit(case, name)
     uses = [call for call in trace.reading(name) if call.name not in RESHAPES]
     if cut and cut.matters:
-        # A value that counts only together with another prediction is a reference or a weight.
-        is_alone = any(call.sources == {name} and call.name == "log" for call in uses)
-        is_fault = cut.is_lost or (name not in case.targets and (is_alone or not cut.deliberate))
-        severity: Severity = "error" if is_fault and cut.fix is not _SMOOTH else "note"
-        message = f"No gradient reaches `{name}`: {cut.what} cuts the graph."
-        return finding(severity, message, cut.fix if is_fault else NO_FIX, cut.call.place)
+        is_meant = cut.deliberate or cut.fix is _SMOOTH
+        severity: Severity = "note" if name in case.targets else "warning" if is_meant else "error"
+        message = f"No gradient reaches `{name}`: {cut.what} cuts it off."
+        return finding("error" if cut.is_lost else severity, message, cut.fix, cut.call.place)
     # A model's output holds more than any one loss reads, but a list holds things of one kind.
     is_expected = uses or name in case.subject.arguments or name[-2:-1].isdigit()
     is_logged = cut or any(name in value.sources for value in trace.results.values())
@@ -197,15 +182,12 @@ def _unreached(case: Case, name: str) -> Finding:
 
 def wrong(case: Case) -> Findings:
     """A disagreement is an error only once its cause is found, because some causes are meant."""
-    _, outcome, trace = case.comparable()
+    _, outcome, trace = case.comparable(casts=True)
     if not outcome.connected:
         raise CannotProbe("there is no gradient to test. Fix that first")
     gap, found = _disagreement(case), list[Finding]()
     for cut in (cut for cut in _cuts(case) if cut.matters):
-        constant, at = (
-            f"The gradient takes the result of {cut.what} for a constant: {gap}.",
-            cut.call.place,
-        )
+        at, constant = cut.call.place, f"The result of {cut.what} counts as a constant: {gap}."
         if cut.is_lost and (cut.is_term or gap) and not (cut.fix is _SMOOTH and trace.custom):
             # Inside an elementwise formula, it may be a straight-through estimator.
             message = f"One term is in the loss but not in its gradient: {cut.what} cuts it off."
@@ -225,14 +207,10 @@ def wrong(case: Case) -> Findings:
 
 def _custom_backwards(trace: Trace, gap: str, *, has_other_cause: bool) -> Iterator[Finding]:
     classes = {node_class(function): function for function in custom_functions()}
-    for value, function in (
-        (v, classes[node]) for v, node in trace.custom.items() if node in classes
-    ):
-        name, at = function.__name__, where_defined(function.backward)
-        inner, smooth = (
-            value.history(lambda c: c.in_function),
-            value.history(lambda c: not _is_flat(c)),
-        )
+    for value, node in (pair for pair in trace.custom.items() if pair[1] in classes):
+        name, at = classes[node].__name__, where_defined(classes[node].backward)
+        inner = value.history(lambda call: call.in_function)
+        smooth = value.history(lambda call: not _is_flat(call))
         is_smooth = any(v.name and v.requires_grad for call in smooth for v in call.operands)
         is_own = at is not None and author(at.file) == USER
         if not is_smooth and any(map(_is_flat, value.history())):
@@ -249,13 +227,12 @@ def _disagreement(case: Case) -> str | None:
     """Compare autograd with finite differences: in float64, or else loosely in float32."""
     if case.subject.has_float64:
         with contextlib.suppress(CannotProbe), float64():
-            return _slopes(case, cast(case.small.inputs, torch.float64), (1e-6, 1e-4), 1e-4, 1e-14)
-    return _slopes(case, case.small.inputs, (1e-2, 1e-3), 0.05, 1e-6)
+            return _slopes(case, cast(case.small.inputs, torch.float64), fine=True)
+    return _slopes(case, case.small.inputs, fine=False)
 
 
-def _slopes(
-    case: Case, inputs: Inputs, steps: Any, tolerance: float, rounding: float
-) -> str | None:
+def _slopes(case: Case, inputs: Inputs, *, fine: bool) -> str | None:
+    steps, tolerance, rounding = ((1e-6, 1e-4), 1e-4, 1e-14) if fine else ((1e-2, 1e-3), 0.05, 1e-6)
     point = inputs | {name: off_kinks(inputs[name]) for name in case.subject.predictions}
     if not (base := case.run(point)).healthy:
         raise CannotProbe("the loss is not finite next to the given inputs. Pass other values")
@@ -268,19 +245,19 @@ def _slopes(
     def slope(seed: int, step: float) -> float:
         return (total(seed, step) - total(seed, -step)) / (2 * step)
 
+    agreed = False
     for seed in range(1, 4):
         products = (_direction(point[name], seed).mul_(base.gradients[name]) for name in names)
         sums, sizes = zip(*((float(p.sum()), float(p.norm())) for p in products), strict=True)
-        autograd, allowed = sum(sums), tolerance * max(sizes)
-        if any(
-            abs(slope(seed, h) - autograd) <= allowed + rounding * abs(base.total) / h
-            for h in steps
-        ):
-            continue
-        for step in steps:
+        autograd, allowed, jitter = sum(sums), tolerance * max(sizes), rounding * abs(base.total)
+        agrees = any(abs(slope(seed, step) - autograd) <= allowed + jitter / step for step in steps)
+        for step in () if agrees else steps:
             # A kink or a jump within the step makes the estimate depend on the step.
             if abs((seen := slope(seed, step)) - slope(seed, step / 3)) < abs(seen - autograd) / 20:
                 return f"autograd gives a slope of {autograd:.5g}, finite differences {seen:.5g}"
+        agreed |= agrees
+    if not agreed:
+        raise CannotProbe("the loss is too rough for finite differences. Pass a smaller input")
     return None
 
 

@@ -22,7 +22,7 @@ _NO_AUTOCAST = "Compute it on `.float()` inputs, inside `torch.autocast(device, 
 
 
 def probe(case: Case) -> Findings:
-    inputs, _, trace = case.comparable()
+    inputs, _, trace = case.comparable(casts=True)
     if not case.subject.can_cast:
         raise CannotProbe("the model is too large to copy. Pass its output, or a smaller model")
     lowered = next((c for c in trace.calls if c.name.startswith(_AUTOCAST_LOWERS)), None)
@@ -65,10 +65,8 @@ def _tries(case: Case) -> Iterator[tuple[str, Inputs]]:
         if name == PERFECT:
             # Rounding makes single values exact, but never a whole signal. Scores saturate anyway.
             signals = (n for r in case.roles if r.is_plain for n in (r.name, r.target))
-            yield (
-                name,
-                varied | {n: varied[n].where(noise(inputs[n]) < 0.5, inputs[n]) for n in signals},
-            )
+            some = {n: varied[n].where(noise(inputs[n]) < 0.5, inputs[n]) for n in signals}
+            yield name, varied | some
         elif name in (FLAT, BLACK) and is_image:
             yield name, varied
 
@@ -81,18 +79,9 @@ def _symptom(case: Case, full: Outcome, half: Outcome, dtype: torch.dtype, drift
     if half.defect:
         return f"{half.defect}, where float32 gives a finite one"
     # A loss near 0 is held neither to its own size nor to the last bits of 1.
-    floor = max(
-        norm(case.small.outcome.terms), 4 * torch.finfo(dtype).eps / _DRIFT * bool(norm(half.terms))
-    )
+    usual, rounding = case.small.outcome, 4 * torch.finfo(dtype).eps * bool(norm(half.terms))
+    floor, slope = max(norm(usual.terms), rounding / _DRIFT), norm(full.gradients)
     if drifts and distance(full.terms, half.terms, floor) > _DRIFT:
         return f"the loss is {half.value:.4g}, where float32 gives {full.value:.4g}"
-    matters = (
-        drifts
-        and half.gradients
-        and norm(full.gradients) > 0.1 * norm(case.small.outcome.gradients)
-    )
-    return (
-        "the gradient vanishes"
-        if matters and norm(half.gradients) < norm(full.gradients) / 10
-        else ""
-    )
+    matters = drifts and half.gradients and slope > norm(usual.gradients) / 10
+    return "the gradient vanishes" if matters and norm(half.gradients) < slope / 10 else ""

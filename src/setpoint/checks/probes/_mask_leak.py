@@ -1,6 +1,7 @@
 """`mask-leak`: a masked-out element, or one whose label is ignored, changes the result."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,25 +16,12 @@ from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, named_tensors
 from setpoint.checks.running._trace import Call, Trace
 
-MASK_FIRST = (
-    "Mask each input before any arithmetic, with `torch.where(mask, x, 1)`: 0 * NaN is NaN."
-)
+MASK_FIRST = "Mask each input before any arithmetic, with `torch.where(mask, x, 1)`."
 _ALL = "Mask every term and statistic, and both ends of a pair. If it is no mask, use `as_data`."
 _COUNT = "Divide by the count of valid elements, and take medians and quantiles over those alone."
+_SUMS = ("add", "sub", "stack")
 # With these, a loss may look past its mask on purpose: windows, tables of pairs and running sums.
-_MIXING = (
-    "conv",
-    "pool",
-    "unfold",
-    "interpolate",
-    "grid_sample",
-    "fft",
-    "mm",
-    "matmul",
-    "einsum",
-    "cdist",
-    "cum",
-)
+_MIXING = re.compile("conv|pool|unfold|interpolate|grid_sample|fft|mm|matmul|einsum|cdist|cum")
 
 
 def probe(case: Case) -> Findings:
@@ -71,65 +59,52 @@ def _idle(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Fin
 
 def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Finding]:
     yield from (counted := list(_counted(case, mask, inputs)))
-    switches = {other.name for other in case.masks if not isinstance(other, Holes)}
-    # All of a model's input matters, and which of its parameters are predictions is not at issue.
-    names = [
-        n
-        for n in case.subject.originals
-        if n in mask.governs - switches and not case.subject.parameters
-    ]
-    for name in (name for name in names if mask.over(inputs, name) is not None):
-        off, tensor = ~mask.valid(inputs), inputs[name]
-        if (
-            off.ndim == 2
-            and off.shape != tensor.shape
-            and any(r.name == name and not r.is_plain for r in case.roles)
-        ):
-            off &= off.roll(
-                -1, 1
-            )  # A language model predicts each token from the scores before it.
-        for value in _poisons(case, mask, name):
-            poison = other_values(tensor) if value is None else torch.full_like(tensor, value)
-            dirty = inputs | {name: poison.where(spread(off, tensor.shape), tensor)}  # type: ignore[arg-type]
+    # Each element of a model's input may matter, and other masks have their own turn.
+    spared = {other.name for other in case.masks if not isinstance(other, Holes)}
+    for call in case.small.trace.calls:
+        if any(value.name in case.subject.parameters for value in call.inputs):
+            spared |= call.sources
+    for name in (name for name in case.subject.originals if name in mask.governs - spared):
+        for value, dirty in _poisoned(case, mask, inputs, name):
             if not (effect := _effect(base, outcome := case.run(dirty))):
                 continue
             message = f"Masked-out elements of `{name}` reach the result: {effect}."
             where = f"{'other values' if value is None else value} in `{name}` where {mask.off}"
             if outcome.defect:
                 call = origin(case.subject, dirty, outcome)
-                is_likely = value is not None and not isinstance(mask, Holes)
-                yield finding(
-                    "warning" if is_likely else "note",
-                    message,
-                    MASK_FIRST,
-                    call and call.place,
-                    where,
-                )
+                severity: Severity = "warning" if value is math.nan else "note"
+                yield finding(severity, message, MASK_FIRST, call and call.place, where)
                 break
-            changed = _changed_calls(case, inputs, dirty)
-            pools = [c for c in changed if math.prod(c.outputs[0].shape) < max(2, off.numel() / 4)]
+            changed, few = _changed_calls(case, inputs, dirty), inputs[mask.name].numel() / 4
+            pools = [call for call in changed if math.prod(call.outputs[0].shape) < max(2, few)]
             # A loss may rely on its holes being 0, as long as more of them change nothing.
-            severity = (
-                "warning"
-                if name == mask.name and not counted
-                else _severity(case, mask, name, changed, pools)
-            )
+            relies = name == mask.name and not counted
+            severity = "warning" if relies else _severity(case, mask, name, changed, pools)
             yield finding(severity, message, _ALL, pools[0].place if pools else None, where)
             break
 
 
-def _poisons(case: Case, mask: Mask, name: str) -> list[float | None]:
-    """What to write under the mask in the input `name`. `None` stands for values like its own."""
-    given = case.given.inputs
-    if isinstance(mask, Holes):
-        is_open = name in case.targets and given[name].dtype.is_signed
-        return [None] if name != mask.name else [*mask.fillers[1:][-1:]] if is_open else []
-    # Real data has NaN in its holes, unless the user's shows another filler.
-    is_data = name not in case.subject.predictions and not is_whole(given[name])
-    is_open = given[mask.name].shape[-1] == given[name].shape[-1] and not mask.has_filler(
-        given, name
-    )
-    return [None, math.nan] if is_data and is_open else [None]
+def _poisoned(case: Case, mask: Mask, inputs: Inputs, name: str) -> Iterator[tuple[Any, Inputs]]:
+    """Inputs with a value, or else values like its own, under the mask in the input `name`."""
+    off, tensor, given = ~mask.valid(inputs), inputs[name], case.given.inputs
+    for valid in (other.valid(inputs) for other in case.masks if not mask.silences):
+        if valid.shape == off.shape and (~valid & off).any() and (~valid & ~off).any():
+            off &= ~valid  # What another mask keeps may be its term's business.
+    is_score = any(role.name == name and not role.is_plain for role in case.roles)
+    if is_score and off.ndim == 2 and off.shape != tensor.shape:
+        off &= off.roll(-1, 1)  # A language model predicts each token from the scores before it.
+    if (where := spread(off, tensor.shape)) is None:
+        return
+    values: list[Any] = [None]
+    if isinstance(mask, Holes) and name == mask.name:
+        values = mask.fillers[1:][-1:] if name in case.targets and tensor.dtype.is_signed else []
+    elif not (isinstance(mask, Holes) or name in case.subject.predictions or is_whole(tensor)):
+        # Real data has NaN in its holes, unless the user's shows another filler.
+        is_open = off.shape[-1:] == tensor.shape[-1:] and not mask.has_filler(given, name)
+        values += [math.nan] * is_open
+    for value in values:
+        poison = other_values(tensor) if value is None else torch.full_like(tensor, value)
+        yield value, inputs | {name: poison.where(where, tensor)}
 
 
 def _effect(base: Outcome, outcome: Outcome) -> str | None:
@@ -153,35 +128,26 @@ def _changed_calls(case: Case, inputs: Inputs, dirty: Inputs) -> list[Call]:
     return [call for call, before, after in steps if distance(before, after) > 1e-6]
 
 
-def _severity(
-    case: Case, mask: Mask, name: str, changed: list[Call], pools: list[Call]
-) -> Severity:
+def _severity(case: Case, mask: Mask, name: str, changed: list[Call], pools: Any) -> Severity:
     """How sure it is that a leak of ordinary values from the input `name` is not meant."""
-    given, targets = case.given.inputs, case.targets
-    may_mix = any(word in call.name for call in changed for word in _MIXING)
-    is_guess = (
-        mask.name not in targets
-        if isinstance(mask, Holes)
-        else not targets and given[mask.name].dtype != torch.bool
-    )
+    given, targets, steps = case.given.inputs, case.targets, " ".join(c.name for c in changed)
+    if isinstance(mask, Holes):
+        may_be_meant = mask.name not in targets or is_whole(given[mask.name])
+    else:
+        may_be_meant = not targets and given[mask.name].dtype != torch.bool
     if name in case.subject.predictions:
-        joins = (
-            c
-            for c in pools
-            if c.name not in ("add", "sub", "stack") and (c.operands[1:] or c.operands[0].shape[1:])
-        )
-        if not (mask.silences or any(call.sources & targets for call in joins)):
+        terms = (c for c in pools if c.operands[1:] or math.prod(c.operands[0].shape) > len(pools))
+        is_supervised = any(c.sources & targets and c.name not in _SUMS for c in terms)
+        if not (mask.silences or is_supervised):
             return "warning" if mask.is_padding(given) else "note"  # A regulariser needs no mask.
         # A mask of single scores leaves the others in their softmax.
-        may_mix |= given[mask.name].shape == given[name].shape and any(
-            "softmax" in c.name for c in changed
-        )
-    elif mask.has_filler(given, name) and name in targets:
+        may_be_meant |= given[mask.name].shape == given[name].shape and "softmax" in steps
+    elif name in targets and mask.has_filler(given, name):
         return "error"
     else:
         # The mask of a sequence may mark the positions that predict, and not their labels.
-        is_guess |= name not in targets or (given[name].ndim == 2 and is_whole(given[name]))
-    return "warning" if (may_mix or is_guess) and not mask.certain else "error"
+        may_be_meant |= name not in targets or (given[name].ndim == 2 and is_whole(given[name]))
+    return "warning" if (may_be_meant or _MIXING.search(steps)) and not mask.certain else "error"
 
 
 def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
@@ -202,10 +168,7 @@ def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
     before, after = sums
     if math.isfinite(before + after) and not math.isclose(before, after, rel_tol=0.1, abs_tol=1e-6):
         # A mean over all pixels is a convention in flow and in rendering.
-        usual = (
-            valid.ndim != 2 and not mask.certain and math.isclose(before, 3 * after, rel_tol=0.15)
-        )
+        usual = valid.ndim > 2 and math.isclose(before, 3 * after, rel_tol=0.15)
         message = f"More masked-out elements move the loss from {before:.6g} to {after:.6g}."
-        yield finding(
-            "note" if usual else "warning", message, _COUNT, input=f"more elements where {mask.off}"
-        )
+        severity: Severity = "note" if usual and not mask.certain else "warning"
+        yield finding(severity, message, _COUNT, input=f"more elements where {mask.off}")

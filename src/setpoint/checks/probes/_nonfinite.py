@@ -1,24 +1,15 @@
 """`nonfinite` and `exception`: the loss gives NaN or inf, or raises, as given or on a variation."""
 
 from dataclasses import replace
+from typing import Any
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import (
-    GIVEN,
-    Finding,
-    Findings,
-    Severity,
-    Skipped,
-    describe,
-    finding,
-    rank,
-)
+from setpoint.checks._report import GIVEN, Finding, Findings, Severity, Skipped, describe, rank
 from setpoint.checks.inputs import _variations as varied
 from setpoint.checks.inputs._masks import Holes
 from setpoint.checks.probes._gradient import ADD_GRAPH
 from setpoint.checks.probes._half_precision import UPCAST
 from setpoint.checks.probes._mask_leak import MASK_FIRST
-from setpoint.checks.probes._meaning import NO_TARGET
 from setpoint.checks.running._blame import is_refusal, where_raised
 from setpoint.checks.running._origin import origin
 from setpoint.checks.running._subject import Outcome, Stopped
@@ -44,16 +35,12 @@ _FIXES = {
     varied.SINGLE: "Give `squeeze` its axis, and guard what needs two samples.",
 }
 # Phrases of torch's error messages that point to a more telling code, with its fix.
-_PHRASES = [
+_PHRASES: list[Any] = [
     (("inplace op", "in-place op"), "mutation", "Use the out-of-place form, such as `x = x + y`."),
     (("a second time", "does not require grad"), "no-gradient", ADD_GRAPH),
     (("requires grad", "derivative for"), "no-gradient", "Keep to torch operations throughout."),
     (("cuda", "same device", "nvidia"), "device", "Take the device from an input."),
-    (
-        ("must match the size", "broadcast", "shape mismatch", "same as input size"),
-        "broadcast",
-        "Give the tensors one shape.",
-    ),
+    (("must match the size", "broadcast", "shape mismatch"), "broadcast", "Make the shapes equal."),
     (("for 'half'", "for 'bfloat16'", "c10::half", "c10::bfloat16"), "half-precision", UPCAST),
 ]
 
@@ -62,19 +49,12 @@ def on_raising(case: Case) -> Finding | None:
     """The finding of a loss that raises on the given inputs."""
     if (error := case.given.outcome.error) is None:
         return None
-    other = "exception", "Check that the inputs have the order, shapes and types that it expects."
-    known = (
-        (code, fix) for words, code, fix in _PHRASES if any(w in str(error).lower() for w in words)
-    )
-    (code, fix), part = next(known, other), "backward pass" if case.given.outcome.terms else "loss"
-    return Finding(
-        code,
-        "error",
-        f"The {part} raised {describe(error)}.",
-        fix,
-        GIVEN,
-        *where_raised(error) or (),
-    )
+    code, fix = "exception", "Check that the inputs have the order, shapes and types that it takes."
+    for phrases, *meaning in reversed(_PHRASES):
+        code, fix = meaning if any(p in str(error).lower() for p in phrases) else (code, fix)
+    part = "backward pass" if case.given.outcome.terms else "loss"
+    message = f"The {part} raised {describe(error)}."
+    return Finding(code, "error", message, fix, GIVEN, *where_raised(error) or ())
 
 
 def probe(case: Case) -> Findings:
@@ -85,24 +65,22 @@ def probe(case: Case) -> Findings:
     if case.too_long:
         yield Skipped("", "the inputs at full size", "the loss loops for too long. Vectorise it")
     if not case.targets:
-        yield Skipped("", varied.PERFECT, NO_TARGET)
+        yield Skipped("", varied.PERFECT, "it needs a target. Mark one with `sp.checks.as_target`")
     by_line: dict[object, list[Finding]] = {}
-    totals = {}
     for variation in varied.variations(case.roles, case.masks, case.small.inputs):
-        totals[variation.name] = (outcome := case.run(variation.inputs)).total
-        if isinstance(item := _judge(case, variation, outcome), Skipped):
+        item = _judge(case, variation, outcome := case.run(variation.inputs))
+        if variation.name == varied.NEAR:
+            is_drawn = outcome.total < case.small.outcome.total  # Training leads to `PERFECT`.
+        if isinstance(item, Skipped):
             yield item
         elif item:
-            # Training leads to a perfect prediction if the loss falls on the way.
-            is_reached = (
-                variation.name == varied.PERFECT and totals[varied.NEAR] < case.small.outcome.total
-            )
-            item = replace(item, severity="error") if is_reached and outcome.defect else item
+            if variation.name == varied.PERFECT and is_drawn and outcome.defect:
+                item = replace(item, severity="error")
             by_line.setdefault((item.code, item.file, item.line), []).append(item)
-    for first, *rest in (sorted(group, key=rank) for group in by_line.values()):
-        yield replace(
-            first, input=first.input + f"; also {', '.join(f.input for f in rest)}" * bool(rest)
-        )
+    for group in by_line.values():
+        first = min(group, key=rank)
+        others = ", ".join(item.input for item in group if item is not first)
+        yield replace(first, input=first.input + f"; also {others}" * bool(others))
 
 
 def _on_given(case: Case) -> Finding:
@@ -143,7 +121,7 @@ def _judge(case: Case, variation: varied.Variation, outcome: Outcome) -> Finding
 
 def _finding(case: Case, level: Severity, inputs: Inputs, seen: Outcome, name: str) -> Finding:
     if (call := origin(case.subject, inputs, seen)) is None or not call.operands:
-        return finding(level, f"Starting at an unseen step, {seen.defect}.", _GUARD, input=name)
+        return Finding("", level, f"Starting at an unseen step, {seen.defect}.", _GUARD, name)
     fix, last = _FIXES.get(call.name, _GUARD), call.operands[-1].unshaped().name
     if fix is _DIVIDE or (call.name == "pow" and call.arguments.get(1) == -1):
         fix = _INVERSE if {last} == call.sources <= {*case.subject.predictions} else _DIVIDE
@@ -151,4 +129,5 @@ def _finding(case: Case, level: Severity, inputs: Inputs, seen: Outcome, name: s
         fix = f"Leave out the elements where `{last}` is 0. {MASK_FIRST}"
     elif not call.outputs[0].shape and call.name.endswith(("_loss", "entropy")) and case.masks:
         fix = _EMPTY
-    return finding(level, f"Starting at `{call.name}`, {seen.defect}.", fix, call.place, name)
+    message = f"Starting at `{call.name}`, {seen.defect}."
+    return Finding("", level, message, fix, name, *call.place or ())

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint._torch import DISPATCH_MODE, OPERATOR_SCHEMA, DispatchMode, is_mutating
+from setpoint._torch import DISPATCH_MODE, OPERATOR_SCHEMA, DispatchMode, find, is_mutating
 from setpoint.checks.running._tensors import map_tensors, named_tensors
 
-PRIVATE_NAMES = (DISPATCH_MODE, OPERATOR_SCHEMA)  # The modes need these.
+# The private name that the modes need, if this torch lacks one.
+MISSING = next((name for name in (DISPATCH_MODE, OPERATOR_SCHEMA) if find(name) is None), None)
 HALF = (torch.float16, torch.bfloat16)
 # On the CPU these are slow in half precision, or accumulate in it, unlike on a GPU.
 _ACCUMULATING = ("convolution", "mm", "bmm", "addmm", "nll_loss", "mse_loss", "avg_pool")

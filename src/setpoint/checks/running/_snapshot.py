@@ -35,9 +35,8 @@ class Snapshot:
         kinds = (type(getattr(root, "__self__", root)) for root in roots.values())
         self._packages = {_package_of(kind) for kind in kinds if _author_of(kind) == PACKAGE}
         seen: dict[int, Any] = {}
-        queue = deque(
-            [*roots.items(), *(("", g) for g in (random, np.random, torch.default_generator))]
-        )
+        generators = ("", (random, np.random, torch.default_generator))
+        queue = deque([*roots.items(), generators])
         while queue:
             name, item = queue.popleft()
             if id(item) not in seen:
@@ -45,14 +44,9 @@ class Snapshot:
                 # Proxies and the like may refuse to be inspected, which is no reason to stop.
                 with contextlib.suppress(Exception):
                     queue.extend(self._save(name, item))
-        for device in {
-            torch.get_default_device(),
-            *(t.device for t in (*inputs, *self.tensors.values())),
-        }:
-            if device.type not in ("cpu", "meta") and (module := torch.get_device_module(device)):
-                self._rewinds.append(
-                    partial(module.set_rng_state, module.get_rng_state(device), device)
-                )
+        for device in {torch.get_default_device(), *(tensor.device for tensor in inputs)}:
+            if device.type not in ("cpu", "meta") and (gpu := torch.get_device_module(device)):
+                self._rewinds.append(partial(gpu.set_rng_state, gpu.get_rng_state(device), device))
 
     def restore(self, *, generators_only: bool = False) -> None:
         for undo in self._rewinds if generators_only else (*self._rewinds, *self._undos):

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from setpoint._torch import find
 from setpoint.checks.running import _tensors as tensors
 from setpoint.checks.running._blame import MACHINERY, author, where_defined
-from setpoint.checks.running._kernels import PRIVATE_NAMES
+from setpoint.checks.running._kernels import MISSING
 from setpoint.checks.running._snapshot import Snapshot
 from setpoint.checks.running._tensors import Inputs, graph_leaves, map_tensors, named_tensors
 from setpoint.checks.running._trace import Trace
@@ -112,7 +111,7 @@ class Subject:
         self.inputs: Inputs = {name: tensor.detach() for name, tensor in given.items()}
         # Copies of a large model would strain the memory, and MPS has no float64.
         is_small = sum(given[name].numel() for name in self.parameters) <= 10**5
-        self.can_cast = is_small and all(map(find, PRIVATE_NAMES))
+        self.can_cast = is_small and not MISSING
         self.has_float64 = self.can_cast and all(t.is_cpu or t.is_cuda for t in given.values())
         self.terms: list[str] = []
         self.unsure: list[str] = []
@@ -139,16 +138,14 @@ class Subject:
         leaves = {n: t.clone() if t.is_inference() else t.detach() for n, t in inputs.items()}
         for name, leaf in leaves.items():
             leaf.requires_grad_(leaf.is_floating_point() and name in wanted)
-        earlier = [leaf() for leaf in self._leaves]
+        earlier = set() if fresh else {id(leaf()) for leaf in self._leaves}
         self._leaves = [weakref.ref(leaves[name]) for name in self.predictions]
         try:
             with _time_limit(self._seconds and _SLOWDOWN * self._seconds + self._grace):
                 with context or contextlib.nullcontext():
                     total = self._forward(leaves, trace, outcome)
                 outcome.total = total.item()
-                outcome.reuses_graph = not fresh and bool(
-                    graph_leaves([total]) & {*map(id, earlier)}
-                )
+                outcome.reuses_graph = bool(earlier and earlier & graph_leaves([total]))
                 known = (self.state.tensors | leaves).items() if backward else ()
                 _differentiate(total, {n: t for n, t in known if n in wanted}, outcome)
         except (Exception, SystemExit, Stopped) as error:
@@ -162,9 +159,8 @@ class Subject:
         copies = {name: leaves[name].clone() for name in self.originals}
         inputs = leaves | copies
         inputs |= {name: torch.view_as_complex(inputs[name]) for name in self._complex}
-        named = [
-            (n, map_tensors(lambda k, t: inputs.get(k, t), a, n)) for n, a in self.arguments.items()
-        ]
+        given = self.arguments.items()
+        named = [(n, map_tensors(lambda key, t: inputs.get(key, t), item, n)) for n, item in given]
         args, kwargs = [item for _, item in named[: self._count]], dict(named[self._count :])
 
         def call() -> Any:
@@ -213,9 +209,8 @@ def _differentiate(total: Tensor, leaves: Inputs, outcome: Outcome) -> None:
 
 def is_total(name: str) -> bool:
     """Whether the key of a result has no words but `loss` and `total`."""
-    return (
-        set() < set(re.findall("[a-z]+", name.lower().removeprefix("result"))) <= {"loss", "total"}
-    )
+    words = set(re.findall("[a-z]+", name.lower().removeprefix("result")))
+    return set() < words <= {"loss", "total"}
 
 
 def _choose_terms(results: Inputs) -> tuple[list[str], list[str]]:
