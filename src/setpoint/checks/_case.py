@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from setpoint import _torch
-from setpoint.checks._report import GIVEN
 from setpoint.checks.inputs._masks import Holes, Mask
 from setpoint.checks.inputs._roles import Prediction, find_masks, find_predictions
 from setpoint.checks.inputs._values import crop
@@ -137,10 +136,6 @@ class Case:
                 if len(kinds) == 1 and not sample.outcome.error:
                     return sample
         return None
-
-    def describe(self, inputs: Inputs) -> str:
-        shape = tuple(inputs[self.lead].shape)
-        return GIVEN + f", cropped to {shape}" * (shape != self.subject.inputs[self.lead].shape)
 
     def comparable(self, *, casts: bool = False) -> Sample:
         """`small`, for probes that compare several runs, in other precisions too with `casts`."""

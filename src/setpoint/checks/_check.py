@@ -64,13 +64,7 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
             return _stopped_by(subject.name, Finding("no-gradient", "error", message, fix))
         if fault := _nonfinite.on_raising(case := Case(subject)):
             return _stopped_by(subject.name, _placed(fault, subject.place))
-        findings, skipped = _probe(case)
-        if subject.unsure and findings:
-            # A fault is one step milder if it lies only in a result that may be just logged.
-            subject.terms = [name for name in subject.terms if name not in subject.unsure]
-            sure = {(item.code, item.severity) for item in _probe(Case(subject))[0]}
-            findings = [f if (f.code, f.severity) in sure else _milder(f) for f in findings]
-        return CheckReport(subject.name, sorted(findings, key=rank), skipped)
+        return CheckReport(subject.name, *_probe(case))
 
 
 def _probe(case: Case) -> tuple[list[Finding], list[Skipped]]:
@@ -93,11 +87,7 @@ def _probe(case: Case) -> tuple[list[Finding], list[Skipped]]:
             skipped.append(Skipped(code, "", str(reason)))
         except Exception as error:  # The other probes still have something to say.
             skipped.append(_crashed(code, error))
-    return findings, skipped
-
-
-def _milder(item: Finding) -> Finding:
-    return replace(item, severity="warning" if item.severity == "error" else "note")
+    return sorted(findings, key=rank), skipped
 
 
 def _placed(item: Finding, place: tuple[str, int] | None) -> Finding:

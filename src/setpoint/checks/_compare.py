@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from setpoint.checks._case import CannotProbe, Case, subjects
-from setpoint.checks._report import CheckReport, Finding, Severity, Skipped, describe
+from setpoint.checks._report import GIVEN, CheckReport, Finding, Severity, Skipped, describe
 from setpoint.checks.inputs._masks import Mask
 from setpoint.checks.inputs._values import crop, off_kinks
-from setpoint.checks.inputs._variations import Variation, variations
-from setpoint.checks.probes import _device, _half_precision
+from setpoint.checks.inputs._variations import LARGE, PERFECT, Variation, variations
+from setpoint.checks.probes import _device
 from setpoint.checks.running._blame import where_raised
 from setpoint.checks.running._kernels import cast, float64
 from setpoint.checks.running._subject import Outcome
@@ -64,11 +64,9 @@ def compare(
         ours, theirs = Case(new), Case(old)
         if fault := _unusable(theirs.given.outcome):
             raise ValueError(f"On the given inputs, {fault}. Pass inputs that it takes.")
-        for case in (theirs,) if _unusable(ours.given.outcome) else (theirs, ours):
-            case.find_roles()
-        masks = list({m.off: m for m in (*ours.masks, *theirs.masks) if m.governs}.values())
+        theirs.find_roles()  # The reference says which inputs there can be.
         trials, skips = [], {}
-        for variation in _variations(ours, theirs, masks):
+        for variation in _variations(ours, theirs):
             mine, other = _outcome(ours, variation), _outcome(theirs, variation)
             if fault := _unusable(other):
                 skips[variation.name] = fault
@@ -80,7 +78,8 @@ def compare(
             skips["the inputs at full size"] = "one version loops, so both ran on a crop"
         if not theirs.given.outcome.connected:
             skips["the gradient"] = "the reference has none. Write it in torch operations"
-        findings = [*_summary(ours, masks, trials)] or [*_elsewhere(ours, theirs)]
+        masks = [mask for mask in theirs.masks if mask.governs]
+        findings = [*_summary(ours, masks, trials)] or [*_on_a_gpu(ours, theirs)]
         skipped = [Skipped(_CODE, *skip) for skip in skips.items()]
         return CheckReport(f"{new.name} against {old.name}", findings, skipped, codes=[_CODE])
 
@@ -91,16 +90,15 @@ def _unusable(reference: Outcome) -> str | None:
     return None if reference.terms and is_finite(reference.terms) else "the reference is not finite"
 
 
-def _variations(ours: Case, theirs: Case, masks: list[Mask]) -> Iterator[Variation]:
+def _variations(ours: Case, theirs: Case) -> Iterator[Variation]:
     given, inputs = theirs.subject.inputs, theirs.small.inputs
-    if ours.too_long and not theirs.too_long:
-        inputs = inputs | ours.small.inputs
     if ours.too_long or theirs.too_long:
-        yield Variation(theirs.describe(inputs), inputs)
+        inputs = inputs if theirs.too_long else inputs | ours.small.inputs
         given = crop(given, theirs.lead, 2, 32)
-    yield Variation(theirs.describe(given), given)
+    shape = tuple(given[theirs.lead].shape)
+    yield Variation(GIVEN + f", cropped to {shape}" * (given is not theirs.subject.inputs), given)
     yield Variation(_AGAIN, inputs)
-    yield from variations(theirs.roles, masks, inputs)
+    yield from variations(theirs.roles, theirs.masks, theirs.small._replace(inputs=inputs))
 
 
 def _outcome(case: Case, variation: Variation) -> Outcome:
@@ -175,7 +173,7 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
     factors = [found.factor if found else 1 for _, total, found in plain if total]
     holed = {v.name for v, *_ in plain if any(not mask.valid(v.inputs).all() for mask in masks)}
     if not differing:
-        differing = sorted(((v, d) for v, _, d in trials if d), key=lambda pair: pair[1].is_finite)
+        differing = sorted(((v, d) for v, _, d in trials if d), key=lambda pair: _is_guard(*pair))
         ways = ["only at extreme values"]
     elif factors and all(f != 1 and math.isclose(f, factors[0], rel_tol=1e-3) for f in factors):
         ways.append(f"by a constant factor of {factors[0]:.4g}")
@@ -189,16 +187,19 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
         where = first.name + f"; also {others}" * bool(others) + " and more" * (len(differing) > 4)
         error, fix = _outcome(ours, first).error, next(_FIXES[key] for key in _FIXES if key in how)
         place = (error and where_raised(error)) or ours.subject.place or ()
-        severity: Severity = "warning" if "extreme" in how and found.is_finite else "error"
+        severity: Severity = "note" if _is_guard(first, found) else "error"
         yield Finding(_CODE, severity, f"{how}: {found.text}.", fix, where, *place)
 
 
-def _elsewhere(ours: Case, theirs: Case) -> Iterator[Finding]:
-    """The two agree here, but only the reference works on a GPU, or in half precision."""
-    for probe, where in ((_device.probe, "on a GPU"), (_half_precision.probe, "in half precision")):
-        with contextlib.suppress(CannotProbe):
-            mine = [item for item in probe(ours) if isinstance(item, Finding)]
-            if mine and not any(isinstance(item, Finding) for item in probe(theirs)):
-                severity: Severity = "error" if probe is _device.probe else "warning"
-                message = f"It differs only {where}. {mine[0].message}"
-                yield replace(mine[0], code=_CODE, severity=severity, message=message)
+def _is_guard(variation: Variation, found: _Difference) -> bool:
+    """Whether it is a matter of convention, as the angle to a vector of zeros is."""
+    is_degenerate = variation.extreme and not variation.empty
+    return found.is_finite and is_degenerate and variation.name not in (PERFECT, LARGE)
+
+
+def _on_a_gpu(ours: Case, theirs: Case) -> Iterator[Finding]:
+    """A rewrite often makes a new tensor, such as a range of indices, on the CPU."""
+    with contextlib.suppress(CannotProbe):
+        for item in () if any(_device.probe(theirs)) else _device.probe(ours):
+            message = f"It differs only on a GPU. {item.message}"
+            yield replace(item, code=_CODE, severity="error", message=message)

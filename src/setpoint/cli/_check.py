@@ -1,4 +1,4 @@
-"""`setpoint check`: check a loss from the shell."""
+"""`setpoint check` and `setpoint compare`, which differ only in the number of losses."""
 
 import argparse
 import ast
@@ -8,12 +8,10 @@ import os
 import sys
 from typing import Any
 
-import torch
-
-from setpoint.checks import CheckReport, check
-from setpoint.checks._report import CODES
+from setpoint.checks import CheckReport, check, compare
+from setpoint.checks._report import CODES, RETIRED_CODES
 from setpoint.cli._check_inputs import parse_input, random_arguments, saved_arguments
-from setpoint.cli._check_loading import UsageError, load_loss
+from setpoint.cli._check_loading import UsageError, load_losses
 
 _EPILOG = """\
 An input is [NAME=]SHAPE[:DTYPE][:VALUES]. One with a NAME is passed by keyword.
@@ -26,6 +24,7 @@ examples:
   setpoint check losses.py:MyLoss --shape 8,1,240,320
   setpoint check losses.py:masked_l1 --shape 8,1,64,64 --input mask=8,1,64,64:bool
   setpoint check torch.nn.functional:cross_entropy --input 32,10:normal --input 32:int64:10
+  setpoint compare new.py:loss old.py:loss --inputs batch.pt
 
 exit status: 0 if the report is ok, 1 if it is not, 2 on bad usage"""
 
@@ -33,6 +32,8 @@ exit status: 0 if the report is ok, 1 if it is not, 2 on bad usage"""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog, parser.formatter_class = _EPILOG, argparse.RawDescriptionHelpFormatter
     parser.add_argument("loss", help="file.py:name or package.module:name; a class is built first")
+    if parser.prog.endswith("compare"):
+        parser.add_argument("reference", help="the version that is trusted, in the same form")
     parser.add_argument(
         "--inputs",
         metavar="FILE",
@@ -64,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     parser.add_argument(
         "--ignore",
-        choices=CODES,
+        choices=(*CODES, *RETIRED_CODES),
         action="append",
         default=[],
         metavar="CODE",
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         report = _report(args).ignore(*args.ignore)
     except UsageError as error:
-        print(f"setpoint check: error: {error}", file=sys.stderr)
+        print(f"setpoint {args.command}: error: {error}", file=sys.stderr)
         return 2
     try:
         print(json.dumps(report.to_dict(), indent=2) if args.json else report, flush=True)
@@ -93,15 +94,17 @@ def run(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> CheckReport:
     if args.inputs and (args.shape or args.input):
         raise UsageError("--inputs gives every input, so leave out --shape and --input")
-    torch.manual_seed(args.seed)
+    names = [args.loss, args.reference] if args.command == "compare" else [args.loss]
     # What the user's file prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        loss = load_loss(args.loss, dict(args.init))
+        loss, *reference = load_losses(names, dict(args.init), args.seed)
     if args.inputs:
         positional, keywords = saved_arguments(loss, args.inputs, dict(args.keyword))
     else:
         positional, keywords = random_arguments(loss, args)
     try:
+        if reference:
+            return compare(loss, reference[0], *positional, **keywords)
         return check(loss, *positional, **keywords)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from error

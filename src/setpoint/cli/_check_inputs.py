@@ -1,6 +1,7 @@
-"""The inputs of `setpoint check`: drawn at random from a description, or read from a file."""
+"""The inputs of a loss: drawn at random from a description, or read from a file."""
 
 import argparse
+import contextlib
 import inspect
 import math
 import re
@@ -54,23 +55,37 @@ def parse_input(text: str) -> Input:
 
 def saved_arguments(loss: Any, file: str, keywords: dict[str, Any]) -> Arguments:
     """A tuple or a list holds the arguments, and a dict the keywords, unless the loss takes it."""
-    try:
-        batch = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise UsageError(
-            f"cannot load {file}: {describe(error).partition('. ')[0]}. Save only tensors, "
-            "numbers, lists and dicts, as in `torch.save((pred, target), file)`"
-        ) from error
+    batch = _load(file)
     whole = [batch], keywords
     if isinstance(batch, list | tuple):
         unpacked = list(batch), keywords
     else:
-        unpacked = ([], {**batch, **keywords}) if isinstance(batch, dict) else whole
+        unpacked = ([], _ordered(loss, batch | keywords)) if isinstance(batch, dict) else whole
     if (misfit := _misfit(loss, unpacked)) is None:
         return unpacked
     if _misfit(loss, whole) is None:
         return whole
     raise UsageError(f"{file} does not fit the loss ({misfit}). Save a tuple of its arguments")
+
+
+def _load(file: str) -> Any:
+    remedy = "Save only tensors, numbers, lists and dicts, as in `torch.save((pred, target), file)`"
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise UsageError(f"cannot load {file}: {error.strerror}") from error
+    except Exception as error:
+        held = re.search(r"GLOBAL ([\w.]+)", str(error))
+        cause = f"it holds a {held[1]}" if held else "it is not a whole file from `torch.save`"
+        raise UsageError(f"cannot load {file}: {cause}. {remedy}") from error
+
+
+def _ordered(loss: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """In the loss's order, since the first is the prediction if none was saved with its grad."""
+    with contextlib.suppress(ValueError):  # Built-in functions have no signature.
+        names = inspect.signature(getattr(loss, "forward", loss)).parameters
+        return {name: keywords[name] for name in names if name in keywords} | keywords
+    return keywords
 
 
 def _misfit(loss: Any, arguments: Arguments) -> TypeError | None:

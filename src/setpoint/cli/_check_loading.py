@@ -1,4 +1,4 @@
-"""Finding the loss that `setpoint check` is asked to check."""
+"""Finding the losses that the command line names."""
 
 import importlib
 import importlib.util
@@ -7,14 +7,35 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from setpoint.checks._report import describe
+from setpoint.checks.running._blame import USER, author
 
 
 class UsageError(Exception):
     """The command cannot get as far as checking."""
 
 
-def load_loss(reference: str, options: dict[str, Any]) -> Any:
+def load_losses(references: list[str], options: dict[str, Any], seed: int) -> list[Any]:
+    """Each class is built with `options`, from the same seed, so that equal ones start equal."""
+    found = [_find(reference) for reference in references]
+    if options and not any(isinstance(loss, type) for loss in found):
+        raise UsageError(f"--init is for a class, and {references[0]} is not one. Use --keyword")
+    losses = []
+    for loss in found:
+        torch.manual_seed(seed)
+        try:
+            losses.append(loss(**options) if isinstance(loss, type) else loss)
+        except (Exception, SystemExit) as error:
+            remedy = "Give its arguments with --init NAME=VALUE"
+            raise UsageError(
+                f"cannot build {loss.__name__}: {describe(error)}. {remedy}"
+            ) from error
+    return losses
+
+
+def _find(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise UsageError(f"{reference!r} is not of the form file.py:name or package.module:name")
@@ -26,15 +47,6 @@ def load_loss(reference: str, options: dict[str, Any]) -> Any:
         if not hasattr(loss, part):
             raise UsageError(f"{source} has no {name!r}")
         loss = getattr(loss, part)
-    if isinstance(loss, type):
-        try:
-            loss = loss(**options)
-        except (Exception, SystemExit) as error:
-            raise UsageError(
-                f"cannot build {name}: {describe(error)}. Give its arguments with --init NAME=VALUE"
-            ) from error
-    elif options:
-        raise UsageError(f"--init is for a class, and {name} is not one. Use --keyword")
     if not callable(loss):
         raise UsageError(f"{name} is a {type(loss).__name__}, not a function or a module")
     return loss
@@ -46,6 +58,7 @@ def _import(source: str) -> ModuleType:
         return importlib.import_module(source)
     path = Path(source).resolve(strict=True)
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    _forget_namesakes(root)
     sys.path[:0] = [str(root)]
     # A script in a package may still import its neighbours by their bare names.
     sys.path.append(str(path.parent))
@@ -61,6 +74,17 @@ def _import(source: str) -> ModuleType:
         module.__spec__ = None
     spec.loader.exec_module(module)
     return module
+
+
+def _forget_namesakes(root: Path) -> None:
+    """Two checkouts have modules of the same names, and each loss must get its own."""
+    for name, module in list(sys.modules.items()):
+        top, file = root / name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        if not file or author(file) != USER:
+            continue
+        is_own = Path(file) == top.with_suffix(".py") or top in Path(file).parents
+        if not is_own and (top.with_suffix(".py").exists() or (top / "__init__.py").exists()):
+            del sys.modules[name]
 
 
 def _import_from(root: Path, path: Path) -> ModuleType:

@@ -10,7 +10,8 @@ from setpoint.cli import _check, _demo
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
     "demo": (_demo, "Recover a real depth map from noisy samples, with two steered losses."),
-    "check": (_check, "Look for the usual bugs in a loss of your own."),
+    "check": (_check, "Look for mechanical faults in a loss of your own."),
+    "compare": (_check, "Test that a rewritten loss has its original's value and gradient."),
 }
 
 

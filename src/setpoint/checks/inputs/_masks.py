@@ -56,12 +56,6 @@ class Mask:
         pairs = enumerate((name, valid) for name, valid in fits.items() if valid is not None)
         return inputs | {name: _fill(inputs[name], valid, seed) for seed, (name, valid) in pairs}
 
-    def is_padding(self, inputs: Inputs) -> bool:
-        """Whether it keeps one run of each row, as the mask of padded sequences does."""
-        on = self.valid(inputs)
-        is_table = on.ndim == 2 and on.shape[1] > 4 and not on.all()
-        return is_table and bool(((on[:, 1:] & ~on[:, :-1]).sum(1) + on[:, 0] <= 1).all())
-
     def has_filler(self, inputs: Inputs, name: str) -> bool:
         """Whether the input `name` holds one value under the mask, and others elsewhere."""
         valid, tensor = self.over(inputs, name), inputs[name]

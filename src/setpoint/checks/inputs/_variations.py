@@ -10,6 +10,7 @@ from torch import Tensor
 from setpoint.checks.inputs import _values as values
 from setpoint.checks.inputs._masks import Holes, Mask
 from setpoint.checks.inputs._roles import Prediction
+from setpoint.checks.running._subject import Sample
 from setpoint.checks.running._tensors import Inputs
 
 PERFECT, NEAR, LARGE = "a perfect prediction", "a nearly perfect prediction", "a large prediction"
@@ -25,8 +26,9 @@ class Variation(NamedTuple):
     rare: bool = False  # Whether training is unlikely to meet it.
 
 
-def variations(roles: list[Prediction], masks: list[Mask], inputs: Inputs) -> Iterator[Variation]:
+def variations(roles: list[Prediction], masks: list[Mask], sample: Sample) -> Iterator[Variation]:
     """Probabilities stay probabilities, distributions stay distributions, and labels labels."""
+    inputs = sample.inputs
     for mask in masks:
         yield from _of_mask(mask, inputs)
     if paired := [role for role in roles if role.target]:
@@ -58,14 +60,20 @@ def variations(roles: list[Prediction], masks: list[Mask], inputs: Inputs) -> It
     for name in [role.name for role in roles if inputs[role.name].ndim > 3][:1]:
         turned = inputs[name].mT.contiguous().mT
         yield Variation(STRIDED, inputs | {name: turned})
-    for size, label in enumerate((SINGLE, "a batch of two"), 1):
-        if roles and inputs[roles[0].name].shape[:1] > (size,):
-            yield Variation(label, values.narrow(inputs, roles[0].name, 0, size), rare=True)
+    if roles and inputs[roles[0].name].shape[:1] > (1,):
+        yield Variation(SINGLE, values.narrow(inputs, roles[0].name, 0, 1), rare=True)
+    # A table that an input looks up, such as a schedule, is read at its end sooner or later.
+    for table, *index in (call.operands for call in sample.trace.calls if call.name == "getitem"):
+        name = (index[0].unshaped().name or "") if index and not table.sources else ""
+        if name in inputs and len(table.shape) == 1 and inputs[name].dtype == torch.int64:
+            last = torch.full_like(inputs[name], table.shape[0] - 1)
+            yield Variation(f"the last index in `{name}`", inputs | {name: last}, extreme=True)
 
 
 def _of_mask(mask: Mask, inputs: Inputs) -> Iterator[Variation]:
     valid, where = mask.valid(inputs), f"in `{mask.name}`"
-    rare = not isinstance(mask, Holes) and mask.is_padding(inputs)  # No input is all padding.
+    # The mask of padded sequences always keeps their first token.
+    rare = not isinstance(mask, Holes) and valid.ndim == 2 and bool(valid[:, 0].all() > valid.all())
     if not valid.all():
         yield Variation(f"no holes {where}", mask.replaced(mask.filled(inputs), True))
     yield Variation(f"more holes {where}", mask.thinned(inputs))

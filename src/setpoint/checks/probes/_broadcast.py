@@ -3,8 +3,8 @@
 import math
 
 from setpoint.checks._case import Case
-from setpoint.checks._report import GIVEN, Findings, Severity, finding
-from setpoint.checks.inputs._values import is_whole, squeezed, tile
+from setpoint.checks._report import Findings, Severity, finding
+from setpoint.checks.inputs._values import is_whole, squeezed
 from setpoint.checks.running._trace import RESHAPES, Call, Value
 
 _LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss"}
@@ -14,20 +14,16 @@ _ELEMENTWISE = _LOSSES | {
     *("logical_and", "masked_fill", "masked_select", "lerp", "xlogy", "atan2", "hypot"),
     *("broadcast_tensors", "cosine_similarity", "pairwise_distance", "gaussian_nll_loss"),
 }
-_TWO = "a batch of two"  # A batch of one hides the fault.
 _MATCH = "Make the shapes equal with `squeeze` or `unsqueeze`, and assert that they are."
 
 
 def probe(case: Case) -> Findings:
-    is_hidden = case.has_batch and len(case.given.inputs[case.lead]) == 1
-    doubled = case.sample(tile(case.small.inputs, case.lead, 0, 2)).trace.calls if is_hidden else []
-    for call in (call for call in (*case.traced().calls, *doubled) if call.name in _ELEMENTWISE):
+    for call in (call for call in case.traced().calls if call.name in _ELEMENTWISE):
         data = {v.shape: v for v in call.operands if v.sources and math.prod(v.shape) > 1}
         if len(pair := list(data.values())[:2]) == 2 and (severity := _judge(case, call, *pair)):
             a, b = (f"`{v.name}` {v.shape}" if v.name else str(v.shape) for v in pair)
             message = f"`{call.name}` expands {a} against {b}, and so pairs unrelated elements."
-            severity, where = ("warning", _TWO) if call in doubled else (severity, GIVEN)
-            yield finding(severity, message, _MATCH, call.place, where)
+            yield finding(severity, message, _MATCH, call.place)
             return
 
 

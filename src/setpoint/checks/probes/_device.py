@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from setpoint.checks._case import CannotProbe, Case
-from setpoint.checks._report import Findings, finding
+from setpoint.checks._report import Finding, finding
 from setpoint.checks.running._trace import HOST_READS, Call, Value
 
 _MOVES = {"to", "type_as", "cpu", "cuda", "type"}
@@ -20,16 +20,21 @@ _BUFFER = "Hold it in an `nn.Module` with `register_buffer`, or as an `nn.Parame
 _FOLLOW = "Take the device from an input: `device=pred.device` or `pred.new_tensor(...)`."
 
 
-def probe(case: Case) -> Findings:
-    if any(call.name == "is_cuda" for call in case.traced().calls):
+def probe(case: Case) -> Iterator[Finding]:
+    calls, follows = case.traced().calls, set(_held_tensors_that_move(case))
+    if any(call.name == "is_cuda" for call in calls):
         raise CannotProbe("the loss takes another branch on a GPU. Pass inputs that are on one")
-    moved = _moved_values(case)
-    for call in case.traced().calls:
+    # A loss that compares devices moves what it holds, in a branch that the CPU never takes.
+    if any(c.name == "device" and c.inputs[0].name and not c.inputs[0].sources for c in calls):
+        follows = set(case.subject.state.tensors)
+    moved, devices = set[Value](), list[object]()  # What would be on the GPU, and reads of that.
+    for call in calls:
+        moved.update(v for v in call.inputs if not v.call and (v.sources or v.name in follows))
+        devices += [call.device] * (call.name == "device" and call.inputs[0] in moved)
+        moved.update(call.outputs if _result_moves(case, call, moved, devices) else ())
         if call.name in ("numpy", "array") and call.inputs[0] in moved and not call.arguments:
-            message, fix = "NumPy cannot read a tensor on a GPU.", "Call `.cpu()` first."
-            yield finding("warning", message, fix, call.place, "a GPU")
-            return
-        if value := _stray(call, moved):
+            yield finding("warning", "NumPy cannot read a GPU.", "Call `.cpu()` first.", call.place)
+        elif value := _stray(call, moved):
             while value.call and (parents := [v for v in value.call.inputs if v not in moved]):
                 value = max(parents, key=lambda parent: bool(parent.shape))
             what = f"`{value.name}`" if value.name else "A tensor"
@@ -37,22 +42,6 @@ def probe(case: Case) -> Findings:
             fix = _BUFFER if what.startswith("`self.") else _FOLLOW
             yield finding("warning", message, fix, (value.call or call).place, "a GPU")
             return
-
-
-def _moved_values(case: Case) -> set[Value]:
-    """The values that would be on the GPU."""
-    follows, moved, devices = set(_held_tensors_that_move(case)), set[Value](), list[object]()
-    # A loss that compares devices moves what it holds, in a branch that the CPU never takes.
-    reads = [call for call in case.traced().calls if call.name == "device"]
-    compares = any(call.inputs[0].name and not call.inputs[0].sources for call in reads)
-    for call in case.traced().calls:
-        own = (v for v in call.inputs if v.call is None)
-        moved.update(v for v in own if v.sources or v.name in follows or (compares and v.name))
-        if call.name == "device":
-            devices += [call.device] * (call.inputs[0] in moved)
-        elif _result_moves(case, call, moved, devices):
-            moved.update(call.outputs)
-    return moved
 
 
 def _held_tensors_that_move(case: Case) -> Iterator[str]:

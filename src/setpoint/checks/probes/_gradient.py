@@ -18,7 +18,7 @@ from setpoint.checks._report import NO_FIX, Finding, Findings, Severity, finding
 from setpoint.checks.inputs._values import in_unit_range, magnitude, noise, off_kinks
 from setpoint.checks.running._blame import USER, author, where_defined
 from setpoint.checks.running._kernels import cast, float64
-from setpoint.checks.running._subject import Outcome, is_total
+from setpoint.checks.running._subject import TOTAL, Outcome
 from setpoint.checks.running._tensors import Inputs, distance, map_tensors
 from setpoint.checks.running._trace import HOST_READS, RESHAPES, Call, Trace, custom_functions
 
@@ -127,7 +127,7 @@ def missing(case: Case) -> Findings:
         names = (name for name in case.subject.originals if name in lost and inputs[name].numel())
         yield from sorted((_unreached(case, name) for name in names), key=rank)[:1]
         # A dict of terms with no total is there to be added up.
-        is_sum = issubclass(outcome.returned, dict) and not any(map(is_total, case.subject.terms))
+        is_sum = issubclass(outcome.returned, dict) and not any(map(TOTAL.search, outcome.terms))
         for name, value in trace.results.items() if is_sum else ():
             if "loss" in name and not value.requires_grad and value.sources & trace.predictions:
                 message = f"`{name}` has no gradient, so adding it to the loss trains nothing."

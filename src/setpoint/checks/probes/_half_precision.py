@@ -11,7 +11,6 @@ from setpoint.checks.inputs._values import bounds, in_unit_range, noise
 from setpoint.checks.inputs._variations import BLACK, FLAT, PERFECT, variations
 from setpoint.checks.running._blame import where_raised
 from setpoint.checks.running._kernels import HALF, OVERFLOW, HalfKernels, cast
-from setpoint.checks.running._origin import origin
 from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, norm
 
@@ -44,9 +43,9 @@ def probe(case: Case) -> Findings:
             with HalfKernels():
                 outcome = case.run(half, backward=is_small, context=context)
                 symptom = _symptom(case, reference, outcome, dtype, drifts=name != PERFECT)
-                call = lowered if autocast or not symptom else origin(case.subject, half, outcome)
+                call = lowered if autocast or not symptom else case.subject.origin(half, outcome)
             if symptom:
-                at = where_raised(outcome.error) if outcome.error else call and call.place
+                at = where_raised(outcome.error) if outcome.error else call.place if call else None
                 fix = _NO_AUTOCAST if autocast else UPCAST
                 yield finding("warning", f"In {setting}, {symptom}.", fix, at, name)
                 return
@@ -61,7 +60,7 @@ def _tries(case: Case) -> Iterator[tuple[str, Inputs]]:
         yield GIVEN, whole  # Only a sum over all of it may overflow.
     # Flat regions and exact zeros are common only in images and segmentations.
     is_image = all(in_unit_range(inputs[name]) for name in case.targets)
-    for name, varied, *_ in variations(case.roles, case.masks, inputs):
+    for name, varied, *_ in variations(case.roles, case.masks, case.small):
         if name == PERFECT:
             # Rounding makes single values exact, but never a whole signal. Scores saturate anyway.
             signals = (n for r in case.roles if r.is_plain for n in (r.name, r.target))

@@ -11,7 +11,6 @@ from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._report import Finding, Findings, Severity, Skipped, finding, rank
 from setpoint.checks.inputs._masks import Holes, Mask
 from setpoint.checks.inputs._values import is_whole, other_values, spread, tile
-from setpoint.checks.running._origin import origin
 from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, named_tensors
 from setpoint.checks.running._trace import Call, Trace
@@ -32,7 +31,7 @@ def probe(case: Case) -> Findings:
         inputs = mask.thinned(small) if mask.valid(small).all() else small
         if (base := case.run(inputs)).healthy:  # If not, `nonfinite` has said so.
             faults += (_leaks if mask.governs else _idle)(case, mask, inputs, base)
-        if not (mask.governs or faults):
+        if not (mask.governs or faults or isinstance(mask, Holes)):
             reason = "it switches no term off. If it should, pass it through `sp.checks.as_mask`"
             yield Skipped("", f"`{mask.name}`", reason)
     # Only one is shown, and a leak of ordinary values matters more than one of NaN.
@@ -52,7 +51,7 @@ def _idle(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Fin
     is_spare = any(m.certain or (m.governs and not isinstance(m, Holes)) for m in case.masks)
     moved = (inputs | {name: tensor.roll(1, axis)} for axis in (-1, min(1, tensor.ndim - 1)))
     if not is_spare and not any(_effect(base, case.run(each)) for each in moved):
-        is_mask = tensor.dtype == torch.bool or mask.is_padding(case.given.inputs)
+        is_mask = tensor.dtype == torch.bool or tensor.ndim == 2
         severity: Severity = "error" if is_mask and name in case.subject.arguments else "warning"
         yield finding(severity, f"`{name}` is a mask, and masks nothing.", _ALL)
 
@@ -71,9 +70,9 @@ def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Fi
             message = f"Masked-out elements of `{name}` reach the result: {effect}."
             where = f"{'other values' if value is None else value} in `{name}` where {mask.off}"
             if outcome.defect:
-                call = origin(case.subject, dirty, outcome)
+                start = case.subject.origin(dirty, outcome)
                 severity: Severity = "warning" if value is math.nan else "note"
-                yield finding(severity, message, MASK_FIRST, call and call.place, where)
+                yield finding(severity, message, MASK_FIRST, start.place if start else None, where)
                 break
             changed, few = _changed_calls(case, inputs, dirty), inputs[mask.name].numel() / 4
             pools = [call for call in changed if math.prod(call.outputs[0].shape) < max(2, few)]
@@ -139,7 +138,7 @@ def _severity(case: Case, mask: Mask, name: str, changed: list[Call], pools: Any
         terms = (c for c in pools if c.operands[1:] or math.prod(c.operands[0].shape) > len(pools))
         is_supervised = any(c.sources & targets and c.name not in _SUMS for c in terms)
         if not (mask.silences or is_supervised):
-            return "warning" if mask.is_padding(given) else "note"  # A regulariser needs no mask.
+            return "note"  # A regulariser needs no mask.
         # A mask of single scores leaves the others in their softmax.
         may_be_meant |= given[mask.name].shape == given[name].shape and "softmax" in steps
     elif name in targets and mask.has_filler(given, name):

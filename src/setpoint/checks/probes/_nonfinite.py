@@ -11,7 +11,6 @@ from setpoint.checks.probes._gradient import ADD_GRAPH
 from setpoint.checks.probes._half_precision import UPCAST
 from setpoint.checks.probes._mask_leak import MASK_FIRST
 from setpoint.checks.running._blame import is_refusal, where_raised
-from setpoint.checks.running._origin import origin
 from setpoint.checks.running._subject import Outcome, Stopped
 from setpoint.checks.running._tensors import Inputs, is_finite
 
@@ -67,7 +66,7 @@ def probe(case: Case) -> Findings:
     if not case.targets:
         yield Skipped("", varied.PERFECT, "it needs a target. Mark one with `sp.checks.as_target`")
     by_line: dict[object, list[Finding]] = {}
-    for variation in varied.variations(case.roles, case.masks, case.small.inputs):
+    for variation in varied.variations(case.roles, case.masks, case.small):
         item = _judge(case, variation, outcome := case.run(variation.inputs))
         if variation.name == varied.NEAR:
             is_drawn = outcome.total < case.small.outcome.total  # Training leads to `PERFECT`.
@@ -120,7 +119,7 @@ def _judge(case: Case, variation: varied.Variation, outcome: Outcome) -> Finding
 
 
 def _finding(case: Case, level: Severity, inputs: Inputs, seen: Outcome, name: str) -> Finding:
-    if (call := origin(case.subject, inputs, seen)) is None or not call.operands:
+    if (call := case.subject.origin(inputs, seen)) is None or not call.operands:
         return Finding("", level, f"Starting at an unseen step, {seen.defect}.", _GUARD, name)
     fix, last = _FIXES.get(call.name, _GUARD), call.operands[-1].unshaped().name
     if fix is _DIVIDE or (call.name == "pow" and call.arguments.get(1) == -1):

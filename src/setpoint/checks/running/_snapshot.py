@@ -65,7 +65,7 @@ class Snapshot:
         elif item is random or isinstance(item, random.Random):
             self._rewinds.append(partial(item.setstate, item.getstate()))
         elif item is np.random or isinstance(item, torch.Generator | np.random.RandomState):
-            self._rewinds.append(partial(item.set_state, item.get_state()))
+            self._rewinds.append(partial(item.set_state, item.get_state()))  # type: ignore[arg-type]
         elif isinstance(item, np.random.Generator):
             self._rewinds.append(partial(setattr, bits := item.bit_generator, "state", bits.state))
         elif isinstance(item, dict | list | set | deque | tuple):

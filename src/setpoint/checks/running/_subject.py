@@ -19,10 +19,11 @@ from setpoint.checks.running._blame import MACHINERY, author, where_defined
 from setpoint.checks.running._kernels import MISSING
 from setpoint.checks.running._snapshot import Snapshot
 from setpoint.checks.running._tensors import Inputs, graph_leaves, map_tensors, named_tensors
-from setpoint.checks.running._trace import Trace
+from setpoint.checks.running._trace import Call, Trace, Value
 
 # A run may take this many times as long as the first, and some seconds more for imports.
 _SLOWDOWN, _GRACE = 50, 3.0
+TOTAL = re.compile(r"^result\W+(_?(loss|total))+\W*$", re.IGNORECASE)  # The name of a whole loss.
 
 
 class Stopped(BaseException):
@@ -80,7 +81,7 @@ class Subject:
         parameters: For each trainable parameter of a model argument, its path in `_Models`.
         inputs: Both of those, detached. Probes see a complex input as pairs of real numbers.
         predictions: The inputs to differentiate.
-        terms: The results that make up the loss. Those in `unsure` could be metrics.
+        terms: The results that make up the loss.
     """
 
     def __init__(self, loss: Any, arguments: dict[str, Any], count: int) -> None:
@@ -114,7 +115,6 @@ class Subject:
         self.can_cast = is_small and not MISSING
         self.has_float64 = self.can_cast and all(t.is_cpu or t.is_cuda for t in given.values())
         self.terms: list[str] = []
-        self.unsure: list[str] = []
         self.watchable, self._seconds, self._grace = True, 0.0, _GRACE
         self._leaves: list[weakref.ref[Tensor]] = []
 
@@ -154,6 +154,45 @@ class Subject:
         self._seconds = self._seconds or time.perf_counter() - start
         return outcome
 
+    def origin(self, inputs: Inputs, seen: Outcome) -> Call | None:
+        """The call that first makes NaN or inf, forwards or backwards, when run on `inputs`."""
+        forward: set[Call] = set()
+        backward: list[Call] = []
+        handles: dict[Any, Any] = {}
+
+        def watch(call: Call, result: Any) -> Any:
+            def hook(outgoing: Any, incoming: Any) -> None:
+                if tensors.is_finite(incoming) and not tensors.is_finite(outgoing):
+                    backward.append(call)
+
+            if not tensors.is_finite(result):
+                forward.add(call)
+            # One call can add several nodes to the graph.
+            pending = [t.grad_fn for t in named_tensors(result).values()] if call.live else []
+            while pending:
+                if (
+                    (node := pending.pop())
+                    and node not in handles
+                    and not hasattr(node, "variable")
+                ):
+                    handles[node] = node.register_hook(hook)
+                    pending += [parent for parent, _ in node.next_functions]
+            return result
+
+        def earliest(values: list[Value]) -> Call | None:
+            first = None
+            while call := next((value.call for value in values if value.call in forward), None):
+                first, values = call, call.operands
+            return first
+
+        self.run(inputs, trace=(trace := Trace(watch)), backward=tensors.is_finite(seen.terms))
+        for handle in handles.values():
+            handle.remove()
+        # An infinite value that the loss went on to hide is the cause, rather than its consumer.
+        in_backward = (earliest(call.operands) or call for call in backward)
+        hidden = (call for call in trace.calls if call in forward)
+        return earliest(trace.terms) or next(in_backward, None) or next(hidden, None)
+
     def _forward(self, leaves: Inputs, trace: Trace | None, outcome: Outcome) -> Tensor:
         # Like a network's output, the copies are not leaves, so writing to them is no error.
         copies = {name: leaves[name].clone() for name in self.originals}
@@ -176,8 +215,7 @@ class Subject:
         # A loop with nothing to score often returns the plain 0 that it started from.
         result = torch.tensor(float(result)) if isinstance(result, Real) else result
         results = named_tensors(result, "result")
-        if not self.terms:
-            self.terms, self.unsure = _choose_terms(results)
+        self.terms = self.terms or _choose_terms(results)
         terms = {name: results[name] for name in self.terms if name in results} or results
         if trace is not None:
             trace.finish(results, terms)
@@ -207,23 +245,24 @@ def _differentiate(total: Tensor, leaves: Inputs, outcome: Outcome) -> None:
         outcome.gradients[name] = torch.zeros_like(leaf) if slope is None else slope.to_dense()
 
 
-def is_total(name: str) -> bool:
-    """Whether the key of a result has no words but `loss` and `total`."""
-    words = set(re.findall("[a-z]+", name.lower().removeprefix("result")))
-    return set() < words <= {"loss", "total"}
-
-
-def _choose_terms(results: Inputs) -> tuple[list[str], list[str]]:
-    """The results that make up the loss, and those of them that could also be metrics."""
+def _choose_terms(results: Inputs) -> list[str]:
+    """The results that make up the loss. The others are only logged."""
     attached = [name for name, tensor in results.items() if tensor.requires_grad] or list(results)
     # Beside a loss, a tensor with several axes is an output or a map.
     names = [name for name in attached if results[name].ndim < 2] or attached
-    named = [*filter(is_total, names)][:1] or [name for name in names if "loss" in name.lower()]
-    sure = named or names[:1]
-    reached = graph_leaves(results[name] for name in sure)
-    sure += [name for name in names if graph_leaves([results[name]]) - reached]
-    unsure = [] if named else [name for name in names if name not in sure]
-    return sure + unsure, unsure
+    named = [*filter(TOTAL.search, names)][:1] or [name for name in names if "loss" in name.lower()]
+    # The rest count if they train something further, and are no function of the first, as PSNR is.
+    reached = graph_leaves(results[name] for name in named)
+    further = (name for name in names if graph_leaves([results[name]]) - reached)
+    return named + [n for n in further if not _follows(results[n], results[names[0]])] or names
+
+
+def _follows(tensor: Tensor, first: Tensor) -> bool:
+    node = tensor.grad_fn
+    while node and len(parents := [parent for parent, _ in node.next_functions if parent]) == 1:
+        if (node := parents[0]) is first.grad_fn:
+            return True
+    return False
 
 
 def _dense_tensors(item: Any, name: str) -> Inputs:
