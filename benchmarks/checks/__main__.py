@@ -1,8 +1,7 @@
-"""Write `results.md` and the corpus's figures in the manual: `python -m benchmarks.checks`."""
+"""Write `results.md`: `python -m benchmarks.checks`."""
 
-from benchmarks.checks import accuracy, survey, timing
+from benchmarks.checks import survey, timing
 
 if __name__ == "__main__":
-    accuracy.main()
     survey.main()
     timing.main()

@@ -123,7 +123,9 @@ PAIRS = [
     _pair(losses.dice_loss, dice, classes),
     _pair(losses.distance_loss, published.distance, vectors, masked=True),
     _pair(losses.angular_loss, published.angle, vectors, masked=True),
-    _pair(losses.confidence_loss, published.point_confidence, confident_points, masked=True, dim=-1),
+    _pair(
+        losses.confidence_loss, published.point_confidence, confident_points, masked=True, dim=-1
+    ),
     _pair(losses.ssim_loss, ssim, data_range=1.0, window_size=5),
     _pair(losses.ms_ssim_loss, ms_ssim, data_range=1.0, window_size=3, scale_weights=(0.4, 0.6)),
     _pair(losses.total_variation, variation, lambda: images()[:1]),
@@ -141,5 +143,7 @@ PAIRS = [
     _pair(depth.gradient_matching_loss, published.gradient_matching, depths),
     _pair(depth.smoothness_loss, published.smoothness, lambda: (depths()[0], images()[1])),
     _pair(depth.photometric_loss, published.photometric),
-    _pair(depth.normal_loss, partial(published.normal, intrinsics=CAMERA), depths, intrinsics=CAMERA),
+    _pair(
+        depth.normal_loss, partial(published.normal, intrinsics=CAMERA), depths, intrinsics=CAMERA
+    ),
 ]

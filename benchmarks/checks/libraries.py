@@ -1,22 +1,52 @@
 """The losses of kornia and MONAI with fitting inputs, and each error reproduced without `check`."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from kornia import losses as kornia
 from torch.nn import functional as F
 
-from benchmarks.checks.corpus._example import (
-    Example,
-    binary_logits,
-    embeddings,
-    images,
-    segmentation,
-)
-from benchmarks.checks.corpus.research_faulty import boxes
+from setpoint import check
 
 # MONAI 1.6 cannot be imported on a torch without TorchScript, such as 2.16.
 MONAI_IMPORTS = hasattr(torch.jit, "interface")
 if MONAI_IMPORTS:
     from monai import losses as monai
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    build: Callable
+    inputs: Callable
+
+    def check(self):
+        torch.manual_seed(0)
+        args = list(self.inputs())
+        kwargs = args.pop() if isinstance(args[-1], dict) else {}
+        return check(self.build(), *args, **kwargs)
+
+
+def images():
+    return torch.rand(2, 3, 24, 24), torch.rand(2, 3, 24, 24)
+
+
+def segmentation():
+    return torch.randn(2, 4, 12, 12), torch.randint(4, (2, 12, 12))
+
+
+def binary_logits():
+    return torch.randn(4, 1, 16, 16), (torch.rand(4, 1, 16, 16) < 0.4).float()
+
+
+def embeddings():
+    return torch.randn(12, 8), torch.randn(12, 8)
+
+
+def boxes():
+    corners = torch.rand(2, 10, 2) * 5
+    return torch.cat([corners, corners + 1 + torch.rand(2, 10, 2)], -1).unbind()
 
 
 def volumes():
@@ -71,7 +101,7 @@ def _entry(name, inputs, *args, **options):
 def _example(library, name, inputs, args, options):
     loss = getattr(library, name)
     built = (lambda: loss(*args, **options)) if isinstance(loss, type) else lambda: loss
-    return Example(built, inputs, None, name, is_factory=True)
+    return Example(name, built, inputs)
 
 
 def _examples(library, entries):

@@ -1,10 +1,10 @@
-"""Writing results into the page of evidence, and the long tables into `results.md`."""
+"""Writing tables into `results.md`."""
 
 from pathlib import Path
 
 from benchmarks.pages import write_block
 
-RESULTS, EVIDENCE = Path(__file__).with_name("results.md"), "checker-evidence.md"
+RESULTS = Path(__file__).with_name("results.md")
 
 
 def table(header, rows):
@@ -12,8 +12,8 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def write(name, *paragraphs, page=RESULTS):
+def write(name, *paragraphs):
     """Replace what stands between the page's two markers for `name`."""
     text = "\n\n".join(paragraphs)
-    write_block(page, name, text)
+    write_block(RESULTS, name, text)
     print(text)

@@ -1,10 +1,11 @@
-"""`setpoint check`."""
+"""`setpoint check` and `setpoint compare`."""
 
 import json
 import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -54,6 +55,10 @@ def of_a_batch(batch):
     return sum(rmse(pred, batch["target"]) for pred in batch["preds"])
 
 
+def frozen(pred, target):
+    return (pred.detach() - target).abs().mean()
+
+
 def tokens(scores, labels):
     return torch.nn.functional.cross_entropy(scores.transpose(1, 2), labels)
 """
@@ -75,6 +80,10 @@ def _project(tmp_path, monkeypatch):
     torch.save((pred, target), tmp_path / "tuple.pt")
     torch.save({"target": target, "pred": pred}, tmp_path / "keywords.pt")
     torch.save({"target": target, "preds": [pred]}, tmp_path / "batch.pt")
+    torch.save({"target": target, "pred": pred.detach()}, tmp_path / "detached.pt")
+    torch.save((pred, target.numpy()), tmp_path / "array.pt")
+    np.savez(tmp_path / "arrays.npz", target=target.numpy())
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "tuple.pt").read_bytes()[:500])
     torch.save((1.0, 2.0), tmp_path / "numbers.pt")
     torch.save((torch.nn.Identity(), target), tmp_path / "object.pt")
     monkeypatch.chdir(tmp_path)
@@ -84,9 +93,9 @@ def _project(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-def status(arguments):
+def status(arguments, command="check"):
     try:
-        return main(["check", *shlex.split(arguments)])
+        return main([command, *shlex.split(arguments)])
     except SystemExit as stop:
         return stop.code
 
@@ -104,12 +113,14 @@ def status(arguments):
         ("my_losses.py:ranged --shape 4,8 --keyword data_range=255", 0, "ok"),
         ("my_losses.py:Scaled --inputs tuple.pt", 0, "Scaled: ok"),
         ("my_losses.py:rmse --inputs keywords.pt", 1, "[nonfinite]"),
+        ("my_losses.py:frozen --inputs detached.pt", 1, "No gradient reaches `pred`"),
+        ("my_losses.py:Scaled --shape 4,8 --ignore host-sync", 0, "Scaled: ok"),
         ("my_losses.py:of_a_batch --inputs batch.pt", 1, "[nonfinite]"),
         ("my_losses.py:ranged --inputs tuple.pt --keyword data_range=2", 0, "ranged: ok"),
         ("my_package/loss.py:squared --shape 4,8", 0, "ok"),
         ("my_folder/loss.py:squared --shape 4,8", 0, "ok"),
         ("my_losses.py:exits --shape 4,8", 1, "raised SystemExit"),
-        ("my_losses.py:padded --shape 4,8", 0, "padded: ok"),
+        ("my_losses.py:padded --shape 4,8", 0, "(0 errors"),
         ("my_losses.py:tokens --input 2,12,5:normal --input 2,12:int64", 0, "tokens: ok"),
         ("torch.nn.functional:cosine_similarity --shape 8,5", 0, "ok"),
         ("torch.nn:CrossEntropyLoss --input 8,5:normal --input 8:int64", 0, "ok"),
@@ -136,6 +147,9 @@ def test_verdict(arguments, expected, text, capsys):
         ("my_losses.py:rmse --input 4", "missing a required argument: 'target'"),
         ("my_losses.py:rmse --inputs absent.pt", "cannot load absent.pt"),
         ("my_losses.py:rmse --inputs object.pt", "Save only tensors"),
+        ("my_losses.py:rmse --inputs array.pt", "it holds a numpy"),
+        ("my_losses.py:rmse --inputs arrays.npz", "not a whole file from `torch.save`"),
+        ("my_losses.py:rmse --inputs cut.pt", "not a whole file from `torch.save`"),
         ("my_losses.py:rmse --inputs batch.pt", "does not fit"),
         ("my_losses.py:rmse --inputs numbers.pt", "no example tensors"),
         ("my_losses.py:rmse --inputs tuple.pt --shape 4", "leave out"),
@@ -153,16 +167,45 @@ def test_bad_usage(arguments, text, capsys):
     assert text in capsys.readouterr().err
 
 
-def test_json_from_a_real_process():
-    command = [sys.executable, "-m", "setpoint", "check", "my_losses.py:rmse", "--shape", "4,8"]
-    done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=False)
-    assert done.returncode == 1
-    finding = json.loads(done.stdout)["findings"][0]
+@pytest.mark.parametrize(
+    ("arguments", "expected", "text"),
+    [
+        ("my_losses.py:leaky torch.nn:L1Loss --inputs tuple.pt", 0, "leaky against L1Loss: ok"),
+        ("my_losses.py:Scaled torch.nn:MSELoss --inputs tuple.pt", 1, "constant factor of 2"),
+        ("my_losses.py:Scaled my_losses.py:leaky --shape 4,8 --init power=1", 1, "factor of 2"),
+        ("my_losses.py:rmse my_losses.py:leaky --shape 4,8 --ignore differs", 0, "ignored"),
+        ("my_losses.py:rmse my_losses.py:ranged --shape 4,8", 2, "the reference raises TypeError"),
+        ("my_losses.py:rmse absent.py:loss --shape 4,8", 2, "setpoint compare: error: cannot"),
+        ("my_losses.py:rmse --shape 4,8", 2, "reference"),
+    ],
+)
+def test_compare(arguments, expected, text, capsys):
+    assert status(arguments, "compare") == expected
+    assert text in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("package", ["", "my_model"])
+def test_two_checkouts_each_import_their_own_modules(package, tmp_path, capsys):
+    for checkout, scale in (("new", 3), ("old", 1)):
+        (folder := tmp_path / checkout / package).mkdir(parents=True)
+        (folder / "my_scale.py").write_text(f"SCALE = {scale}\n")
+        (folder / "loss.py").write_text(
+            f"from {'.' * bool(package)}my_scale import SCALE\n"
+            "loss = lambda p, t: SCALE * (p - t).abs().mean()\n"
+        )
+        (folder / ("__init__.py" if package else "notes.txt")).touch()
+    assert status(f"new/{package}/loss.py:loss old/{package}/loss.py:loss --shape 4,8", "compare")
+    assert "constant factor of 3" in capsys.readouterr().out
+
+
+def test_json_holds_nothing_that_the_file_prints(capsys):
+    assert status("my_losses.py:rmse --shape 4,8 --json") == 1
+    finding = json.loads(capsys.readouterr().out)["findings"][0]
     assert (finding["code"], finding["severity"], finding["line"]) == ("nonfinite", "error", 17)
 
 
 def test_closed_pipe_leaves_the_verdict_and_no_traceback():
-    command = [sys.executable, "-m", "setpoint", "check", "torch.nn:MSELoss", "--shape", "4,8"]
+    command = [sys.executable, "-m", "setpoint", "check", "my_losses.py:rmse", "--shape", "4,8"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 0)
+        assert (process.stderr.read(), process.wait()) == (b"importing\n", 1)

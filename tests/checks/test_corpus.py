@@ -1,85 +1,86 @@
-"""Every loss of the corpus gets the verdict that it was written for."""
+"""One cause gives one finding, at its line and with its fix. A sound loss gives none."""
 
-import functools
-import statistics
-import types
+import linecache
 
 import pytest
+import torch
+from torch.nn import functional as F
 
-from benchmarks.checks.corpus import FAULTY, SOUND
 from setpoint.checks import check
-from setpoint.checks._report import CODES
+from setpoint.checks._report import CHECK_CODES
+from tests.checks.corpus import FAULTY, SOUND
 
 
-@functools.cache
-def report_on(example, seed=0):
+def each(examples):
+    return pytest.mark.parametrize("example", examples, ids=lambda example: example.name)
+
+
+def verdicts(report):
+    assert not any(item.crashed for item in report.skipped), report
+    return [(finding.severity, finding.code) for finding in report.errors + report.warnings]
+
+
+@each(FAULTY)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_fault_is_named(example, seed):
     report = example.check(seed)
-    assert not [item for item in report.skipped if "itself failed" in item.reason], report
-    return report
+    assert verdicts(report) == [example.verdict], report
+    finding = report.findings[0]
+    assert finding.file.endswith("corpus.py") and finding.code not in report.passed
+    assert example.source in linecache.getline(finding.file, finding.line), report
+    assert example.advice in finding.fix, report
 
 
-def by_name(example):
-    return example.name
-
-
-@pytest.mark.parametrize("example", FAULTY, ids=by_name)
-def test_fault_is_found_in_the_users_file(example):
-    report = report_on(example)
-    counted = report.findings if example.is_note else report.errors + report.warnings
-    found = [f for f in counted if f.code == example.code]
-    assert found and (found[0].severity == "note") == example.is_note, report
-    assert found[0].message.startswith("A near miss") == ("near_miss" in example.name), report
-    assert example.name.startswith("torch_") or "corpus" in found[0].file, report
-    assert example.code not in report.passed
-
-
-@pytest.mark.parametrize("example", SOUND, ids=by_name)
-def test_sound_loss_gets_no_error(example):
-    assert report_on(example).ok, report_on(example)
-
-
-def test_sound_losses_seldom_get_a_warning():
-    assert statistics.mean(len(report_on(example).warnings) for example in SOUND) < 0.4
-
-
-def test_verdicts_do_not_depend_on_the_draw():
-    for example in [*FAULTY, *SOUND][::3]:
-        assert report_on(example, seed=1).ok == report_on(example).ok, example.name
-
-
-MISLEADING = ("padding_mask", "valid", "probs", "target", "weight", "labels", "mask")
-
-
-def renamed(function, *, skip):
-    """A copy of `function` whose parameters have other names, and the new name of each."""
-    code = function.__code__
-    own = code.co_varnames[skip : code.co_argcount + code.co_kwonlyargcount]
-    new = {name: f"{MISLEADING[i % 7]}_{i}" for i, name in enumerate(own)}
-    code = code.replace(
-        co_varnames=tuple(new.get(name, name) for name in code.co_varnames),
-        co_cellvars=tuple(new.get(name, name) for name in code.co_cellvars),
-    )
-    space, closure = function.__globals__, function.__closure__
-    return types.FunctionType(code, space, None, function.__defaults__, closure), new
-
-
-def test_renaming_parameters_changes_no_verdict():
-    compared = 0
-    for example in [*FAULTY, *SOUND]:
-        loss, args, kwargs = example.build()
-        if isinstance(loss, types.FunctionType):
-            loss, new = renamed(loss, skip=0)
-        elif hasattr(loss, "forward"):
-            forward, new = renamed(type(loss).forward, skip=1)
-            loss.__class__ = type("Renamed", (type(loss),), {"forward": forward})
-        else:
-            continue
-        reports = report_on(example), check(loss, *args, **{new[k]: v for k, v in kwargs.items()})
-        before, after = ([(f.code, f.severity, f.line) for f in r.findings] for r in reports)
-        assert before == after, example.name
-        compared += 1
-    assert compared > 0.95 * len([*FAULTY, *SOUND])
+@each(SOUND)
+def test_sound_loss_gets_no_warning(example):
+    assert verdicts(report := example.check()) == [], report
 
 
 def test_corpus_has_every_code():
-    assert {example.code for example in FAULTY} == set(CODES)
+    assert {example.verdict[1] for example in FAULTY} == set(CHECK_CODES)
+
+
+@each([example for example in FAULTY if example.verdict[1] == "mask-leak"])
+def test_names_of_parameters_play_no_part(example):
+    loss, inputs = example.build()
+    report = check(lambda mask, labels, target: loss(mask, labels, target), *inputs)
+    assert verdicts(report) == [example.verdict], report
+
+
+def test_line_is_the_users_even_inside_a_library():
+    report = check(lambda p, t: F.mse_loss(p, t), torch.rand(4, 1), torch.rand(4))
+    assert report.errors[0].file == __file__
+
+
+def test_overflow_on_given_half_inputs_is_an_error():
+    ones = torch.ones(256, 256, dtype=torch.float16)
+    report = check(lambda p, t: (p - t).abs().sum() / p.numel(), ones, 0 * ones)
+    assert verdicts(report) == [("error", "half-precision")], report
+
+
+def test_perfect_example_is_not_mistaken_for_a_flat_loss():
+    target = torch.randn(4, 6)
+    assert not verdicts(check(F.mse_loss, target.clone(), target))
+
+
+def test_example_on_a_kink_is_no_wrong_gradient():
+    inputs = torch.zeros(4, 6), torch.ones(4, 6)
+    report = check(lambda p, t: (p.relu() - t).abs().amax(1).mean(), *inputs)
+    assert report.ok and "wrong-gradient" in report.passed, report
+
+
+@pytest.mark.parametrize(
+    ("loss", "code"),
+    [(lambda p, t: (p - t[:, :2]).mean(), "broadcast"), (lambda p, t: None, "no-gradient")],
+)
+def test_failure_on_the_given_inputs_is_a_finding(loss, code):
+    report = check(loss, torch.randn(4, 6), torch.randn(4, 6))
+    assert verdicts(report) == [("error", code)]
+    assert report.findings[0].file == __file__
+    assert not {"nonfinite", "exception"} & set(report.passed)
+
+
+def test_refused_variation_is_skipped_and_not_passed():
+    report = next(example for example in SOUND if example.name == "refuses_bad_depth").check()
+    assert "nonfinite" not in report.passed
+    assert any("depth must be positive" in item.reason for item in report.skipped)

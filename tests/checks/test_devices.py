@@ -5,10 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.checks.corpus import FAULTY, SOUND
-from setpoint.checks import _check, check
-from setpoint.checks.probes import _wrong_gradient
-from setpoint.checks.running import _device_asserts
+from setpoint.checks import _case, check
+from setpoint.checks.running import _kernels
+from tests.checks.corpus import FAULTY, SOUND
 
 
 def masked_bce(probabilities, target, mask):
@@ -58,13 +57,18 @@ def test_the_default_device_changes_nothing(loss, shape):
 def test_rehearsing_on_copies_changes_no_verdict(monkeypatch):
     examples = [*FAULTY, *SOUND][::5]
     expected = [verdict(example.check()) for example in examples]
-    monkeypatch.setattr(_check, "guard_against_asserts", lambda _: _device_asserts.Rehearsal())
-    monkeypatch.setattr(_device_asserts, "_is_on_accelerator", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(_kernels, "_is_on_accelerator", lambda _: True)
     assert [verdict(example.check()) for example in examples] == expected
 
 
 def test_without_float64_the_gradient_is_still_tested(monkeypatch):
-    monkeypatch.setattr(_wrong_gradient, "has_float64", lambda _: False)
+    class WithoutFloat64(_case.Subject):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.has_float64 = False
+
+    monkeypatch.setattr(_case, "Subject", WithoutFloat64)
     seen = set()
     record = seen.add
 

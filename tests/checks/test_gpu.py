@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from benchmarks.checks.corpus import FAULTY, SOUND
 from setpoint import losses
 from setpoint.checks import check
+from tests.checks.corpus import FAULTY, SOUND
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -26,10 +26,9 @@ def moved(tensor):
 @pytest.mark.parametrize("example", [*FAULTY, *SOUND], ids=lambda example: example.name)
 def test_the_corpus_gets_the_cpus_verdict(example):
     expected = errors(example.check())
-    loss, *inputs = example.build()
+    loss, inputs = example.build()
     loss = loss.to(DEVICE) if isinstance(loss, nn.Module) else loss
-    args, kwargs = tree_map_only(torch.Tensor, moved, inputs)
-    report = check(loss, *args, **kwargs)
+    report = check(loss, *tree_map_only(torch.Tensor, moved, inputs))
     assert errors(report) == expected, report
 
 

@@ -1,4 +1,4 @@
-"""Labels, ignore indices and masks are found by what the loss does with them."""
+"""Labels, ignore indices and masks follow the manual's rule."""
 
 import math
 
@@ -53,7 +53,7 @@ def test_class_with_one_member():
         return -((log_p * same).sum(1) / same.sum(1)).mean()
 
     report = sp.check(loss, randn(16, 8), torch.arange(16) % 4)
-    assert any(f.code == "nonfinite" and "label" in f.input for f in report.findings)
+    assert any(f.code == "nonfinite" and "one member" in f.input for f in report.findings)
 
 
 def test_two_views_with_a_mask_each():
@@ -136,10 +136,93 @@ def test_stated_roles_win():
         return F.l1_loss(pred, target) + masked_mean((pred - target).abs(), region)
 
     pred, target, region = randn(2, 8, 8), randn(2, 8, 8), rand(2, 8, 8) < 0.5
-    guessed = sp.check(loss, pred, target, region)
-    assert guessed.ok and has(guessed, "mask-leak", "warning")
-    assert not sp.check(loss, pred, target, sp.checks.as_data(region)).warnings
-    assert has(sp.check(loss, pred, target, sp.checks.as_mask(region)), "mask-leak", "error")
+    assert has(sp.check(loss, pred, target, region), "mask-leak", "error")
+    assert not sp.check(loss, pred, target, sp.checks.as_data(region)).findings
+    weighted = sp.check(lambda p, t, m: ((p - t).abs() * (1 + m)).mean(), pred, target, region)
+    assert weighted.ok and any("as_mask" in item.reason for item in weighted.skipped)
+    stated = sp.checks.as_mask(region)
+    assert not sp.check(lambda p, t, m: ((p - t).abs() * (1 + m)).mean(), pred, target, stated).ok
+
+
+def depth_maps():
+    truth = (1 + rand(2, 1, 12, 16)) * (rand(2, 1, 12, 16) > 0.3)
+    return 1 + rand(truth.shape), truth
+
+
+TESTS = {
+    "positive": lambda truth: truth > 0,
+    "not zero": lambda truth: truth != 0,
+    "not below": lambda truth: ~(truth < 0.1),
+    "in range": lambda truth: (truth > 1e-3) & (truth < 80),
+    "finite": torch.isfinite,
+}
+
+
+@pytest.mark.parametrize("test", TESTS)
+@pytest.mark.parametrize("fault", [None, "one end of a pair", "one term", "a statistic"])
+def test_holes_that_the_loss_finds_by_itself(test, fault):
+    def loss(pred, truth):
+        valid, residual = TESTS[test](truth), pred - truth.nan_to_num(0)
+        pairs = valid[..., :-1] & (fault == "one end of a pair" or valid[..., 1:])
+        residual = residual - residual.mean() * (fault == "a statistic")
+        slopes = residual.diff().abs()
+        edges = slopes.mean() if fault == "one term" else masked_mean(slopes, pairs)
+        return masked_mean(residual.abs(), valid) + edges
+
+    pred, truth = depth_maps()
+    truth = truth.where(truth > 0, math.nan) if test == "finite" else truth
+    report = sp.check(loss, pred, truth)
+    assert has(report, "mask-leak", "error", "warning") == bool(fault), report
+    assert report.ok != bool(fault), report
+
+
+def test_leak_is_found_in_an_example_without_holes():
+    def loss(pred, truth):
+        return masked_mean((pred - truth).diff().abs(), truth[..., 1:] > 0)
+
+    assert has(sp.check(loss, *1 + rand(2, 2, 1, 12, 16)), "mask-leak", "error")
+
+
+def test_median_that_counts_the_holes():
+    report = sp.check(lambda p, t: masked_mean((p - t / t.median()).abs(), t > 0), *depth_maps())
+    assert has(report, "mask-leak", "warning")
+
+
+def test_regulariser_needs_no_mask():
+    def loss(pred, truth):
+        return masked_mean((pred - truth).abs(), truth > 0) + 0.1 * pred.diff().abs().mean()
+
+    assert not has(sp.check(loss, *depth_maps()), "mask-leak", "error", "warning")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])
+def test_any_zeros_and_ones_are_a_mask(dtype):
+    def loss(pred, target, mask):
+        return masked_mean((pred - target).diff().abs(), mask[..., 1:])
+
+    mask = (rand(2, 1, 8, 8) < 0.7).to(dtype)
+    assert has(sp.check(loss, *rand(2, 2, 1, 8, 8), mask), "mask-leak", "error")
+
+
+@pytest.mark.parametrize("pick", [lambda p, t, m: (p - t)[m], lambda p, t, m: p[m] - t[m]])
+def test_integer_mask_that_is_used_as_an_index(pick):
+    mask = torch.tensor([1, 0, 1, 1, 0, 1])
+    report = sp.check(lambda *inputs: pick(*inputs).square().mean(), rand(6), rand(6), mask)
+    assert has(report, "mask-leak", "error") and ".bool()" in report.errors[0].fix
+
+
+def test_selection_that_broadcasts_and_keeps_everything():
+    def loss(logits, labels, mask):
+        return -logits.log_softmax(1).gather(1, labels[:, None]).masked_select(mask).mean()
+
+    inputs = randn(4, 5), torch.tensor([0, 3, 1, 2]), torch.tensor([True, True, False, True])
+    assert has(sp.check(loss, *inputs), "broadcast", "error")
+
+
+def test_mask_that_keeps_only_the_filler():
+    pred, truth = depth_maps()
+    report = sp.check(lambda p, t, m: masked_mean((p - t).abs(), ~m), pred, truth, truth > 0)
+    assert has(report, "mask-leak", "error")
 
 
 def test_stated_ignore_index():

@@ -8,8 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from setpoint.checks import _case, check
-from setpoint.checks._report import CODES
-from setpoint.checks.probes import PROBES
+from setpoint.checks._check import PROBES
 from setpoint.checks.running import _subject
 
 MEMORY = """
@@ -33,7 +32,7 @@ def crash(*_):
     raise IndexError("a bug in the checker")
 
 
-@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("code", PROBES)
 def test_probe_that_crashes_is_not_ok(code, monkeypatch):
     monkeypatch.setitem(PROBES, code, crash)
     report = check(F.mse_loss, torch.randn(4, 6), torch.randn(4, 6))
@@ -43,7 +42,7 @@ def test_probe_that_crashes_is_not_ok(code, monkeypatch):
 
 
 def test_crash_while_finding_roles_is_not_ok(monkeypatch):
-    monkeypatch.setattr(_case, "find_roles", crash)
+    monkeypatch.setattr(_case, "find_masks", crash)
     report = check(F.mse_loss, torch.randn(4, 6), torch.randn(4, 6))
     assert not report.ok and not report.passed
 

@@ -31,7 +31,9 @@ def without_measurements(text):
     return re.sub(r"\d+\.\d+", "#", text).split()
 
 
-@pytest.mark.parametrize("page", [GUIDE, FINDINGS], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [GUIDE, DOCS / "recipes" / "rewriting.md"], ids=lambda page: page.name
+)
 def test_outputs_are_current(page, tmp_path):
     for shown, printed in outputs(page, tmp_path):
         assert without_measurements(shown) == without_measurements(printed)

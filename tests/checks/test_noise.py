@@ -63,3 +63,12 @@ def test_silent_target_is_not_advised_a_loss_of_zero():
 
     (warning,) = sp.check(relative, randn(4, 64), randn(4, 64)).warnings
     assert "constant to the denominator" in warning.fix and "safe.divide" not in warning.fix
+
+
+@pytest.mark.parametrize("invert", [lambda x: 1 / x, torch.reciprocal, lambda x: x**-1])
+def test_reciprocal_prediction_is_pointed_to_the_inverse_depth_loss(invert):
+    pred, truth = 1 + torch.rand(2, 2, 1, 8, 8)
+    report = sp.check(lambda p, t: (invert(p) - 1 / t.clamp(min=0.1)).abs().mean(), pred, truth)
+    (warning,) = report.warnings
+    assert "depth.inverse_depth_loss" in warning.fix and "constant" not in warning.fix
+    assert not sp.check(sp.depth.inverse_depth_loss, 1 / pred, truth).warnings

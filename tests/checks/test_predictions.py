@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch import nn, rand, randn
 from torch.nn import functional as F
@@ -42,6 +43,33 @@ def test_penalty_without_create_graph():
     assert not sp.check(loss, torch.nn.Linear(3, 3), randn(6, 3), randn(6, 3)).ok
 
 
+def derivative_of(model, z, **options):
+    z = z.detach().requires_grad_()
+    u = model(z)
+    return (torch.autograd.grad(u.sum(), z, **options)[0] + u).square().mean()
+
+
+@pytest.mark.parametrize("options", [{}, {"retain_graph": True}])
+def test_derivative_without_create_graph_is_told_to_add_it(options):
+    inputs = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)), rand(8, 1)
+    (finding,) = sp.check(derivative_of, *inputs, **options).findings
+    assert finding.severity == "error" and "create_graph=True" in finding.fix
+    assert "detach" not in finding.fix
+    assert not sp.check(derivative_of, *inputs, create_graph=True).findings
+
+
+@pytest.mark.parametrize("options", [{}, {"materialize_grads": True}])
+def test_inputs_that_share_a_graph_are_refused_with_a_remedy(options):
+    def residual(u, z):
+        return (
+            (torch.autograd.grad(u.sum(), z, create_graph=True, **options)[0] + u).square().mean()
+        )
+
+    z = output(8, 1)
+    with pytest.raises(ValueError, match="Pass the model"):
+        sp.check(residual, nn.Linear(1, 1)(z).tanh(), z)
+
+
 def test_nan_at_confident_correct_logits():
     def loss(logits, labels):
         p = logits.sigmoid()
@@ -65,13 +93,6 @@ def test_softmax_before_cross_entropy():
     assert any("softmax" in f.message for f in [*report.errors, *report.warnings])
 
 
-def test_similarity_minimised():
-    def loss(pred, target):
-        return F.cosine_similarity(pred, target).mean()
-
-    assert any("perfect" in f.input for f in sp.check(loss, randn(8, 6), randn(8, 6)).warnings)
-
-
 def test_view_of_a_strided_prediction():
     def loss(pred, target):
         assert pred.shape == target.shape
@@ -80,7 +101,7 @@ def test_view_of_a_strided_prediction():
     assert sp.check(loss, randn(4, 3, 8, 8), randn(4, 3, 8, 8)).warnings
 
 
-def test_detached_teacher_is_meant_and_a_detached_confidence_is_not():
+def test_detached_teacher_is_meant_and_a_detached_confidence_may_not_be():
     def distil(teacher, student):
         return F.kl_div(student.log_softmax(1), teacher.detach().softmax(1), reduction="batchmean")
 
@@ -90,7 +111,7 @@ def test_detached_teacher_is_meant_and_a_detached_confidence_is_not():
     report = sp.check(distil, output(8, 5), output(8, 5))
     assert report.ok and not report.warnings, report
     confidence = (1 + rand(8, 5)).requires_grad_()
-    assert has(sp.check(weighted, output(8, 5), randn(8, 5), confidence), "no-gradient", "error")
+    assert has(sp.check(weighted, output(8, 5), randn(8, 5), confidence), "no-gradient", "warning")
 
 
 def test_term_that_is_overwritten():

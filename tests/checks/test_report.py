@@ -19,7 +19,7 @@ def report():
 def test_text_says_what_where_and_how_to_fix(report):
     text = str(report)
     assert text == repr(report)
-    assert text.startswith("rmse: FAILED (1 error, 0 warnings, 1 note)")
+    assert text.startswith("rmse: FAILED (1 error, 0 warnings, 0 notes)")
     for part in (
         "[nonfinite]",
         "a perfect prediction",
@@ -49,6 +49,24 @@ def test_ignore_silences_a_code_and_says_so(report):
     assert "nonfinite" not in quiet.passed and "ignored: nonfinite" in str(quiet)
     with pytest.raises(ValueError, match=r"'non-finite'.*nonfinite"):
         report.ignore("non-finite")
+
+
+@pytest.mark.parametrize("code", ["python-loop", "host-sync", "batch-dependence", "wrong-optimum"])
+def test_a_retired_code_can_still_be_ignored(report, code):
+    assert report.ignore(code).findings == report.findings
+
+
+def test_a_warning_of_nan_does_not_open_with_ok():
+    report = check(lambda p, t: (p.log() - t).abs().mean(), 1 + torch.rand(4, 6), torch.rand(4, 6))
+    assert report.ok and [finding.code for finding in report.warnings] == ["nonfinite"]
+    assert report.startswith("<lambda>: CAUTION") and report.ignore("nonfinite").startswith(
+        "<lambda>: ok"
+    )
+
+
+def test_a_skipped_probe_says_what_to_pass():
+    reasons = {item.code: item.reason for item in check(torch.mean, torch.rand(4, 6)).skipped}
+    assert "as_mask" in reasons["mask-leak"] and "as_target" in reasons["nonfinite"]
 
 
 def test_a_crash_cannot_be_silenced():

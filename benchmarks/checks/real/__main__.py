@@ -60,15 +60,16 @@ def totals(results):
 
     return {
         "Bugs": len(results),
-        "A finding names the cause": share(r.severity is not None for r in results),
+        "`check` names the cause": share(r.severity is not None for r in results),
         "... as an error": share(r.severity == "error" for r in results),
         "... as a warning": share(r.severity == "warning" for r in results),
         "Wrong formulas, which no code names": share(not r.bug.codes for r in results),
         "`ok` is false, for any reason": share(not r.faulty.ok for r in results),
         "Fixed versions where `ok` is false": share(not r.fixed.ok for r in results),
         "... with a false error": share(bool(r.false_errors) for r in results),
-        "False errors per fixed version": each(len(r.false_errors) for r in results),
         "Warnings per fixed version": each(len(r.fixed.warnings) for r in results),
+        "`compare` fails the bug": share(not r.bug.compare(fixed=False).ok for r in results),
+        "... and the fix": share(not r.bug.compare(fixed=True).ok for r in results),
     }
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from setpoint import compare
+
 # A formula that is not the one that was meant has no code, and always counts as a miss.
 FORMULA = ()
 
@@ -38,6 +40,12 @@ class Bug:
         """Call `function(loss, *batch)` on one version, with the same batch every time."""
         torch.manual_seed(0)
         return function(self.build(fixed), *self.batch())
+
+    def compare(self, *, fixed):
+        """One version against the fix, which stands as the reference."""
+        torch.manual_seed(0)
+        reference = self.build(True)
+        return self.call(lambda loss, *batch: compare(loss, reference, *batch), fixed=fixed)
 
 
 def bug(link, cause, codes, *, batch, trigger, **faults_left):

@@ -22,6 +22,7 @@ _FEW_ELEMENTS, _FEW_CALLS, _MOST_CALLS = 16_384, 1_500, 10_000
 # Crops, as a number of samples and a side, in the order in which they are tried.
 _FOR_LOOPS = [(3, 8), (2, 4), (2, 16), (2, 32)]
 _FOR_MAPS, _FOR_ROWS = [(4, 32), (2, 64), (2, 176), (2, 10**9)], [(256, 32), (32, 10**9)]
+NOT_FINITE = "the loss or its gradient is not finite as given. Fix that first"
 
 
 class CannotProbe(Exception):
@@ -142,7 +143,7 @@ class Case:
         if casts and MISSING:
             raise CannotProbe(f"{_torch.describe_missing(MISSING)}. Upgrade setpoint")
         if not self.small.outcome.healthy:
-            raise CannotProbe("the loss or its gradient is not finite as given. Fix that first")
+            raise CannotProbe(NOT_FINITE)
         if distance(self.small.outcome.terms, self.run(self.small.inputs).terms) > 1e-5:
             raise CannotProbe("equal calls differ. Draw random numbers from torch's generator")
         return self.small

@@ -11,7 +11,7 @@ import torch
 from setpoint.checks._case import CannotProbe, Case, subjects
 from setpoint.checks._report import GIVEN, CheckReport, Finding, Severity, Skipped, describe
 from setpoint.checks.inputs._masks import Mask
-from setpoint.checks.inputs._values import crop, off_kinks
+from setpoint.checks.inputs._values import crop, narrow, off_kinks
 from setpoint.checks.inputs._variations import LARGE, PERFECT, Variation, variations
 from setpoint.checks.probes import _device
 from setpoint.checks.running._blame import where_raised
@@ -97,8 +97,10 @@ def _variations(ours: Case, theirs: Case) -> Iterator[Variation]:
         given = crop(given, theirs.lead, 2, 32)
     shape = tuple(given[theirs.lead].shape)
     yield Variation(GIVEN + f", cropped to {shape}" * (given is not theirs.subject.inputs), given)
-    yield Variation(_AGAIN, inputs)
     yield from variations(theirs.roles, theirs.masks, theirs.small._replace(inputs=inputs))
+    if theirs.has_batch:
+        yield Variation("a batch of one", narrow(inputs, theirs.lead, 0, 1))
+    yield Variation(_AGAIN, inputs)
 
 
 def _outcome(case: Case, variation: Variation) -> Outcome:
@@ -182,7 +184,7 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
     elif all(v.name in holed for v, _ in differing) and len(holed) < len(plain):
         ways.append("only with holes")
     for first, found in differing[:1]:
-        how = f"It differs {' and '.join(ways)}".strip()
+        how = f"It differs {', '.join(ways)}".strip()
         others = ", ".join(variation.name for variation, _ in differing[1:4])
         where = first.name + f"; also {others}" * bool(others) + " and more" * (len(differing) > 4)
         error, fix = _outcome(ours, first).error, next(_FIXES[key] for key in _FIXES if key in how)

@@ -97,7 +97,7 @@ def _masks_in(subject: Subject, sample: Sample, name: str) -> Sequence[Mask]:
     if not values.is_binary(tensor):
         tests = dict.fromkeys(tested_values(sample.trace, name, tensor))
         return [holes for holes in tests if holes.fillers][:_MOST_TESTS]
-    is_one_hot = tensor.is_floating_point() and values.simplex_axis(tensor)
+    is_one_hot = tensor.dtype != torch.bool and values.simplex_axis(tensor)
     return [] if role or is_one_hot else [Mask(name)]
 
 
@@ -145,7 +145,7 @@ def find_predictions(subject: Subject, sample: Sample, masks: list[Mask]) -> lis
         if not abs(subject.run(mask.replaced(inputs, False), backward=False).total) > 0:
             barred.add(mask.name)
     for name in (name for name in subject.predictions if name in subject.originals):
-        pred, calls = inputs[name], trace.reading(name)
+        pred, calls = inputs[name], [c for c in trace.reading(name) if c.name != "getitem"]
         of_exp = values.simplex_axis(pred.exp())
         simplex, link = of_exp or values.simplex_axis(pred), "log" if of_exp else None
         alone = Prediction(name, values.in_unit_range(pred), simplex, link)

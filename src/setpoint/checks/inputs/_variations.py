@@ -15,7 +15,7 @@ from setpoint.checks.running._tensors import Inputs
 
 PERFECT, NEAR, LARGE = "a perfect prediction", "a nearly perfect prediction", "a large prediction"
 FLAT, BLACK = "a constant prediction and target", "a zero prediction and target"
-STRIDED, SINGLE = "a prediction that is not contiguous", "a batch of one"
+STRIDED = "a prediction that is not contiguous"
 
 
 class Variation(NamedTuple):
@@ -60,8 +60,6 @@ def variations(roles: list[Prediction], masks: list[Mask], sample: Sample) -> It
     for name in [role.name for role in roles if inputs[role.name].ndim > 3][:1]:
         turned = inputs[name].mT.contiguous().mT
         yield Variation(STRIDED, inputs | {name: turned})
-    if roles and inputs[roles[0].name].shape[:1] > (1,):
-        yield Variation(SINGLE, values.narrow(inputs, roles[0].name, 0, 1), rare=True)
     # A table that an input looks up, such as a schedule, is read at its end sooner or later.
     for table, *index in (call.operands for call in sample.trace.calls if call.name == "getitem"):
         name = (index[0].unshaped().name or "") if index and not table.sources else ""
@@ -108,8 +106,6 @@ def _constant(pred: Tensor, role: Prediction) -> Tensor:
 
 
 def _large(pred: Tensor, role: Prediction) -> Tensor:
-    if pred.ndim > 1 and ((pred.norm(dim=-1) - 1).abs() < 1e-3).all():
-        return pred  # Embeddings that were normalised stay so.
     if role.bounded and not role.simplex:
         return pred.round()
     # The `exp` of 100 overflows float32.

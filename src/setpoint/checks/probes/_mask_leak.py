@@ -56,8 +56,12 @@ def _idle(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Fin
         yield finding(severity, f"`{name}` is a mask, and masks nothing.", _ALL)
 
 
-def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Finding]:
-    yield from (counted := list(_counted(case, mask, inputs)))
+def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> list[Finding]:
+    found = list(_counted(case, mask, inputs))
+    for name in case.targets if mask.silences and not (mask.keeps or mask.certain) else ():
+        if Mask(mask.name).has_filler(case.given.inputs, name):
+            message = f"The loss counts only the filler in `{name}`, where `{mask.name}` is False."
+            found.append(finding("error", message, "Invert the mask."))
     # Each element of a model's input may matter, and other masks have their own turn.
     spared = {other.name for other in case.masks if not isinstance(other, Holes)}
     for call in case.small.trace.calls:
@@ -70,17 +74,18 @@ def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Fi
             message = f"Masked-out elements of `{name}` reach the result: {effect}."
             where = f"{'other values' if value is None else value} in `{name}` where {mask.off}"
             if outcome.defect:
-                start = case.subject.origin(dirty, outcome)
+                at = getattr(case.subject.origin(dirty, outcome), "place", None)
                 severity: Severity = "warning" if value is math.nan else "note"
-                yield finding(severity, message, MASK_FIRST, start.place if start else None, where)
+                found.append(finding(severity, message, MASK_FIRST, at, where))
                 break
             changed, few = _changed_calls(case, inputs, dirty), inputs[mask.name].numel() / 4
             pools = [call for call in changed if math.prod(call.outputs[0].shape) < max(2, few)]
-            # A loss may rely on its holes being 0, as long as more of them change nothing.
-            relies = name == mask.name and not counted
+            # A loss may rely on its holes being 0, as long as they have no other effect.
+            relies = name == mask.name and not found
             severity = "warning" if relies else _severity(case, mask, name, changed, pools)
-            yield finding(severity, message, _ALL, pools[0].place if pools else None, where)
+            found.append(finding(severity, message, _ALL, pools[0].place if pools else None, where))
             break
+    return found
 
 
 def _poisoned(case: Case, mask: Mask, inputs: Inputs, name: str) -> Iterator[tuple[Any, Inputs]]:
@@ -144,8 +149,9 @@ def _severity(case: Case, mask: Mask, name: str, changed: list[Call], pools: Any
     elif name in targets and mask.has_filler(given, name):
         return "error"
     else:
+        may_be_meant |= bool(targets) and name not in targets
         # The mask of a sequence may mark the positions that predict, and not their labels.
-        may_be_meant |= name not in targets or (given[name].ndim == 2 and is_whole(given[name]))
+        may_be_meant |= given[name].ndim == 2 and is_whole(given[name])
     return "warning" if (may_be_meant or _MIXING.search(steps)) and not mask.certain else "error"
 
 
@@ -165,7 +171,7 @@ def _counted(case: Case, mask: Mask, inputs: Inputs) -> Iterator[Finding]:
         terms = case.run(mask.replaced(variant, kept), backward=False).terms
         sums.append(sum(float(term.sum()) for term in terms.values()) if terms else math.nan)
     before, after = sums
-    if math.isfinite(before + after) and not math.isclose(before, after, rel_tol=0.1, abs_tol=1e-6):
+    if terms and math.isfinite(before) and not abs(after - before) <= 0.1 * abs(before) + 1e-6:
         # A mean over all pixels is a convention in flow and in rendering.
         usual = valid.ndim > 2 and math.isclose(before, 3 * after, rel_tol=0.15)
         message = f"More masked-out elements move the loss from {before:.6g} to {after:.6g}."

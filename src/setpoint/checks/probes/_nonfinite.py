@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from setpoint.checks._case import CannotProbe, Case
+from setpoint.checks._case import NOT_FINITE, CannotProbe, Case
 from setpoint.checks._report import GIVEN, Finding, Findings, Severity, Skipped, describe, rank
 from setpoint.checks.inputs import _variations as varied
 from setpoint.checks.inputs._masks import Holes
@@ -31,7 +31,6 @@ _FIXES = {
     **dict.fromkeys(("exp", "expm1", "cosh", "sinh"), _EXP),
     **{"std": _SPREAD, "var": _SPREAD, "mean": _EMPTY, "div": _DIVIDE, "reciprocal": _DIVIDE},
     varied.STRIDED: "Use `reshape` in place of `view`, or call `.contiguous()` first.",
-    varied.SINGLE: "Give `squeeze` its axis, and guard what needs two samples.",
 }
 # Phrases of torch's error messages that point to a more telling code, with its fix.
 _PHRASES: list[Any] = [
@@ -60,7 +59,8 @@ def probe(case: Case) -> Findings:
     if case.given.outcome.defect:
         yield _on_given(case)
     if not case.small.outcome.healthy:
-        raise CannotProbe("the loss or its gradient is not finite as given. Fix that first")
+        yield Skipped("exception", "", NOT_FINITE)
+        raise CannotProbe(NOT_FINITE)
     if case.too_long:
         yield Skipped("", "the inputs at full size", "the loss loops for too long. Vectorise it")
     if not case.targets:

@@ -1,6 +1,7 @@
 """Which line of the user's code is responsible."""
 
 import inspect
+import linecache
 import os
 import sysconfig
 import traceback
@@ -55,4 +56,7 @@ def where_defined(loss: Any) -> Place | None:
     loss = getattr(loss, "func", loss)
     function = loss if inspect.isroutine(loss) else getattr(loss, "forward", loss.__call__)
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code and blame([Place(code.co_filename, code.co_firstlineno)])
+    if code is None:
+        return None
+    is_decorated = linecache.getline(code.co_filename, code.co_firstlineno).lstrip()[:1] == "@"
+    return blame([Place(code.co_filename, code.co_firstlineno + is_decorated)])

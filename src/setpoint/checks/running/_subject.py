@@ -170,11 +170,8 @@ class Subject:
             # One call can add several nodes to the graph.
             pending = [t.grad_fn for t in named_tensors(result).values()] if call.live else []
             while pending:
-                if (
-                    (node := pending.pop())
-                    and node not in handles
-                    and not hasattr(node, "variable")
-                ):
+                node = pending.pop()
+                if node and node not in handles and not hasattr(node, "variable"):
                     handles[node] = node.register_hook(hook)
                     pending += [parent for parent, _ in node.next_functions]
             return result
