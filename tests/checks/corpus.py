@@ -26,13 +26,13 @@ class Example(NamedTuple):
     def name(self):
         return self.loss.__name__
 
-    def build(self, seed=0):
-        torch.manual_seed(seed)
+    def build(self):
+        torch.manual_seed(0)
         inputs = self.inputs()
         return self.loss() if isinstance(self.loss, type) else self.loss, inputs
 
-    def check(self, seed=0):
-        loss, inputs = self.build(seed)
+    def check(self):
+        loss, inputs = self.build()
         return sp.check(loss, *inputs)
 
 
@@ -330,7 +330,7 @@ def temporal_difference(value, next_value, reward, done):
 @sound(lambda: (*embeddings(), rand(12) < 0.5))
 def contrastive(a, b, same):
     distance = F.pairwise_distance(a, b)
-    return torch.where(same, distance.square(), (1 - distance).relu().square()).mean()
+    return torch.where(same, distance.square(), (5 - distance).relu().square()).mean()
 
 
 @sound(lambda: (*tokens()[:2], tokens()[2].flip(1)))

@@ -122,9 +122,9 @@ def status(arguments, command="check"):
         ("my_losses.py:exits --shape 4,8", 1, "raised SystemExit"),
         ("my_losses.py:padded --shape 4,8", 0, "(0 errors"),
         ("my_losses.py:tokens --input 2,12,5:normal --input 2,12:int64", 0, "tokens: ok"),
-        ("torch.nn.functional:cosine_similarity --shape 8,5", 0, "ok"),
+        ("torch.nn.functional:cosine_similarity --shape 8,5", 0, "(0 errors"),
         ("torch.nn:CrossEntropyLoss --input 8,5:normal --input 8:int64", 0, "ok"),
-        ("torch.nn.functional:binary_cross_entropy --shape 8,5 --input 8,5:binary", 0, "ok"),
+        ("torch.nn.functional:binary_cross_entropy --shape 8,5 --input 8,5:binary", 0, "(0 errors"),
     ],
 )
 def test_verdict(arguments, expected, text, capsys):

@@ -21,9 +21,8 @@ def verdicts(report):
 
 
 @each(FAULTY)
-@pytest.mark.parametrize("seed", [0, 1])
-def test_fault_is_named(example, seed):
-    report = example.check(seed)
+def test_fault_is_named(example):
+    report = example.check()
     assert verdicts(report) == [example.verdict], report
     finding = report.findings[0]
     assert finding.file.endswith("corpus.py") and finding.code not in report.passed

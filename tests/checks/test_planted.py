@@ -66,14 +66,12 @@ def masked(fault):
 
 
 FAULTS = {
-    "a value that is not finite": (
+    "a value or a gradient that is not finite": (
         {"nonfinite"},
-        lambda f, p, *rest: f(p, *rest) / p.std(),
-        lambda f, p, *rest: f(p, *rest) - 1e-3 * p.abs().log().mean(),
-        lambda f, p, *rest: f(p, *rest) + 1e-3 * p.exp().mean().log(),
-    ),
-    "a gradient that is not finite": (
-        {"nonfinite"},
+        lambda f, p, *rest: f(p / p.std() * p.std(), *rest),
+        lambda f, p, *rest: f(p + 1e-3 * p.abs().log(), *rest),
+        lambda f, p, *rest: f(p * p / p, *rest),
+        lambda f, p, *rest: f(torch.where(p > 1e3, (p - 1e3).sqrt(), p), *rest),
         lambda f, p, *rest: f(p.sign() * p.square().sqrt(), *rest),
         lambda f, p, *rest: f(p, *rest) + (p - p.mean()).square().mean().sqrt(),
     ),
@@ -92,7 +90,7 @@ FAULTS = {
     ),
     "a leak through a mask": (
         {"mask-leak"},
-        masked(lambda p, keep: (p - 0.1 * p.mean()).where(keep, 1.0)),
+        masked(lambda p, keep: (p * (1 + 0.1 * p.std())).where(keep, 1.0)),
         masked(lambda p, keep: (0.9 * p + 0.1 * p.roll(1, -1)).where(keep, 1.0)),
     ),
     "a broadcast": (
@@ -143,5 +141,5 @@ def test_planted_fault_is_named(fault):
         found = findings(pair, form := draw.choice(forms)) - control
         if not any(code in codes for code, *_ in found):
             missed.append((pair.name, forms.index(form)))
-    print(f"{fault}: {len(PAIRS) - len(missed)} of {len(PAIRS)}")
+    print(f"{fault}: {len(PAIRS) - len(missed)} of {len(PAIRS)}", *missed)
     assert len(missed) <= 0.05 * len(PAIRS), missed

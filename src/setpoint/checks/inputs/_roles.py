@@ -80,7 +80,7 @@ def find_masks(subject: Subject, given: Sample, small: Inputs) -> list[Mask]:
     for name in (name for name in subject.originals if name not in subject.predictions):
         for mask in (_oriented(subject, small, mask) for mask in _masks_in(subject, given, name)):
             # Unlike `truth > 0`, a test such as `labels == 3` may only choose between terms.
-            is_class = isinstance(mask, Holes) and values.is_whole(small[name])
+            is_class = isinstance(mask, Holes) and not small[name].is_floating_point()
             if mask.certain or mask.silences or not is_class:
                 found.append(mask)
     return found

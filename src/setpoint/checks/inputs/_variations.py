@@ -34,8 +34,9 @@ def variations(roles: list[Prediction], masks: list[Mask], sample: Sample) -> It
     if paired := [role for role in roles if role.target]:
         yield Variation(NEAR, _perfect(paired, masks, inputs, 0.1))
         yield Variation(PERFECT, _perfect(paired, masks, inputs, 0), extreme=True)
+    positive = {name for name, tensor in inputs.items() if values.bounds(tensor)[0] > 0}
     # Beside the first prediction, one that is positive is a variance or a confidence.
-    free = [r.name for r in roles if not r.simplex and (r is roles[0] or inputs[r.name].min() <= 0)]
+    free = [r.name for r in roles if not r.simplex and (r is roles[0] or r.name not in positive)]
     zero = inputs | {name: torch.zeros_like(inputs[name]) for name in free}
     flat = inputs | {role.name: _constant(inputs[role.name], role) for role in roles}
     large = inputs | {role.name: _large(inputs[role.name], role) for role in roles}
@@ -46,7 +47,7 @@ def variations(roles: list[Prediction], masks: list[Mask], sample: Sample) -> It
     if alike := {r.target: 0.9 * flat[r.name].reshape_as(inputs[r.target]) for r in maps}:
         yield Variation(FLAT, flat | alike, extreme=True, rare=inputs[maps[0].name].ndim < 4)
     # A target that is positive under a mask has its zeros masked out.
-    names = [role.target for role in paired if not (masks and inputs[role.target].min() > 0)]
+    names = [role.target for role in paired if not (masks and role.target in positive)]
     names = [name for name in names if not values.simplex_axis(inputs[name])]
     if black := {name: torch.zeros_like(inputs[name]) for name in names}:
         are_holes = any(not mask.valid(inputs | black).any() for mask in masks)
@@ -58,8 +59,7 @@ def variations(roles: list[Prediction], masks: list[Mask], sample: Sample) -> It
         yield Variation("a class with one member", inputs | {name: lone.view(labels.shape)})
     # Maps are often transposed or permuted. The logits of tokens seldom are.
     for name in [role.name for role in roles if inputs[role.name].ndim > 3][:1]:
-        turned = inputs[name].mT.contiguous().mT
-        yield Variation(STRIDED, inputs | {name: turned})
+        yield Variation(STRIDED, inputs | {name: inputs[name].mT.contiguous().mT})
     # A table that an input looks up, such as a schedule, is read at its end sooner or later.
     for table, *index in (call.operands for call in sample.trace.calls if call.name == "getitem"):
         name = (index[0].unshaped().name or "") if index and not table.sources else ""
@@ -70,11 +70,12 @@ def variations(roles: list[Prediction], masks: list[Mask], sample: Sample) -> It
 
 def _of_mask(mask: Mask, inputs: Inputs) -> Iterator[Variation]:
     valid, where = mask.valid(inputs), f"in `{mask.name}`"
-    # The mask of padded sequences always keeps their first token.
-    rare = not isinstance(mask, Holes) and valid.ndim == 2 and bool(valid[:, 0].all() > valid.all())
+    # Padded sequences keep their first token, and a test that selects nothing may only validate.
+    is_padding = valid.ndim == 2 and bool(valid[:, 0].all() > valid.all())
+    rare = not mask.governs if isinstance(mask, Holes) else is_padding
     if not valid.all():
         yield Variation(f"no holes {where}", mask.replaced(mask.filled(inputs), True))
-    yield Variation(f"more holes {where}", mask.thinned(inputs))
+    yield Variation(f"more holes {where}", mask.thinned(inputs), rare=not mask.governs)
     first = valid & (valid.flatten().cumsum(0) == 1).view_as(valid)
     yield Variation(f"one valid element {where}", mask.replaced(inputs, first), rare=rare)
     yield Variation(f"nothing valid {where}", mask.replaced(inputs, False), empty=True, rare=rare)

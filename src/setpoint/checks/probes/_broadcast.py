@@ -47,7 +47,7 @@ def _judge(case: Case, call: Call, a: Value, b: Value) -> Severity | None:
     of_labels = call.sources in pairs and any(is_whole(case.given.inputs[n]) for n in call.sources)
     if differ and (of_errors or of_labels or (axes > 3 and call.sources in pairs)):
         return "error"
-    return "warning" if differ and call.sources in pairs and axes == 2 else None
+    return "warning" if differ and axes == 2 else None
 
 
 def _shaped_by(value: Value) -> Call | None:

@@ -1,8 +1,4 @@
-"""`device`: a tensor that would stay on the CPU when the inputs and the loss move to a GPU.
-
-The move is worked out from the trace. Unlike a run on the meta device, that also covers a loss
-which reads its values.
-"""
+"""`device`: a tensor that would stay on the CPU. The move to a GPU is worked out from the trace."""
 
 from collections.abc import Iterator
 

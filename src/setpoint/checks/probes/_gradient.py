@@ -78,15 +78,15 @@ def _disturb(result: Any) -> Any:
     return result.flatten().roll(1).view_as(result)
 
 
-def _cuts(case: Case, of: str | None = None) -> Iterator[_Cut]:
-    """One for each line and operation, in the order of the calls."""
+def _cuts(case: Case, of: str | None = None) -> list[_Cut]:
+    """One for each line and operation. Those that matter come first."""
     inputs, _, trace = case.small
     stops = (call for call in trace.calls if _stops_gradient(call) and of in (None, *call.sources))
     sites = {(call.place, call.name): call for call in stops}
     # A detached term may be meant to train what the loss holds, or an input like a codebook.
     also = {name for name, tensor in case.subject.state.tensors.items() if tensor.requires_grad}
     also |= {name for c in trace.calls if c.name in ("detach", "data") for name in c.sources}
-    base = case.run(inputs, also=also) if sites else case.small.outcome
+    base, found = case.run(inputs, also=also) if sites else case.small.outcome, []
     for site, cut in list(sites.items())[:_MOST_CUTS]:
 
         def observe(call: Call, result: Any, site: Any = site) -> Any:
@@ -97,13 +97,14 @@ def _cuts(case: Case, of: str | None = None) -> Iterator[_Cut]:
         is_lost = distance(base.gradients, other.gradients) < min(1e-6, change / 1e3)
         del other  # A model's gradients are large.
         after = trace.descendants(cut)
-        joined = next((call.live for call in after if call.live and call.outputs), [])
-        is_term = all(math.prod(value.shape) == 1 for value in joined)
+        joined = (v.shape for call in after for v in call.live if v.call not in (cut, *after))
+        is_term = math.prod(next(joined, ())) == 1
         fix = _SMOOTH if _is_flat(cut) else _FIXES.get(cut.name, _FREEZE)
         what = f"`{cut.name.removeprefix('to_')}`" + " under `no_grad`" * (fix is _FREEZE)
         steps = [call.name for call in (after if fix is ADD_GRAPH else [cut])]
         deliberate = fix is _FREEZE or "detach" in steps
-        yield _Cut(cut, what, fix, deliberate, change > 1e-6, is_lost, is_term)
+        found.append(_Cut(cut, what, fix, deliberate, change > 1e-6, is_lost, is_term))
+    return sorted(found, key=lambda cut: not cut.matters)
 
 
 def missing(case: Case) -> Findings:
@@ -115,7 +116,7 @@ def missing(case: Case) -> Findings:
         severity: Severity = "warning" if case.run(inputs, also=held).connected else "error"
         message = f"The loss returns a {outcome.returned.__name__}. " * is_number
         message += f"No gradient reaches `{case.lead}`"
-        if cut := _culprit(case):
+        if cut := next(iter(_cuts(case)), None):
             yield finding(severity, f"{message}: {cut.what} cuts it off.", cut.fix, cut.call.place)
         else:
             yield finding(severity, f"{message}.", f"{_USE} {_KEEP}")
@@ -132,10 +133,6 @@ def missing(case: Case) -> Findings:
             if "loss" in name and not value.requires_grad and value.sources & trace.predictions:
                 message = f"`{name}` has no gradient, so adding it to the loss trains nothing."
                 yield finding("warning", message, "Detach it only if it is just logged.")
-
-
-def _culprit(case: Case, of: str | None = None) -> _Cut | None:
-    return min(_cuts(case, of), key=lambda cut: not cut.matters, default=None)
 
 
 def _has_slope(inputs: Inputs, outcome: Outcome) -> bool:
@@ -155,7 +152,7 @@ def _flat(case: Case) -> Finding:
         if _has_slope(other, case.run(other)):
             fix = "At a minimum, check again off it. Past a clamp, use `softplus` in its place."
             return finding("note" if is_idle else "warning", "The gradient is zero as given.", fix)
-    if cut := _culprit(case):
+    for cut in _cuts(case)[:1]:
         severity: Severity = "warning" if is_idle and not cut.matters else "error"
         return finding(severity, f"{cut.what} makes the loss flat.", cut.fix, cut.call.place)
     fix = "Look for what cancels it, such as a softmax over one element."
@@ -164,13 +161,16 @@ def _flat(case: Case) -> Finding:
 
 def _unreached(case: Case, name: str) -> Finding:
     """One of several predictions has no gradient. That is right for a teacher."""
-    trace, cut = case.small.trace, _culprit(case, name)
+    trace, cut = case.small.trace, next(iter(_cuts(case, name)), None)
     uses = [call for call in trace.reading(name) if call.name not in RESHAPES]
     if cut and cut.matters:
-        is_meant = cut.deliberate or cut.fix is _SMOOTH
-        severity: Severity = "note" if name in case.targets else "warning" if is_meant else "error"
+        # Of two predictions that are compared with each other, either may be the teacher.
+        partners = [role.target for role in case.roles if role.name == name]
+        is_teacher = name in case.targets or not trace.predictions.isdisjoint(partners)
+        is_meant = (cut.deliberate or cut.fix is _SMOOTH or is_teacher) and not cut.is_lost
+        severity: Severity = "error" if not is_meant else "note" if is_teacher else "warning"
         message = f"No gradient reaches `{name}`: {cut.what} cuts it off."
-        return finding("error" if cut.is_lost else severity, message, cut.fix, cut.call.place)
+        return finding(severity, message, cut.fix, cut.call.place)
     # A model's output holds more than any one loss reads, but a list holds things of one kind.
     is_expected = uses or name in case.subject.arguments or name[-2:-1].isdigit()
     is_logged = cut or any(name in value.sources for value in trace.results.values())

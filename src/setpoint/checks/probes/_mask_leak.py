@@ -10,7 +10,7 @@ import torch
 from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._report import Finding, Findings, Severity, Skipped, finding, rank
 from setpoint.checks.inputs._masks import Holes, Mask
-from setpoint.checks.inputs._values import is_whole, other_values, spread, tile
+from setpoint.checks.inputs._values import in_unit_range, is_whole, other_values, spread, tile
 from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, named_tensors
 from setpoint.checks.running._trace import Call, Trace
@@ -136,17 +136,21 @@ def _severity(case: Case, mask: Mask, name: str, changed: list[Call], pools: Any
     """How sure it is that a leak of ordinary values from the input `name` is not meant."""
     given, targets, steps = case.given.inputs, case.targets, " ".join(c.name for c in changed)
     if isinstance(mask, Holes):
-        may_be_meant = mask.name not in targets or is_whole(given[mask.name])
+        # A test of labels or of probabilities may only pick a class, or guard a logarithm.
+        is_guard = in_unit_range(tested := given[mask.name]) and not mask.silences
+        may_be_meant = mask.name not in targets or not tested.is_floating_point() or is_guard
     else:
         may_be_meant = not targets and given[mask.name].dtype != torch.bool
     if name in case.subject.predictions:
-        terms = (c for c in pools if c.operands[1:] or math.prod(c.operands[0].shape) > len(pools))
+        # A term is supervised if the target takes part in reducing or combining it.
+        terms = (c for c in pools if c.operands[1:] or c.operands[0].call not in pools)
         is_supervised = any(c.sources & targets and c.name not in _SUMS for c in terms)
-        if not (mask.silences or is_supervised):
+        rest = case.run(mask.replaced(case.small.inputs, False)).gradients.get(name)
+        if not (mask.silences or is_supervised) and (rest is None or rest.any()):
             return "note"  # A regulariser needs no mask.
         # A mask of single scores leaves the others in their softmax.
         may_be_meant |= given[mask.name].shape == given[name].shape and "softmax" in steps
-    elif name in targets and mask.has_filler(given, name):
+    elif name in targets and mask.has_filler(given, name) and not may_be_meant:
         return "error"
     else:
         may_be_meant |= bool(targets) and name not in targets

@@ -24,6 +24,7 @@ _DIVIDE = "Add a small constant to the denominator, so that a wrong prediction s
 _INVERSE = "Let the model predict the inverse itself, as `sp.depth.inverse_depth_loss` expects."
 _ATTACHED = "With nothing to score, return `(pred * 0).sum()`, which stays attached to the graph."
 _GUARD = "Keep the operation's input inside its domain; `sp.losses.safe` has guarded operations."
+_VAGUE = (_DIVIDE, _GUARD)  # With nothing valid, there is better advice than these.
 _FIXES = {
     **dict.fromkeys(("sqrt", "rsqrt", "hypot"), _ROOT),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "logit", "xlogy"), _LOG),
@@ -69,7 +70,7 @@ def probe(case: Case) -> Findings:
     for variation in varied.variations(case.roles, case.masks, case.small):
         item = _judge(case, variation, outcome := case.run(variation.inputs))
         if variation.name == varied.NEAR:
-            is_drawn = outcome.total < case.small.outcome.total  # Training leads to `PERFECT`.
+            is_drawn = not outcome.total >= case.small.outcome.total  # Training leads to it.
         if isinstance(item, Skipped):
             yield item
         elif item:
@@ -78,7 +79,7 @@ def probe(case: Case) -> Findings:
             by_line.setdefault((item.code, item.file, item.line), []).append(item)
     for group in by_line.values():
         first = min(group, key=rank)
-        others = ", ".join(item.input for item in group if item is not first)
+        others = ", ".join(dict.fromkeys(f.input for f in group if f.input != first.input))
         yield replace(first, input=first.input + f"; also {others}" * bool(others))
 
 
@@ -109,7 +110,7 @@ def _judge(case: Case, variation: varied.Variation, outcome: Outcome) -> Finding
         return Finding("exception", severity, message, fix, name, *where_raised(error) or ())
     if outcome.defect:
         item = _finding(case, severity, inputs, outcome, name)
-        return replace(item, fix=_EMPTY) if variation.empty and item.fix is _DIVIDE else item
+        return replace(item, fix=_EMPTY) if variation.empty and item.fix in _VAGUE else item
     # A model may leave some of its parameters out, as a mixture of experts does.
     spared = case.subject.parameters.keys() if outcome.connected else set()
     if lost := case.small.outcome.connected - outcome.connected - spared:
@@ -126,7 +127,5 @@ def _finding(case: Case, level: Severity, inputs: Inputs, seen: Outcome, name: s
         fix = _INVERSE if {last} == call.sources <= {*case.subject.predictions} else _DIVIDE
     if fix in (_DIVIDE, _LOG) and last in case.targets - {*case.subject.predictions}:
         fix = f"Leave out the elements where `{last}` is 0. {MASK_FIRST}"
-    elif not call.outputs[0].shape and call.name.endswith(("_loss", "entropy")) and case.masks:
-        fix = _EMPTY
     message = f"Starting at `{call.name}`, {seen.defect}."
     return Finding("", level, message, fix, name, *call.place or ())

@@ -88,15 +88,17 @@ class Subject:
         self.loss, self.arguments, self._count = loss, arguments, count
         self.name = getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
         self.place = where_defined(loss)
-        groups = {name: _dense_tensors(item, name) for name, item in arguments.items()}
-        self.originals = {name: t for group in groups.values() for name, t in group.items()}
+        groups = {name: named_tensors(item, name) for name, item in arguments.items()}
+        every = [pair for group in groups.values() for pair in group.items()]
+        self.originals = {n: t for n, t in every if t.layout == torch.strided and not t.is_nested}
         # Containers of tensors are rebuilt for each run, so only the other arguments hold state.
         others = {name: item for name, item in arguments.items() if not groups[name]}
         self.state = Snapshot({"self": loss, **others}, self.originals.values())
         models = [(name, item) for name, item in others.items() if _trains(item)]
         first = next((group for name, group in groups.items() if group or name in dict(models)), {})
-        own = [name for name, t in self.originals.items() if t.requires_grad]
-        own = own or [name for name, t in first.items() if t.is_floating_point() or t.is_complex()]
+        reals = [n for n, t in self.originals.items() if t.is_floating_point() or t.is_complex()]
+        own = [name for name in reals if self.originals[name].requires_grad]
+        own = own or [name for name in first if name in reals]
         if not (models or own):
             models = [(name, item) for name, item in self.state.modules.items() if _trains(item)]
         self._models = _Models({str(i): model for i, (_, model) in enumerate(models)})
@@ -187,8 +189,7 @@ class Subject:
             handle.remove()
         # An infinite value that the loss went on to hide is the cause, rather than its consumer.
         in_backward = (earliest(call.operands) or call for call in backward)
-        hidden = (call for call in trace.calls if call in forward)
-        return earliest(trace.terms) or next(in_backward, None) or next(hidden, None)
+        return earliest(trace.terms) or next(in_backward, None)
 
     def _forward(self, leaves: Inputs, trace: Trace | None, outcome: Outcome) -> Tensor:
         # Like a network's output, the copies are not leaves, so writing to them is no error.
@@ -260,12 +261,6 @@ def _follows(tensor: Tensor, first: Tensor) -> bool:
         if (node := parents[0]) is first.grad_fn:
             return True
     return False
-
-
-def _dense_tensors(item: Any, name: str) -> Inputs:
-    """Sparse and nested tensors are passed on as they are, and never probed."""
-    found = named_tensors(item, name).items()
-    return {name: t for name, t in found if t.layout == torch.strided and not t.is_nested}
 
 
 def _trains(item: Any) -> bool:

@@ -78,7 +78,7 @@ def norm(tensors: Inputs) -> float:
     return math.hypot(*(float(exact(tensor).norm()) for tensor in tensors.values()))
 
 
-def distance(first: Inputs, second: Inputs, floor: float = 1e-30) -> float:
+def distance(first: Inputs, second: Inputs, floor: float = 0) -> float:
     """The largest distance of two namesakes, over the larger norm or `floor`. It is never NaN."""
     worst = 0.0
     for name, a in first.items():
@@ -86,6 +86,6 @@ def distance(first: Inputs, second: Inputs, floor: float = 1e-30) -> float:
             return math.inf
         if not same_values(a, b):
             a, b = exact(a), exact(b)
-            ratio = float((a - b).norm() / torch.maximum(a.norm(), b.norm()).clamp(min=floor))
+            ratio = float((a - b).norm()) / max(float(a.norm()), float(b.norm()), floor, 1e-30)
             worst = max(worst, ratio if math.isfinite(ratio) else math.inf)
     return worst

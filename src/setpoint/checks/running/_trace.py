@@ -127,12 +127,10 @@ class Trace(TorchFunctionMode):
 
     def descendants(self, call: Call) -> list[Call]:
         """The later calls that read what `call` produced, directly or not."""
-        reached, found = set(call.outputs), []
-        for later in self.calls[self.calls.index(call) + 1 :]:
-            if reached.intersection(later.operands):
-                reached.update(later.outputs)
-                found.append(later)
-        return found
+        found: dict[Any, None] = {call: None}
+        for later in self.calls:
+            found |= {later: None} if any(value.call in found for value in later.operands) else {}
+        return list(found)[1:]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (name, in_place), kwargs = _name(func), kwargs or {}
