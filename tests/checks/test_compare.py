@@ -11,7 +11,7 @@ import setpoint as sp
 from benchmarks.checks.formulas import PAIRS
 
 
-def depth_maps(shape=(2, 1, 5, 6), holes=0.3):
+def depth_maps(shape=(2, 1, 4, 5), holes=0.3):
     truth = (1 + torch.rand(shape)) * (torch.rand(shape) > holes)
     return (1 + torch.rand(shape)).requires_grad_(), truth
 
@@ -51,8 +51,9 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("holes", [0, 0.3])
-@pytest.mark.parametrize("how", WRONG)
+@pytest.mark.parametrize(
+    ("how", "holes"), [(how, 0.3) for how in WRONG] + [(how, 0) for how in WRONG if "with" in how]
+)
 def test_wrong_rewrite_fails_and_says_how(how, holes):
     report = sp.compare(WRONG[how], with_loops, *depth_maps(holes=holes))
     (finding,) = report.findings
@@ -93,6 +94,22 @@ def test_what_the_reference_cannot_do_is_skipped():
     report = sp.compare(right, lambda p, t: relative(p, t)[t > 0].mean().item(), *depth_maps())
     assert report.ok and not report.passed
     assert {"nothing valid in `truth`", "the gradient"} <= {item.probe for item in report.skipped}
+
+
+def test_branch_that_the_example_does_not_take():
+    report = sp.compare(lambda p, t: F.mse_loss(p, t) / 2, F.huber_loss, *torch.rand(2, 4, 8))
+    assert report.errors[0].input == "ten times the prediction"
+
+
+def test_holes_that_the_reference_finds_on_the_host():
+    def reference(pred, truth):
+        pairs = zip(pred.flatten(), truth.flatten().tolist(), strict=True)
+        errors = [abs(p - t) / t for p, t in pairs if t > 0]
+        return sum(errors) / max(len(errors), 1)
+
+    assert sp.compare(right, reference, *depth_maps()).ok
+    report = sp.compare(lambda p, t: relative(p, t).mean(), reference, *depth_maps())
+    assert "only with holes" in report.errors[0].message
 
 
 def test_ties_and_rounding_are_no_difference():

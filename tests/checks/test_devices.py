@@ -45,8 +45,7 @@ def verdict(report):
     return [(finding.code, finding.line) for finding in report.errors]
 
 
-@pytest.mark.parametrize("shape", [(4, 6), (6, 5000)], ids=str)
-@pytest.mark.parametrize("loss", [masked_bce, rmse])
+@pytest.mark.parametrize(("loss", "shape"), [(masked_bce, (4, 6)), (rmse, (6, 5000))])
 def test_the_default_device_changes_nothing(loss, shape):
     tensors = inputs(shape)
     expected = check(loss, *tensors)

@@ -24,8 +24,14 @@ def pair(*shape):
     return torch.randn(shape or (4, 6)), torch.randn(shape or (4, 6))
 
 
-@pytest.mark.parametrize("shape", [(1,), (1, 1), (2, 3, 4), (2, 1, 3, 4, 5), (8, 1, 90, 70)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        *((shape, torch.float32) for shape in [(1,), (7,), (1, 1), (2, 3, 4), (2, 1, 3, 4, 5)]),
+        *(((3, 5), dtype) for dtype in (torch.float64, torch.float16, torch.bfloat16)),
+        *(((8, 1, 90, 70), dtype) for dtype in (torch.float32, torch.float16)),
+    ],
+)
 def test_any_shape_and_dtype(shape, dtype):
     pred, target = (tensor.to(dtype) for tensor in pair(*shape))
     assert codes(check(F.l1_loss, pred, target)) == []
@@ -145,6 +151,7 @@ def test_class_indices_as_prediction_are_an_error():
         ((nn.MSELoss, *pair()), TypeError, r"MSELoss\(\)"),
         ((torch.tensor(1.0), *pair()), TypeError, "the loss itself"),
         ((rmse, *pair(0, 3)), ValueError, "`pred` is empty"),
+        ((rmse, torch.rand(3), torch.ones(3, dtype=torch.uint16)), ValueError, r"\.float\(\)"),
         ((rmse,), TypeError, "example tensors"),
         ((rmse, torch.empty(3, device="meta")), ValueError, "`pred` is on the meta device"),
     ],

@@ -56,9 +56,10 @@ def subjects(losses: dict[str, Any], args: Any, kwargs: Any) -> Iterator[list[Su
         for name, tensor in inputs.items():
             if tensor.is_meta or (MISSING and not tensor.is_cpu):
                 raise ValueError(f"`{name}` is on the {tensor.device} device. Pass a CPU tensor.")
-        # A loss may move its inputs to the GPU by itself.
+            if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Few kernels take them.
+                raise ValueError(f"`{name}` is of {tensor.dtype}. Convert it with `.float()`.")
         on_gpu = not all(tensor.is_cpu for tensor in inputs.values())
-        if not MISSING and (torch.cuda.is_available() or on_gpu):
+        if not MISSING and (torch.cuda.is_available() or on_gpu):  # A loss may move them itself.
             stack.enter_context(Rehearsal())
         yield found
 

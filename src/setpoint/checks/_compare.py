@@ -11,7 +11,7 @@ import torch
 from setpoint.checks._case import CannotProbe, Case, subjects
 from setpoint.checks._report import GIVEN, CheckReport, Finding, Severity, Skipped, describe
 from setpoint.checks.inputs._masks import Mask
-from setpoint.checks.inputs._values import crop, narrow, off_kinks
+from setpoint.checks.inputs._values import crop, is_whole, narrow, off_kinks
 from setpoint.checks.inputs._variations import LARGE, PERFECT, Variation, variations
 from setpoint.checks.probes import _device
 from setpoint.checks.running._blame import where_raised
@@ -35,6 +35,7 @@ class _Difference(NamedTuple):
     in_gradient: bool = False  # Whether the values agree.
     is_finite: bool = False  # Whether it lies between finite numbers.
     factor: float = math.nan  # The multiple of the reference's that it is, if it is one.
+    is_convention: bool = False  # As the angle to a vector of zeros is.
 
 
 def compare(
@@ -64,7 +65,10 @@ def compare(
         ours, theirs = Case(new), Case(old)
         if fault := _unusable(theirs.given.outcome):
             raise ValueError(f"On the given inputs, {fault}. Pass inputs that it takes.")
-        theirs.find_roles()  # The reference says which inputs there can be.
+        theirs.find_roles()
+        if not (theirs.masks or _unusable(ours.given.outcome)):
+            ours.find_roles()  # The reference may test for the example's holes unseen, on the host.
+            theirs.masks = [mask for mask in ours.masks if not mask.valid(new.inputs).all()]
         trials, skips = [], {}
         for variation in _variations(ours, theirs):
             mine, other = _outcome(ours, variation), _outcome(theirs, variation)
@@ -98,6 +102,8 @@ def _variations(ours: Case, theirs: Case) -> Iterator[Variation]:
     shape = tuple(given[theirs.lead].shape)
     yield Variation(GIVEN + f", cropped to {shape}" * (given is not theirs.subject.inputs), given)
     yield from variations(theirs.roles, theirs.masks, theirs.small._replace(inputs=inputs))
+    for role in (r for r in theirs.roles[:1] if r.is_plain and not is_whole(inputs[r.target])):
+        yield Variation("ten times the prediction", inputs | {role.name: 10 * inputs[role.name]})
     if theirs.has_batch:
         yield Variation("a batch of one", narrow(inputs, theirs.lead, 0, 1))
     yield Variation(_AGAIN, inputs)
@@ -115,7 +121,8 @@ def _judge(ours: Case, theirs: Case, variation: Variation, *pair: Outcome) -> _D
     usual, is_loose = theirs.small.outcome, variation.extreme and not variation.empty
     found = _difference(usual, pair[0], pair[1], is_loose)
     if not (found and found.is_finite) or is_loose:
-        return found
+        is_open = is_loose and variation.name not in (PERFECT, LARGE)
+        return found and found._replace(is_convention=is_open and found.is_finite)
     if not (ours.subject.has_float64 and theirs.subject.has_float64):
         return found
     # Rounding and ties go away in float64, a little to one side. A real difference stays.
@@ -175,7 +182,7 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
     factors = [found.factor if found else 1 for _, total, found in plain if total]
     holed = {v.name for v, *_ in plain if any(not mask.valid(v.inputs).all() for mask in masks)}
     if not differing:
-        differing = sorted(((v, d) for v, _, d in trials if d), key=lambda pair: _is_guard(*pair))
+        differing = sorted(((v, d) for v, _, d in trials if d), key=lambda x: x[1].is_convention)
         ways = ["only at extreme values"]
     elif factors and all(f != 1 and math.isclose(f, factors[0], rel_tol=1e-3) for f in factors):
         ways.append(f"by a constant factor of {factors[0]:.4g}")
@@ -189,14 +196,8 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
         where = first.name + f"; also {others}" * bool(others) + " and more" * (len(differing) > 4)
         error, fix = _outcome(ours, first).error, next(_FIXES[key] for key in _FIXES if key in how)
         place = (error and where_raised(error)) or ours.subject.place or ()
-        severity: Severity = "note" if _is_guard(first, found) else "error"
+        severity: Severity = "note" if found.is_convention else "error"
         yield Finding(_CODE, severity, f"{how}: {found.text}.", fix, where, *place)
-
-
-def _is_guard(variation: Variation, found: _Difference) -> bool:
-    """Whether it is a matter of convention, as the angle to a vector of zeros is."""
-    is_degenerate = variation.extreme and not variation.empty
-    return found.is_finite and is_degenerate and variation.name not in (PERFECT, LARGE)
 
 
 def _on_a_gpu(ours: Case, theirs: Case) -> Iterator[Finding]:

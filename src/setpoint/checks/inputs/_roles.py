@@ -80,7 +80,7 @@ def find_masks(subject: Subject, given: Sample, small: Inputs) -> list[Mask]:
     for name in (name for name in subject.originals if name not in subject.predictions):
         for mask in (_oriented(subject, small, mask) for mask in _masks_in(subject, given, name)):
             # Unlike `truth > 0`, a test such as `labels == 3` may only choose between terms.
-            is_class = isinstance(mask, Holes) and not small[name].is_floating_point()
+            is_class = isinstance(mask, Holes) and small[name].dtype in (torch.int64, torch.uint8)
             if mask.certain or mask.silences or not is_class:
                 found.append(mask)
     return found
@@ -131,9 +131,9 @@ def _switched(subject: Subject, inputs: Inputs, mask: Mask) -> tuple[int, set[st
         return result
 
     moved = inputs | {name: values.other_values(inputs[name]) for name in subject.predictions}
-    first, second = (subject.run(x, trace=Trace(observe), backward=False) for x in (inputs, moved))
-    is_silent = first.healthy and distance(first.terms, second.terms) == 0
-    return 2 if is_silent else bool(emptied), emptied
+    first, names = subject.run(inputs, trace=Trace(observe), backward=False), set(emptied)
+    second = subject.run(moved, trace=Trace(observe), backward=False)
+    return 2 if first.healthy and distance(first.terms, second.terms) == 0 else bool(names), names
 
 
 def find_predictions(subject: Subject, sample: Sample, masks: list[Mask]) -> list[Prediction]:

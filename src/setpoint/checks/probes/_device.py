@@ -64,8 +64,7 @@ def _result_moves(case: Case, call: Call, moved: set[Value], devices: list[objec
         is_read = any(device is other for other in devices)
         return is_read or device.type != "cpu" or case.subject.state.holds_device
     if call.name == "type" and not isinstance(call.arguments.get(1), torch.dtype):
-        # `x.type(y.type())` carries the device, and `x.type(torch.FloatTensor)` names the CPU.
-        return isinstance(call.arguments.get(1), str)
+        return isinstance(call.arguments.get(1), str)  # As in `x.type(y.type())`.
     deciding = call.inputs[-1:] if call.name in _MOVES else call.inputs
     return call.name != "cpu" and bool(moved.intersection(deciding))
 

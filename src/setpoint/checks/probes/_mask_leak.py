@@ -51,7 +51,7 @@ def _idle(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Fin
     is_spare = any(m.certain or (m.governs and not isinstance(m, Holes)) for m in case.masks)
     moved = (inputs | {name: tensor.roll(1, axis)} for axis in (-1, min(1, tensor.ndim - 1)))
     if not is_spare and not any(_effect(base, case.run(each)) for each in moved):
-        is_mask = tensor.dtype == torch.bool or tensor.ndim == 2
+        is_mask = tensor.dtype == torch.bool or (tensor.ndim == 2 and tensor[:, 0].all())
         severity: Severity = "error" if is_mask and name in case.subject.arguments else "warning"
         yield finding(severity, f"`{name}` is a mask, and masks nothing.", _ALL)
 
@@ -138,7 +138,7 @@ def _severity(case: Case, mask: Mask, name: str, changed: list[Call], pools: Any
     if isinstance(mask, Holes):
         # A test of labels or of probabilities may only pick a class, or guard a logarithm.
         is_guard = in_unit_range(tested := given[mask.name]) and not mask.silences
-        may_be_meant = mask.name not in targets or not tested.is_floating_point() or is_guard
+        may_be_meant = mask.name not in targets or tested.dtype == torch.int64 or is_guard
     else:
         may_be_meant = not targets and given[mask.name].dtype != torch.bool
     if name in case.subject.predictions:

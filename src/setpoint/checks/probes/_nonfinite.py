@@ -24,7 +24,6 @@ _DIVIDE = "Add a small constant to the denominator, so that a wrong prediction s
 _INVERSE = "Let the model predict the inverse itself, as `sp.depth.inverse_depth_loss` expects."
 _ATTACHED = "With nothing to score, return `(pred * 0).sum()`, which stays attached to the graph."
 _GUARD = "Keep the operation's input inside its domain; `sp.losses.safe` has guarded operations."
-_VAGUE = (_DIVIDE, _GUARD)  # With nothing valid, there is better advice than these.
 _FIXES = {
     **dict.fromkeys(("sqrt", "rsqrt", "hypot"), _ROOT),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "logit", "xlogy"), _LOG),
@@ -110,7 +109,8 @@ def _judge(case: Case, variation: varied.Variation, outcome: Outcome) -> Finding
         return Finding("exception", severity, message, fix, name, *where_raised(error) or ())
     if outcome.defect:
         item = _finding(case, severity, inputs, outcome, name)
-        return replace(item, fix=_EMPTY) if variation.empty and item.fix in _VAGUE else item
+        is_count = variation.empty and item.fix in (_DIVIDE, _GUARD)
+        return replace(item, fix=_EMPTY) if is_count else item
     # A model may leave some of its parameters out, as a mixture of experts does.
     spared = case.subject.parameters.keys() if outcome.connected else set()
     if lost := case.small.outcome.connected - outcome.connected - spared:

@@ -35,8 +35,7 @@ class Snapshot:
         kinds = (type(getattr(root, "__self__", root)) for root in roots.values())
         self._packages = {_package_of(kind) for kind in kinds if _author_of(kind) == PACKAGE}
         seen: dict[int, Any] = {}
-        generators = ("", (random, np.random, torch.default_generator))
-        queue = deque([*roots.items(), generators])
+        queue = deque([*roots.items(), ("", (random, np.random, torch.default_generator))])
         while queue:
             name, item = queue.popleft()
             if id(item) not in seen:

@@ -92,7 +92,7 @@ class Subject:
         every = [pair for group in groups.values() for pair in group.items()]
         self.originals = {n: t for n, t in every if t.layout == torch.strided and not t.is_nested}
         # Containers of tensors are rebuilt for each run, so only the other arguments hold state.
-        others = {name: item for name, item in arguments.items() if not groups[name]}
+        others = {n: a for n, a in arguments.items() if not groups[n].keys() & self.originals}
         self.state = Snapshot({"self": loss, **others}, self.originals.values())
         models = [(name, item) for name, item in others.items() if _trains(item)]
         first = next((group for name, group in groups.items() if group or name in dict(models)), {})
