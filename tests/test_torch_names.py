@@ -62,18 +62,16 @@ def test_a_view_knows_its_base():
     assert _torch.view_base(x) is None
 
 
-def test_a_module_is_written_through_its_registries():
-    module = nn.BatchNorm1d(2)
-    module.child = nn.ReLU()
-    parameters, buffers, children = _torch.module_registries(module)
-    buffers["running_mean"] = replacement = torch.ones(2)
-    assert module.running_mean is replacement
-    assert parameters["weight"] is module.weight and children["child"] is module.child
+def test_a_custom_forward_is_seen():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + _torch.is_in_custom_forward()
 
-
-def test_a_custom_function_knows_its_nodes():
-    node = Double.apply(torch.ones(2, requires_grad=True)).grad_fn
-    assert type(node) is _torch.node_class(Double)
+    assert Asks.apply(torch.zeros(())) == 1
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not _torch.is_in_custom_forward()
 
 
 def test_a_dispatch_mode_sees_which_operators_write():

@@ -66,6 +66,11 @@ def _is_fsdp1_loaded() -> bool:
 # For the objective.
 
 
+def version_counter(tensor: Tensor) -> int | None:
+    """How many times `tensor` has been written in place, or None if that is unknown."""
+    return getattr(tensor, "_version", None)
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `module` is one of the shallow copies that `nn.DataParallel` calls."""
     return "_is_replica" in module.__dict__
@@ -88,35 +93,19 @@ def is_called_from(function: str) -> bool:
     return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-# For the checker, which skips each probe whose names it cannot `find`, and reports that.
+# For the checker, which skips the probes in other precisions if it cannot `find` these two.
 
-VERSION_COUNTER = "torch:Tensor._version"
-VIEW_BASE = "torch:Tensor._base"
-NODE_CLASS = "torch.autograd:Function._backward_cls"
 DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
 OPERATOR_SCHEMA = "torch:ops.aten.add_.Tensor._schema.is_mutable"
-
-
-def version_counter(tensor: Tensor) -> int | None:
-    """How many times `tensor` has been written in place, or None if that is unknown."""
-    return getattr(tensor, "_version", None)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_base", None)
 
 
-def module_registries(module: nn.Module) -> list[Any]:
-    """The dicts that hold a module's parameters, buffers and submodules.
-
-    They give a change its usual name. Without them it is still undone, by way of `vars`.
-    """
-    return [getattr(module, name, {}) for name in ("_parameters", "_buffers", "_modules")]
-
-
-def node_class(function: type[torch.autograd.Function]) -> type | None:
-    """The type of the nodes that `function` puts in a graph."""
-    return getattr(function, "_backward_cls", None)
+def is_in_custom_forward() -> bool:
+    """`Function.apply` switches forward-mode gradients off, as otherwise only inference does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_mutating(operator: Any) -> bool:

@@ -81,6 +81,7 @@ def _project(tmp_path, monkeypatch):
     torch.save({"target": target, "pred": pred}, tmp_path / "keywords.pt")
     torch.save({"target": target, "preds": [pred]}, tmp_path / "batch.pt")
     torch.save({"target": target, "pred": pred.detach()}, tmp_path / "detached.pt")
+    torch.save({"files": ["a.png"], "target": target, "pred": pred}, tmp_path / "more.pt")
     torch.save((pred, target.numpy()), tmp_path / "array.pt")
     np.savez(tmp_path / "arrays.npz", target=target.numpy())
     (tmp_path / "cut.pt").write_bytes((tmp_path / "tuple.pt").read_bytes()[:500])
@@ -115,6 +116,8 @@ def status(arguments, command="check"):
         ("my_losses.py:rmse --inputs keywords.pt", 1, "[nonfinite]"),
         ("my_losses.py:frozen --inputs detached.pt", 1, "No gradient reaches `pred`"),
         ("my_losses.py:Scaled --shape 4,8 --ignore host-sync", 0, "Scaled: ok"),
+        (f"my_losses.py:Scaled --shape 4,8 --seed {10**30}", 0, "Scaled: ok"),
+        ("my_losses.py:Scaled --inputs more.pt", 0, "Scaled: ok"),
         ("my_losses.py:of_a_batch --inputs batch.pt", 1, "[nonfinite]"),
         ("my_losses.py:ranged --inputs tuple.pt --keyword data_range=2", 0, "ranged: ok"),
         ("my_package/loss.py:squared --shape 4,8", 0, "ok"),
@@ -150,12 +153,11 @@ def test_verdict(arguments, expected, text, capsys):
         ("my_losses.py:rmse --inputs array.pt", "it holds a numpy"),
         ("my_losses.py:rmse --inputs arrays.npz", "not a whole file from `torch.save`"),
         ("my_losses.py:rmse --inputs cut.pt", "not a whole file from `torch.save`"),
-        ("my_losses.py:rmse --inputs batch.pt", "does not fit"),
+        ("my_losses.py:rmse --inputs batch.pt", "a dict of pred, target"),
         ("my_losses.py:rmse --inputs numbers.pt", "no example tensors"),
-        ("my_losses.py:rmse --inputs tuple.pt --shape 4", "leave out"),
+        ("my_losses.py:rmse --inputs tuple.pt --shape 4", "either --inputs"),
         (f"my_losses.py:rmse --shape {10**30}", "at most"),
         (f"my_losses.py:rmse --shape 4:int64:{10**30}", "number of classes"),
-        (f"my_losses.py:rmse --shape 4 --seed {10**30}", "64 bits"),
         ("my_losses.py:ranged --shape 4", "--keyword"),
         ("my_losses.py:scaled --shape 4", "'scale'"),
         ("my_losses.py:rmse --shape 4:qint8", "cannot make"),
@@ -171,6 +173,8 @@ def test_bad_usage(arguments, text, capsys):
     ("arguments", "expected", "text"),
     [
         ("my_losses.py:leaky torch.nn:L1Loss --inputs tuple.pt", 0, "leaky against L1Loss: ok"),
+        ("my_losses.py:leaky my_losses.py:leaky --inputs more.pt", 0, "no argument for ['files']"),
+        ("my_losses.py:leaky torch.nn:L1Loss --inputs keywords.pt", 2, "keyword argument 'pred'"),
         ("my_losses.py:Scaled torch.nn:MSELoss --inputs tuple.pt", 1, "constant factor of 2"),
         ("my_losses.py:Scaled my_losses.py:leaky --shape 4,8 --init power=1", 1, "factor of 2"),
         ("my_losses.py:rmse my_losses.py:leaky --shape 4,8 --ignore differs", 0, "ignored"),

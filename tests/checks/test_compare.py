@@ -41,6 +41,8 @@ WRONG = {
     ),
     "gradient only, by a constant factor of 0.5": lambda p, t: right((p + p.detach()) / 2, t),
     "differs by a constant factor of 1.01": lambda p, t: 1.01 * right(p, t),
+    "constant factor of 2": lambda p, t: len(p) * right(p, t),
+    "in a batch of one": lambda p, t: right(p.squeeze(), t.squeeze(), (0, 1, 2)),
     "only at extreme values": lambda p, t: right(p.clamp(max=80), t),
     "writes to `t`": lambda p, t: right(p, t.mul_(2) / 2),
     "only on a GPU": lambda p, t: right(p * torch.ones(p.shape), t),
@@ -88,6 +90,23 @@ def test_slow_reference_runs_on_a_crop():
     report = sp.compare(lambda p, t: relative(p, t).mean(), with_loops, *inputs)
     assert "cropped to (2, 1, 32, 40)" in report.errors[0].input
     assert any(item.probe == "the inputs at full size" for item in report.skipped)
+
+
+def test_crop_finds_the_values_of_sparse_data():
+    pred, truth = depth_maps((4, 1, 96, 128), holes=0.95)
+    truth[:2], truth[..., :70, :], truth[..., 40:] = 0, 0, 0
+    report = sp.compare(lambda p, t: 1.01 * right(p, t), with_loops, pred, truth)
+    assert "constant factor of 1.01" in report.errors[0].message
+    assert report.errors[0].input.startswith("the given inputs")
+
+
+@pytest.mark.parametrize("shape", [(8, 3), (16, 1, 40, 40)])
+def test_fixed_number_of_micro_batches_is_only_a_warning(shape):
+    def accumulated(pred, target):
+        return sum(map(F.mse_loss, pred.chunk(8), target.chunk(8))) / 8
+
+    (finding,) = sp.compare(accumulated, F.mse_loss, *torch.randn(2, *shape)).findings
+    assert (finding.severity, finding.input) == ("warning", "a batch of one")
 
 
 def test_what_the_reference_cannot_do_is_skipped():

@@ -65,7 +65,22 @@ def test_silent_target_is_not_advised_a_loss_of_zero():
     assert "constant to the denominator" in warning.fix and "safe.divide" not in warning.fix
 
 
-@pytest.mark.parametrize("invert", [lambda x: 1 / x, torch.reciprocal, lambda x: x**-1])
+def test_power_of_a_half_is_a_root():
+    report = sp.check(lambda p, t: F.mse_loss(p, t) ** 0.5, randn(4, 8), randn(4, 8))
+    assert "safe.sqrt" in report.errors[0].fix
+
+
+@pytest.mark.parametrize(
+    "invert",
+    [
+        lambda x: 1 / x,
+        torch.reciprocal,
+        lambda x: x**-1,
+        lambda x: torch.ones_like(x) / x,
+        lambda x: 1 / torch.where(x < 1e4, x, 1),
+        lambda x: (1 / x[x.isfinite()]).view_as(x),
+    ],
+)
 def test_reciprocal_prediction_is_pointed_to_the_inverse_depth_loss(invert):
     pred, truth = 1 + torch.rand(2, 2, 1, 8, 8)
     report = sp.check(lambda p, t: (invert(p) - 1 / t.clamp(min=0.1)).abs().mean(), pred, truth)

@@ -113,7 +113,7 @@ class Case:
                 fix = f"Pass the model and its input, and compute `{name}` inside the loss."
                 raise ValueError(f"The loss needs the graph behind `{name}`, which is lost. {fix}")
 
-    def find_roles(self) -> None:
+    def find_roles(self, least_batch: int = 0) -> None:
         """Set `small`, `roles`, `masks` and `targets`, once the loss is known to run."""
         inputs, subject = self.given.inputs, self.subject
         halves = {n: inputs[n].float() for n in subject.originals if inputs[n].dtype in HALF}
@@ -121,7 +121,8 @@ class Case:
             self.small = wide
         sizes = _FOR_LOOPS[:2] if len(self.small.trace.calls) > _FEW_CALLS else []
         if inputs[self.lead].numel() > _FEW_ELEMENTS:
-            sizes += _FOR_MAPS if inputs[self.lead].ndim > 2 else _FOR_ROWS
+            crops = _FOR_MAPS if inputs[self.lead].ndim > 2 else _FOR_ROWS
+            sizes += [(max(batch, least_batch), side) for batch, side in crops]
         self.small = self._shrink(self.small.inputs, sizes, self.small) or self.small
         masks = find_masks(subject, self.given, self.small.inputs)
         self.roles = find_predictions(subject, self.small, masks)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from setpoint.checks._case import CannotProbe, Case, subjects
-from setpoint.checks._report import GIVEN, CheckReport, Finding, Severity, Skipped, describe
+from setpoint.checks._report import GIVEN, CheckReport, Finding, Severity, Skipped, describe, rank
 from setpoint.checks.inputs._masks import Mask
 from setpoint.checks.inputs._values import crop, is_whole, narrow, off_kinks
 from setpoint.checks.inputs._variations import LARGE, PERFECT, Variation, variations
@@ -19,11 +19,12 @@ from setpoint.checks.running._kernels import cast, float64
 from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, exact, is_finite, norm
 
-_CODE, _AGAIN = "differs", "a second call"
+_CODE, _AGAIN, _SINGLE = "differs", "a second call", "a batch of one"
 _VALUE, _LOOSE, _GRADIENT = 1e-4, 1e-2, 1e-3  # Relative tolerances.
 _FIXES = {
     "nothing valid": "Clamp each count to 1, and weigh an empty sample as the reference does.",
     "with holes": "Mask first, count only valid elements, and mask both ends of a pair.",
+    _SINGLE: "Look for a `squeeze()` with no axis, or a fixed number of samples or parts.",
     "gradient only": "Look for a `detach`, a custom `backward`, or a division before its mask.",
     "constant factor": "Look for a sum in place of a mean, or a lost constant.",
     "": "Return one term or step at a time from both, to find the first that differs.",
@@ -35,7 +36,7 @@ class _Difference(NamedTuple):
     in_gradient: bool = False  # Whether the values agree.
     is_finite: bool = False  # Whether it lies between finite numbers.
     factor: float = math.nan  # The multiple of the reference's that it is, if it is one.
-    is_convention: bool = False  # As the angle to a vector of zeros is.
+    severity: Severity = "error"
 
 
 def compare(
@@ -65,7 +66,7 @@ def compare(
         ours, theirs = Case(new), Case(old)
         if fault := _unusable(theirs.given.outcome):
             raise ValueError(f"On the given inputs, {fault}. Pass inputs that it takes.")
-        theirs.find_roles()
+        theirs.find_roles(least_batch=64)  # One version may split the batch into parts.
         if not (theirs.masks or _unusable(ours.given.outcome)):
             ours.find_roles()  # The reference may test for the example's holes unseen, on the host.
             theirs.masks = [mask for mask in ours.masks if not mask.valid(new.inputs).all()]
@@ -98,14 +99,14 @@ def _variations(ours: Case, theirs: Case) -> Iterator[Variation]:
     given, inputs = theirs.subject.inputs, theirs.small.inputs
     if ours.too_long or theirs.too_long:
         inputs = inputs if theirs.too_long else inputs | ours.small.inputs
-        given = crop(given, theirs.lead, 2, 32)
+        given = crop(given, theirs.lead, 2 if given[theirs.lead].ndim > 2 else 16, 32)
     shape = tuple(given[theirs.lead].shape)
     yield Variation(GIVEN + f", cropped to {shape}" * (given is not theirs.subject.inputs), given)
     yield from variations(theirs.roles, theirs.masks, theirs.small._replace(inputs=inputs))
     for role in (r for r in theirs.roles[:1] if r.is_plain and not is_whole(inputs[r.target])):
         yield Variation("ten times the prediction", inputs | {role.name: 10 * inputs[role.name]})
     if theirs.has_batch:
-        yield Variation("a batch of one", narrow(inputs, theirs.lead, 0, 1))
+        yield Variation(_SINGLE, narrow(inputs, theirs.lead, 0, 1), extreme=True)
     yield Variation(_AGAIN, inputs)
 
 
@@ -120,9 +121,12 @@ def _judge(ours: Case, theirs: Case, variation: Variation, *pair: Outcome) -> _D
     # At a kink or a pole, two right versions differ by their small constants and subgradients.
     usual, is_loose = theirs.small.outcome, variation.extreme and not variation.empty
     found = _difference(usual, pair[0], pair[1], is_loose)
-    if not (found and found.is_finite) or is_loose:
-        is_open = is_loose and variation.name not in (PERFECT, LARGE)
-        return found and found._replace(is_convention=is_open and found.is_finite)
+    if found and variation.name == _SINGLE and not pair[0].error:
+        return found._replace(severity="warning")  # A fixed number of parts may be meant.
+    if not (found and found.is_finite) or variation.name in (PERFECT, LARGE):
+        return found
+    if is_loose:
+        return found._replace(severity="note")  # A convention, as is the angle to a zero vector.
     if not (ours.subject.has_float64 and theirs.subject.has_float64):
         return found
     # Rounding and ties go away in float64, a little to one side. A real difference stays.
@@ -182,8 +186,9 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
     factors = [found.factor if found else 1 for _, total, found in plain if total]
     holed = {v.name for v, *_ in plain if any(not mask.valid(v.inputs).all() for mask in masks)}
     if not differing:
-        differing = sorted(((v, d) for v, _, d in trials if d), key=lambda x: x[1].is_convention)
-        ways = ["only at extreme values"]
+        differing = sorted(((v, d) for v, _, d in trials if d), key=lambda pair: rank(pair[1]))
+        is_single = any(v.name == _SINGLE for v, _ in differing[:1])
+        ways = [f"in {_SINGLE}" if is_single else "only at extreme values"]
     elif factors and all(f != 1 and math.isclose(f, factors[0], rel_tol=1e-3) for f in factors):
         ways.append(f"by a constant factor of {factors[0]:.4g}")
     elif all(v.empty for v, _ in differing):
@@ -192,12 +197,12 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
         ways.append("only with holes")
     for first, found in differing[:1]:
         how = f"It differs {', '.join(ways)}".strip()
-        others = ", ".join(variation.name for variation, _ in differing[1:4])
-        where = first.name + f"; also {others}" * bool(others) + " and more" * (len(differing) > 4)
+        _, *others = dict.fromkeys(variation.name for variation, _ in differing)
+        where = first.name + f"; also {', '.join(others[:3])}" * bool(others)
+        where += " and more" * (len(others) > 3)
         error, fix = _outcome(ours, first).error, next(_FIXES[key] for key in _FIXES if key in how)
         place = (error and where_raised(error)) or ours.subject.place or ()
-        severity: Severity = "note" if found.is_convention else "error"
-        yield Finding(_CODE, severity, f"{how}: {found.text}.", fix, where, *place)
+        yield Finding(_CODE, found.severity, f"{how}: {found.text}.", fix, where, *place)
 
 
 def _on_a_gpu(ours: Case, theirs: Case) -> Iterator[Finding]:

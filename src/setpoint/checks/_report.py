@@ -166,7 +166,7 @@ def finding(
     return Finding("", severity, message, fix, input, *(at or (None, None)))
 
 
-def rank(item: Finding) -> int:
+def rank(item: Any) -> int:
     return SEVERITIES.index(item.severity)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from setpoint.checks import CheckReport, check, compare
@@ -14,14 +15,10 @@ from setpoint.cli._check_inputs import parse_input, random_arguments, saved_argu
 from setpoint.cli._check_loading import UsageError, load_losses
 
 _EPILOG = """\
-An input is [NAME=]SHAPE[:DTYPE][:VALUES]. One with a NAME is passed by keyword.
-  DTYPE   float32 (default), float16, bfloat16, float64, int64, bool, or another torch dtype
-  VALUES  uniform in (0, 1) (default), normal, positive in (0.5, 10), binary, simplex (sums to 1
-          along axis 1), or a number N for whole numbers below N
+An input is [NAME=]SHAPE[:DTYPE][:VALUES]. One with a NAME is passed by keyword. VALUES is uniform
+in (0, 1) (default), normal, positive, binary, simplex (along axis 1), or a number of classes.
 
 examples:
-  setpoint check losses.py:MyLoss --inputs batch.pt
-  setpoint check losses.py:MyLoss --shape 8,1,240,320
   setpoint check losses.py:masked_l1 --shape 8,1,64,64 --input mask=8,1,64,64:bool
   setpoint check torch.nn.functional:cross_entropy --input 32,10:normal --input 32:int64:10
   setpoint compare new.py:loss old.py:loss --inputs batch.pt
@@ -34,46 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("loss", help="file.py:name or package.module:name; a class is built first")
     if parser.prog.endswith("compare"):
         parser.add_argument("reference", help="the version that is trusted, in the same form")
-    parser.add_argument(
-        "--inputs",
-        metavar="FILE",
-        help="a batch written by torch.save: a tuple of arguments, or a dict of keywords",
-    )
-    parser.add_argument(
-        "--shape",
-        type=parse_input,
-        action="append",
-        default=[],
-        help="shape of the prediction and of every other required input, such as 8,1,240,320; "
-        "repeat it to give each input its own",
-    )
-    parser.add_argument(
-        "--input",
-        type=parse_input,
-        action="append",
-        default=[],
-        help="one more input, in the order of the loss's arguments; see below",
-    )
-    for flag, receiver in (("--init", "the class"), ("--keyword", "the loss")):
-        parser.add_argument(
-            flag,
-            type=_parse_keyword,
-            action="append",
-            default=[],
-            metavar="NAME=VALUE",
-            help=f"a keyword argument for {receiver}",
-        )
-    parser.add_argument(
-        "--ignore",
-        choices=(*CODES, *RETIRED_CODES),
-        action="append",
-        default=[],
-        metavar="CODE",
-        help=f"silence a code: {', '.join(CODES)}",
-    )
-    parser.add_argument(
-        "--seed", type=_parse_seed, default=0, help="seed of the inputs (default: 0)"
-    )
+    parser.add_argument("--inputs", metavar="FILE", help="a tuple or a dict from torch.save")
+    add_repeatable = partial(parser.add_argument, action="append", default=[])
+    add_repeatable("--shape", type=parse_input, help="of every required input, as in 8,1,240,320")
+    add_repeatable("--input", type=parse_input, help="one more input, in the loss's order")
+    add_repeatable("--init", type=_parse_keyword, help="NAME=VALUE, an argument for the class")
+    add_repeatable("--keyword", type=_parse_keyword, help="NAME=VALUE, an argument for the call")
+    add_repeatable("--ignore", choices=CODES + RETIRED_CODES, metavar="CODE", help="silence a code")
+    parser.add_argument("--seed", type=int, default=0, help="seed of the inputs (default: 0)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
@@ -92,28 +57,24 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> CheckReport:
-    if args.inputs and (args.shape or args.input):
-        raise UsageError("--inputs gives every input, so leave out --shape and --input")
+    if bool(args.inputs) == bool(args.shape or args.input):
+        raise UsageError(
+            "give either --inputs FILE, or --shape or --input, as in --shape 8,1,64,64"
+        )
     names = [args.loss, args.reference] if args.command == "compare" else [args.loss]
     # What the user's file prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        loss, *reference = load_losses(names, dict(args.init), args.seed)
+        loss, *reference = load_losses(names, dict(args.init), args.seed % 2**64)
     if args.inputs:
-        positional, keywords = saved_arguments(loss, args.inputs, dict(args.keyword))
+        inputs, keywords = saved_arguments(loss, args.inputs, dict(args.keyword))
     else:
-        positional, keywords = random_arguments(loss, args)
+        inputs, keywords = random_arguments(loss, args)
     try:
         if reference:
-            return compare(loss, reference[0], *positional, **keywords)
-        return check(loss, *positional, **keywords)
+            return compare(loss, reference[0], *inputs, **keywords)
+        return check(loss, *inputs, **keywords)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from error
-
-
-def _parse_seed(text: str) -> int:
-    if not text.removeprefix("-").isdecimal() or abs(float(text)) >= 2**63:
-        raise argparse.ArgumentTypeError("the seed must be a whole number that fits in 64 bits")
-    return int(text)
 
 
 def _parse_keyword(text: str) -> tuple[str, Any]:

@@ -5,25 +5,30 @@ import contextlib
 import inspect
 import math
 import re
-from dataclasses import dataclass
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from setpoint.checks._report import describe
-from setpoint.cli._check_loading import UsageError
+from setpoint.cli._check_loading import UsageError, failing_as
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
-_VALUES = ("uniform", "normal", "positive", "binary", "simplex")
-_PLAIN = (bool, int, float, str)
+_DRAWS: dict[str, Callable[[tuple[int, ...]], Tensor]] = {
+    "uniform": lambda shape: torch.empty(shape).uniform_(0.01, 0.99),
+    "normal": torch.randn,
+    "positive": lambda shape: torch.empty(shape).uniform_(0.5, 10),
+    "binary": lambda shape: torch.randint(2, shape),
+    "simplex": lambda shape: torch.randn(shape).softmax(min(1, len(shape) - 1)),
+}
+_PLAIN = (bool, int, float, str, "bool", "int", "float", "str")
 _MOST_ELEMENTS = 2**27
 
 
-@dataclass(frozen=True)
-class Input:
-    name: str | None
+class Input(NamedTuple):
+    name: str
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     values: str | None = None
@@ -32,40 +37,48 @@ class Input:
 def parse_input(text: str) -> Input:
     name, _, rest = text.rpartition("=")
     sizes, *options = rest.split(":")
-    parts = sizes.strip("()[], ").replace("x", ",").replace("×", ",").split(",")
+    parts = re.split("[,x×]", sizes.strip("()[], "))
     if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
         raise argparse.ArgumentTypeError(f"{sizes!r} is not a shape such as 8,1,240,320")
-    if math.prod(map(int, parts)) > _MOST_ELEMENTS:
-        raise argparse.ArgumentTypeError(
-            f"a shape may have at most {_MOST_ELEMENTS:,} elements. A small batch is enough"
-        )
-    dtype, values = torch.float32, None
+    item = Input(name, tuple(map(int, parts)))
+    if math.prod(item.shape) > _MOST_ELEMENTS:
+        raise argparse.ArgumentTypeError(f"a shape may have at most {_MOST_ELEMENTS:,} elements")
     for option in options:
-        if isinstance(named := getattr(torch, option, None), torch.dtype):
-            dtype = named
-        elif option in _VALUES or (option.isdecimal() and 0 < int(option) < 2**63):
-            values = option
+        if isinstance(dtype := getattr(torch, option, None), torch.dtype):
+            item = item._replace(dtype=dtype)
+        elif option in _DRAWS or (option.isdecimal() and 0 < int(option) < 2**63):
+            item = item._replace(values=option)
         else:
-            raise argparse.ArgumentTypeError(
-                f"{option!r} is not a torch dtype, a number of classes or one of "
-                f"{', '.join(_VALUES)}"
-            )
-    return Input(name or None, tuple(map(int, parts)), dtype, values)
+            kinds = f"a torch dtype, a number of classes or one of {', '.join(_DRAWS)}"
+            raise argparse.ArgumentTypeError(f"{option!r} is not {kinds}")
+    return item
+
+
+def _signature(loss: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(getattr(loss, "forward", loss))
+    except ValueError:  # Torch's built-in functions have none.
+        return inspect.signature(lambda input, target, *args, **kwargs: None)
 
 
 def saved_arguments(loss: Any, file: str, keywords: dict[str, Any]) -> Arguments:
     """A tuple or a list holds the arguments, and a dict the keywords, unless the loss takes it."""
-    batch = _load(file)
-    whole = [batch], keywords
+    batch, signature = _load(file), _signature(loss)
+    names, readings = signature.parameters, [([batch], keywords)]
     if isinstance(batch, list | tuple):
-        unpacked = list(batch), keywords
-    else:
-        unpacked = ([], _ordered(loss, batch | keywords)) if isinstance(batch, dict) else whole
-    if (misfit := _misfit(loss, unpacked)) is None:
-        return unpacked
-    if _misfit(loss, whole) is None:
-        return whole
-    raise UsageError(f"{file} does not fit the loss ({misfit}). Save a tuple of its arguments")
+        readings.insert(0, (list(batch), keywords))
+    elif isinstance(batch, dict):
+        # In the loss's order, since the first is the prediction if none was saved with its grad.
+        taken = {name: batch[name] for name in names if name in batch}
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in names.values())
+        readings.insert(0, ([], taken | (batch if takes_any else {}) | keywords))
+    for positional, named in readings:
+        with contextlib.suppress(TypeError):
+            signature.bind(*positional, **named)
+            if not positional and (unused := [key for key in batch if key not in named]):
+                print(f"The loss has no argument for {unused} in {file}.", file=sys.stderr)
+            return positional, named
+    raise UsageError(f"{file} does not fit the loss. Save a tuple or a dict of {', '.join(names)}")
 
 
 def _load(file: str) -> Any:
@@ -80,95 +93,43 @@ def _load(file: str) -> Any:
         raise UsageError(f"cannot load {file}: {cause}. {remedy}") from error
 
 
-def _ordered(loss: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """In the loss's order, since the first is the prediction if none was saved with its grad."""
-    with contextlib.suppress(ValueError):  # Built-in functions have no signature.
-        names = inspect.signature(getattr(loss, "forward", loss)).parameters
-        return {name: keywords[name] for name in names if name in keywords} | keywords
-    return keywords
-
-
-def _misfit(loss: Any, arguments: Arguments) -> TypeError | None:
-    try:
-        inspect.signature(getattr(loss, "forward", loss)).bind(*arguments[0], **arguments[1])
-    except TypeError as error:
-        return error
-    except ValueError:  # Built-in functions have no signature.
-        pass
-    return None
-
-
 def random_arguments(loss: Any, args: argparse.Namespace) -> Arguments:
     inputs: list[Input] = [*args.shape, *args.input]
-    if not inputs:
-        raise UsageError(
-            "give the inputs with --inputs, --input or --shape, as in --shape 8,1,64,64"
-        )
-    positional = [_build(item, inputs[0]) for item in inputs if item.name is None]
-    keywords = {item.name: _build(item, inputs[0]) for item in inputs if item.name}
-    keywords.update(args.keyword)
-    try:
-        signature = inspect.signature(getattr(loss, "forward", loss))
-    except ValueError:  # Built-in functions have no signature, and take a target.
-        target = [_build(inputs[0], inputs[0])] if inputs == args.shape[:1] else []
-        return positional + target, keywords
-    if len(args.shape) == 1:
-        for parameter in list(signature.parameters.values())[len(positional) :]:
-            if parameter.name not in keywords and (like := _implied(parameter, inputs[0])):
-                if parameter.kind is parameter.KEYWORD_ONLY or keywords:
-                    keywords[parameter.name] = _build(like, inputs[0])
-                else:
-                    positional.append(_build(like, inputs[0]))
-    if misfit := _misfit(loss, (positional, keywords)):
-        raise UsageError(
-            f"the inputs do not fit the loss ({misfit}). Give tensors with --input and other "
-            "arguments with --keyword"
-        )
+    first, signature = inputs[0], _signature(loss)
+    positional = [_draw(item, first) for item in inputs if not item.name]
+    keywords = {item.name: _draw(item, first) for item in inputs if item.name} | dict(args.keyword)
+    for name, parameter in list(signature.parameters.items())[len(positional) :]:
+        if len(args.shape) == 1 and name not in keywords and (like := _implied(parameter, first)):
+            if keywords or parameter.kind is parameter.KEYWORD_ONLY:
+                keywords[name] = _draw(like, first)
+            else:
+                positional.append(_draw(like, first))
+    remedy = "Give tensors with --input and other arguments with --keyword"
+    with failing_as("the inputs do not fit the loss", remedy):
+        signature.bind(*positional, **keywords)
     return positional, keywords
 
 
 def _implied(parameter: inspect.Parameter, first: Input) -> Input | None:
     """What a single `--shape` gives this parameter: a mask, a tensor like the first, or nothing."""
-    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-        return None
-    required = parameter.default is parameter.empty
-    if parameter.name in ("mask", "valid", "valid_mask") and parameter.default is None:
-        return Input(None, first.shape, torch.bool)
-    if not required or parameter.annotation in (*_PLAIN, *(kind.__name__ for kind in _PLAIN)):
-        return None
-    if set(re.findall("[a-z]+", parameter.name.lower())) & {"mask", "valid"}:
-        return Input(None, first.shape, torch.bool)
-    return None if parameter.kind is parameter.KEYWORD_ONLY else first
-
-
-def _classes(labels: tuple[int, ...], pred: tuple[int, ...]) -> str:
-    """Labels index the axis of the prediction that they lack: axis 1, or else the last."""
-    if len(pred) <= len(labels):
-        return "binary"
-    return str(pred[-1] if labels == pred[:-1] != (pred[0], *pred[2:]) else pred[1])
-
-
-def _build(item: Input, first: Input) -> Tensor:
-    try:
-        return _draw(item, first)
-    except RuntimeError as error:
-        raise UsageError(f"cannot make a {item.dtype} {item.shape}: {describe(error)}") from error
+    mask = Input("", first.shape, torch.bool)
+    if parameter.default is not parameter.empty or parameter.annotation in _PLAIN:
+        return mask if parameter.name in ("mask", "valid", "valid_mask") else None
+    if {"mask", "valid"} & set(re.findall("[a-z]+", parameter.name.lower())):
+        return mask
+    return first if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else None
 
 
 def _draw(item: Input, first: Input) -> Tensor:
-    values = item.values
     if item.dtype == torch.bool:
         return torch.rand(item.shape) < 0.8
-    if values is None and not item.dtype.is_floating_point:
-        values = _classes(item.shape, first.shape)
-    if values == "normal":
-        tensor = torch.randn(item.shape)
-    elif values == "simplex":
-        tensor = torch.randn(item.shape).softmax(min(1, len(item.shape) - 1))
-    elif values in (None, "uniform", "positive"):
-        tensor = torch.empty(item.shape).uniform_(
-            *((0.5, 10) if values == "positive" else (0.01, 0.99))
-        )
+    shape, pred = item.shape, first.shape
+    if item.values or item.dtype.is_floating_point:
+        values = item.values or "uniform"
+    elif len(pred) > len(shape):  # Labels index the axis that they lack: axis 1, or else the last.
+        values = str(pred[-1] if shape == pred[:-1] != (pred[0], *pred[2:]) else pred[1])
     else:
-        tensor = torch.randint(2 if values == "binary" else int(str(values)), item.shape)
-    return tensor.to(item.dtype)
+        values = "binary"
+    with failing_as(f"cannot make a {item.dtype} {shape}", "Choose another dtype"):
+        tensor = _DRAWS[values](shape) if values in _DRAWS else torch.randint(int(values), shape)
+        return tensor.to(item.dtype)

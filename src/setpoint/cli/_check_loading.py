@@ -1,8 +1,10 @@
 """Finding the losses that the command line names."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +19,14 @@ class UsageError(Exception):
     """The command cannot get as far as checking."""
 
 
+@contextlib.contextmanager
+def failing_as(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{what}: {describe(error)}. {remedy}") from error
+
+
 def load_losses(references: list[str], options: dict[str, Any], seed: int) -> list[Any]:
     """Each class is built with `options`, from the same seed, so that equal ones start equal."""
     found = [_find(reference) for reference in references]
@@ -25,13 +35,8 @@ def load_losses(references: list[str], options: dict[str, Any], seed: int) -> li
     losses = []
     for loss in found:
         torch.manual_seed(seed)
-        try:
+        with failing_as("cannot build the loss", "Give its arguments with --init NAME=VALUE"):
             losses.append(loss(**options) if isinstance(loss, type) else loss)
-        except (Exception, SystemExit) as error:
-            remedy = "Give its arguments with --init NAME=VALUE"
-            raise UsageError(
-                f"cannot build {loss.__name__}: {describe(error)}. {remedy}"
-            ) from error
     return losses
 
 
@@ -39,10 +44,8 @@ def _find(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise UsageError(f"{reference!r} is not of the form file.py:name or package.module:name")
-    try:
+    with failing_as(f"cannot import {source}", "Name a file or a module that Python can import"):
         loss = _import(source)
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import {source}: {describe(error)}") from error
     for part in name.split("."):
         if not hasattr(loss, part):
             raise UsageError(f"{source} has no {name!r}")
@@ -63,7 +66,10 @@ def _import(source: str) -> ModuleType:
     # A script in a package may still import its neighbours by their bare names.
     sys.path.append(str(path.parent))
     if root != path.parent:
-        return _import_from(root, path)
+        name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        if Path((module := importlib.import_module(name)).__file__ or "").resolve() != path:
+            raise ImportError(f"the name {name} is taken by {module.__file__}")
+        return module
     # A name of its own, so that a file called `types.py` replaces nothing.
     spec = importlib.util.spec_from_file_location(f"_checked_{path.stem}", path)
     assert spec is not None and spec.loader is not None
@@ -85,11 +91,3 @@ def _forget_namesakes(root: Path) -> None:
         is_own = Path(file) == top.with_suffix(".py") or top in Path(file).parents
         if not is_own and (top.with_suffix(".py").exists() or (top / "__init__.py").exists()):
             del sys.modules[name]
-
-
-def _import_from(root: Path, path: Path) -> ModuleType:
-    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    module = importlib.import_module(name)
-    if Path(module.__file__ or "").resolve() != path:
-        raise ImportError(f"the name {name} is taken by {module.__file__}")
-    return module

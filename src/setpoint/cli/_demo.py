@@ -1,14 +1,14 @@
 """`setpoint demo`: its options, its progress bar and its closing summary."""
 
 import argparse
+import contextlib
 import math
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,34 +21,13 @@ TOLERANCE = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the demo's options."""
-    parser.add_argument(
-        "--lidar-target",
-        type=_target,
-        default=problem.LIDAR_NOISE,
-        metavar="ERROR",
-        help="largest mean error on the lidar samples, in m (default: %(default)s, their noise)",
-    )
-    parser.add_argument(
-        "--stereo-target",
-        type=_target,
-        default=problem.STEREO_NOISE,
-        metavar="ERROR",
-        help="largest mean error on the stereo samples, in 1/m (default: %(default)s, their noise)",
-    )
-    parser.add_argument(
-        "--steps", type=_steps, default=problem.STEPS, help="optimizer steps (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--device", type=_device, default="cpu", help="torch device (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default="setpoint-demo",
-        metavar="FOLDER",
-        help="where the pictures go (default: %(default)s)",
-    )
+    parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
+    add_target = partial(parser.add_argument, type=_target, metavar="ERROR")
+    add_target("--lidar-target", default=problem.LIDAR_NOISE, help="largest mean error, in m")
+    add_target("--stereo-target", default=problem.STEREO_NOISE, help="largest mean error, in 1/m")
+    parser.add_argument("--steps", type=_steps, default=problem.STEPS, help="optimizer steps")
+    parser.add_argument("--device", type=_device, default="cpu", help="torch device")
+    parser.add_argument("--output", type=Path, default="setpoint-demo", help="folder for pictures")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -63,13 +42,10 @@ def run(args: argparse.Namespace) -> int:
 
     scene = problem.load_scene(args.device)
     targets = {"lidar": args.lidar_target, "stereo": args.stereo_target}
+    print("Finding the smoothest depth map that fits two noisy sensors. No weight is tuned:")
+    print(f"  lidar   {problem.LIDAR_SHARE:.0%} of pixels, error at most {args.lidar_target} m")
     print(
-        "Finding the smoothest depth map that fits two noisy sensors. No weight is tuned:\n"
-        f"  lidar   {problem.LIDAR_SHARE:.0%} of the pixels, "
-        f"error at most {args.lidar_target:g} m\n"
-        f"  stereo  {problem.STEREO_SHARE:.0%} of the pixels, "
-        f"error at most {args.stereo_target:g} 1/m\n",
-        flush=True,
+        f"  stereo  {problem.STEREO_SHARE:.0%} of pixels, error at most {args.stereo_target} 1/m\n"
     )
     model = problem.DepthPyramid(scene)
     objective = problem.make_objective(**targets).to(args.device)
@@ -78,88 +54,55 @@ def run(args: argparse.Namespace) -> int:
     result = model().detach()
     nearest, filtered = problem.fill_without_training(scene)
     print(objective.report(), end="\n\n", flush=True)
-    print(_compare(scene, nearest, filtered, result), end="\n\n")
-    print(_verdict(problem.measure(result, scene), targets), end="\n\n")
+    _print_metrics(scene, nearest, filtered, result)
+    _print_verdict(problem.measure(result, scene), targets)
 
     save_pictures(args.output, scene, nearest, result, objective)
-    print(
-        f"Pictures are in {args.output.resolve()}\n"
-        "  depth.png     input, result, truth and error\n"
-        "  steering.png  each term against its target, and its weight"
-    )
+    print(f"\nThe pictures, depth.png and steering.png, are in {args.output.resolve()}")
     return 0
 
 
 def _show_progress(training: Iterable[int], steps: int, objective: sp.Objective) -> None:
-    """Exhaust `training` under a bar, with a line per term on a terminal and one line in a log."""
+    """Exhaust `training` under a bar, and write each goal's state above it now and then."""
     from tqdm import tqdm
 
-    on_terminal = sys.stderr.isatty()
-    # tqdm's own probe hides every line on a terminal that reports no size, as containers do.
+    # tqdm's own probe hides the bar on a terminal that reports no size, as containers do.
     columns, rows = shutil.get_terminal_size()
-    style: dict[str, Any] = (
-        {"ncols": columns, "nrows": rows, "leave": False} if on_terminal else {"mininterval": 2}
-    )
-    with ExitStack() as stack:
-        bar = stack.enter_context(tqdm(total=steps, unit="step", **style))
-        lines = {
-            name: stack.enter_context(tqdm(bar_format="{desc}", **style))
-            for name in objective.weights
-            if on_terminal
-        }
-        for step in training:
-            if step % 10 == 0 or step == steps - 1:
-                metrics = objective.metrics()
-                texts = {name: _describe(name, metrics) for name in objective.weights}
-                for name, line in lines.items():
-                    line.set_description_str("  {:<11}{:<14}{:<15}{}".format(*texts[name]))
-                if not on_terminal:
-                    summary = " | ".join(" ".join(filter(None, x)) for x in texts.values())
-                    bar.set_postfix_str(summary, refresh=False)
-            bar.update()
+    for step in tqdm(training, total=steps, unit="step", ncols=columns, nrows=rows, mininterval=1):
+        if step % 100 == 99 or step == steps - 1:
+            metrics = objective.metrics()
+            tqdm.write(" | ".join(_describe(x, metrics) for x in ("lidar", "stereo")), sys.stderr)
 
 
-def _describe(name: str, metrics: Mapping[str, float]) -> tuple[str, str, str, str]:
-    value, target, weight = (
-        metrics.get(f"{name}/{key}", math.nan) for key in ("value", "target", "weight")
-    )
-    aim = "" if math.isnan(target) else f"target {target:g}"
-    return name, "" if math.isnan(value) else f"{value:.4g}", aim, f"weight {weight:.3g}"
+def _describe(name: str, metrics: Mapping[str, float]) -> str:
+    keys = ("value", "target", "weight")
+    value, target, weight = (metrics.get(f"{name}/{key}", math.nan) for key in keys)
+    return f"{name} {value:.4f} target {target:g} weight {weight:#.3g}"
 
 
-def _compare(scene: problem.Scene, nearest: Tensor, filtered: Tensor, result: Tensor) -> str:
+def _print_metrics(scene: problem.Scene, nearest: Tensor, filtered: Tensor, result: Tensor) -> None:
     rows = [
         ("nearest sample", nearest, scene.unseen),
         ("nearest sample, median-filtered", filtered, scene.unseen),
         ("result", result, scene.unseen),
         ("(the samples, at their own pixels)", scene.samples, sp.depth.valid(scene.samples)),
     ]
-    lines = [
-        f"Depth metrics on the {int(scene.unseen.sum()):,} pixels that no sensor read:",
-        f"{'':<36}{'AbsRel':>8}{'RMSE':>10}{'delta1':>9}",
-    ]
+    print(f"Depth metrics on the {int(scene.unseen.sum()):,} pixels that no sensor read:")
+    print(f"{'':<36}{'AbsRel':>8}{'RMSE':>10}{'delta1':>9}")
     for label, depth, mask in rows:
-        scores = sp.depth.metrics(depth, scene.truth, mask=mask)
-        lines.append(
-            f"{label:<36}{scores['abs_rel']:>8.2%}{scores['rmse']:>8.3f} m{scores['delta1']:>9.2%}"
-        )
-    return "\n".join(lines)
+        score = sp.depth.metrics(depth, scene.truth, mask=mask)
+        print(f"{label:<36}{score['abs_rel']:>8.2%}{score['rmse']:>8.3f} m{score['delta1']:>9.2%}")
+    print()
 
 
-def _verdict(terms: Mapping[str, Tensor], targets: Mapping[str, float]) -> str:
+def _print_verdict(terms: Mapping[str, Tensor], targets: Mapping[str, float]) -> None:
     """Judge the final map itself, since the report shows smoothed values."""
-    lines, missed = [], False
+    missed = [name for name in targets if not terms[name] <= (1 + TOLERANCE) * targets[name]]
     for name, target in targets.items():
-        value = terms[name].item()
-        reached = value <= (1 + TOLERANCE) * target
-        missed |= not reached
-        lines.append(
-            f"{name} {'reached' if reached else 'DID NOT REACH'} its target of {target:g}: "
-            f"the final map has {value:.4g} ({value / target - 1:+.1%})."
-        )
+        verdict = "DID NOT REACH" if name in missed else "reached"
+        print(f"{name} {verdict} its target of {target:g}: the final map has {terms[name]:.4g}")
     if missed:
-        lines.append("Try more --steps, or a target closer to the sensor's noise.")
-    return "\n".join(lines)
+        print("Try more --steps, or a target closer to the sensor's noise.")
 
 
 def _prepare_folder(folder: Path) -> None:
@@ -167,18 +110,13 @@ def _prepare_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise OSError(
-            f"--output must be a folder that you can write to, but got {str(folder)!r} "
-            f"({error.strerror}). Choose another."
-        ) from None
+        raise OSError(f"--output must be a folder that you can write to. {error}") from None
 
 
 def _target(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a finite number above 0, but got {text!r}")
 
 
@@ -193,7 +131,5 @@ def _device(text: str) -> torch.device:
         torch.zeros(1, device=text).item()
     except Exception as error:  # Each backend raises its own kind.
         reason = str(error).splitlines()[0].split(". ")[0]
-        raise argparse.ArgumentTypeError(
-            f"cannot run on {text!r} ({reason}). Pass a device that torch has here, such as cpu"
-        ) from None
+        raise argparse.ArgumentTypeError(f"cannot run on {text!r} ({reason}). Try cpu") from None
     return torch.device(text)

@@ -105,7 +105,17 @@ def _along(inputs: Inputs, lead: str, axis: int, change: Callable[[Tensor, int],
 
 
 def narrow(inputs: Inputs, lead: str, axis: int, length: int) -> Inputs:
-    return _along(inputs, lead, axis, lambda t, d: t.narrow(d, (t.shape[d] - length) // 2, length))
+    """The stretch in which most values vary, since sparse data is one filler in most places."""
+    counts = torch.zeros(inputs[lead].shape[axis], dtype=torch.int64, device="cpu")
+
+    def count(tensor: Tensor, own: int) -> Tensor:
+        varies = (values := tensor.nan_to_num(0)) != values.roll(1)
+        counts.add_(varies.movedim(own, 0).reshape(len(counts), -1).sum(1, dtype=torch.int32).cpu())
+        return tensor
+
+    _along(inputs, lead, axis, count)
+    start = int(counts.unfold(0, length, 1).sum(1).argmax())
+    return _along(inputs, lead, axis, lambda tensor, own: tensor.narrow(own, start, length))
 
 
 def tile(inputs: Inputs, lead: str, axis: int, times: int) -> Inputs:
@@ -113,7 +123,7 @@ def tile(inputs: Inputs, lead: str, axis: int, times: int) -> Inputs:
 
 
 def crop(inputs: Inputs, lead: str, batch: int, side: int) -> Inputs:
-    """The middle of the inputs, with all classes. It is not square, which would hide a swap."""
+    """A part of the inputs, with all classes. It is not square, which would hide a swap."""
     pred = inputs[lead]
     classes = {axis for tensor in inputs.values() for axis in class_axes(pred, tensor)}
     whole = {*classes, simplex_axis(pred), simplex_axis(pred.exp()), 1 if pred.ndim > 3 else None}

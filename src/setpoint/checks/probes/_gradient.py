@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from setpoint._torch import node_class
 from setpoint.checks._case import CannotProbe, Case
 from setpoint.checks._report import NO_FIX, Finding, Findings, Severity, finding, rank
 from setpoint.checks.inputs._values import in_unit_range, magnitude, noise, off_kinks
@@ -20,7 +19,7 @@ from setpoint.checks.running._blame import USER, author, where_defined
 from setpoint.checks.running._kernels import cast, float64
 from setpoint.checks.running._subject import TOTAL, Outcome
 from setpoint.checks.running._tensors import Inputs, distance, map_tensors
-from setpoint.checks.running._trace import HOST_READS, RESHAPES, Call, Trace, custom_functions
+from setpoint.checks.running._trace import HOST_READS, RESHAPES, Call, Trace
 
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "floordiv", "floor_divide", "to_int"}
 # Torch's own operations whose gradient is, by design, not the derivative of their value.
@@ -206,9 +205,8 @@ def wrong(case: Case) -> Findings:
 
 
 def _custom_backwards(trace: Trace, gap: str, *, has_other_cause: bool) -> Iterator[Finding]:
-    classes = {node_class(function): function for function in custom_functions()}
-    for value, node in (pair for pair in trace.custom.items() if pair[1] in classes):
-        name, at = classes[node].__name__, where_defined(classes[node].backward)
+    for value, function in trace.custom.items():
+        name, at = function.__name__, where_defined(function.backward)
         inner = value.history(lambda call: call.in_function)
         smooth = value.history(lambda call: not _is_flat(call))
         is_smooth = any(v.name and v.requires_grad for call in smooth for v in call.operands)

@@ -18,6 +18,7 @@ from setpoint.checks.running._trace import Call, Trace
 MASK_FIRST = "Mask each input before any arithmetic, with `torch.where(mask, x, 1)`."
 _ALL = "Mask every term and statistic, and both ends of a pair. If it is no mask, use `as_data`."
 _COUNT = "Divide by the count of valid elements, and take medians and quantiles over those alone."
+_REGULARISER = "Nothing, if the term is a regulariser. Otherwise mask it."
 _SUMS = ("add", "sub", "stack")
 # With these, a loss may look past its mask on purpose: windows, tables of pairs and running sums.
 _MIXING = re.compile("conv|pool|unfold|interpolate|grid_sample|fft|mm|matmul|einsum|cdist|cum")
@@ -83,7 +84,8 @@ def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> list[Findin
             # A loss may rely on its holes being 0, as long as they have no other effect.
             relies = name == mask.name and not found
             severity = "warning" if relies else _severity(case, mask, name, changed, pools)
-            found.append(finding(severity, message, _ALL, pools[0].place if pools else None, where))
+            fix = _REGULARISER if severity == "note" else _ALL
+            found.append(finding(severity, message, fix, pools[0].place if pools else None, where))
             break
     return found
 

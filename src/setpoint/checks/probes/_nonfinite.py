@@ -32,6 +32,7 @@ _FIXES = {
     **{"std": _SPREAD, "var": _SPREAD, "mean": _EMPTY, "div": _DIVIDE, "reciprocal": _DIVIDE},
     varied.STRIDED: "Use `reshape` in place of `view`, or call `.contiguous()` first.",
 }
+_SELECTIONS = ("where", "masked_fill", "masked_select", "clamp", "relu", "abs")
 # Phrases of torch's error messages that point to a more telling code, with its fix.
 _PHRASES: list[Any] = [
     (("inplace op", "in-place op"), "mutation", "Use the out-of-place form, such as `x = x + y`."),
@@ -123,8 +124,12 @@ def _finding(case: Case, level: Severity, inputs: Inputs, seen: Outcome, name: s
     if (call := case.subject.origin(inputs, seen)) is None or not call.operands:
         return Finding("", level, f"Starting at an unseen step, {seen.defect}.", _GUARD, name)
     fix, last = _FIXES.get(call.name, _GUARD), call.operands[-1].unshaped().name
-    if fix is _DIVIDE or (call.name == "pow" and call.arguments.get(1) == -1):
-        fix = _INVERSE if {last} == call.sources <= {*case.subject.predictions} else _DIVIDE
+    if call.name == "pow" and isinstance(power := call.arguments.get(1), int | float):
+        fix = _DIVIDE if power < 0 else _ROOT if power < 1 else fix
+    # `1 / pred`, or of those of its elements that a mask selects.
+    divisor = call.operands[-1].unshaped(_SELECTIONS).name
+    if fix is _DIVIDE and divisor in case.subject.predictions:
+        fix = _DIVIDE if any(value.sources for value in call.operands[:-1]) else _INVERSE
     if fix in (_DIVIDE, _LOG) and last in case.targets - {*case.subject.predictions}:
         fix = f"Leave out the elements where `{last}` is 0. {MASK_FIRST}"
     message = f"Starting at `{call.name}`, {seen.defect}."

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from setpoint._torch import view_base
+from setpoint._torch import is_in_custom_forward, node_function, view_base
 from setpoint.checks.running._blame import Place, blame
 from setpoint.checks.running._tensors import Inputs, named_tensors
 
@@ -66,11 +65,11 @@ class Value:
                 pending += call.operands
         return found
 
-    def unshaped(self) -> Value:
-        """The value that it is a rearrangement or a part of."""
-        value = self
-        while value.call and value.call.name in RESHAPES and value.call.operands:
-            value = value.call.operands[0]
+    def unshaped(self, also: Iterable[str] = ()) -> Value:
+        """The value that it is a rearrangement or a part of, or that `also` made it from."""
+        value, steps = self, RESHAPES.union(also)
+        while value.call and value.call.name in steps and value.call.operands:
+            value = (value.call.live or value.call.operands)[0]
         return value
 
 
@@ -100,7 +99,7 @@ class Trace(TorchFunctionMode):
         self.calls: list[Call] = []
         self.results: dict[str, Value] = {}
         self.terms: list[Value] = []  # The results that make up the loss.
-        self.custom: dict[Value, type] = {}  # Results of custom functions, with their node's type.
+        self.custom: dict[Value, Any] = {}  # Each result of a custom function, with its class.
         self.predictions: frozenset[str] = frozenset()
         self._observe, self._limit, self._values = observe, limit, WeakIdKeyDictionary()
 
@@ -169,11 +168,10 @@ class Trace(TorchFunctionMode):
         live = [value for value in attached if value.sources & self.predictions]
         others: Any = {k: v for k, v in (*enumerate(args), *kwargs.items()) if not _holds_tensor(v)}
         sources = frozenset().union(*(value.sources for value in read))
-        stack, in_function = [], False
+        stack, in_function = [], is_in_custom_forward()
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and frame.f_code is not self._edge:
             stack.append(Place(frame.f_code.co_filename, frame.f_lineno))
-            in_function |= frame.f_code.co_name == "forward" and _is_custom_forward(frame.f_code)
             frame = frame.f_back
         call = Call(name, inputs, read, live, others, in_place, sources, blame(stack), in_function)
         self.calls.append(call)
@@ -188,7 +186,7 @@ class Trace(TorchFunctionMode):
             value = self._remember(tensor, sources)
         if isinstance(tensor.grad_fn, BackwardCFunction):
             # It was recorded inside `forward`, before it joined the graph.
-            self.custom[value] = type(tensor.grad_fn)
+            self.custom[value] = node_function(tensor.grad_fn)
             value.requires_grad, value.sources = True, value.sources or self.predictions
         return value
 
@@ -196,20 +194,6 @@ class Trace(TorchFunctionMode):
         value = Value(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, sources, call)
         self._values[tensor] = value
         return value
-
-
-def custom_functions(base: Any = Function) -> Iterator[Any]:
-    """Every subclass of `autograd.Function` that is defined."""
-    for function in base.__subclasses__():
-        yield function
-        yield from custom_functions(function)
-
-
-@lru_cache(maxsize=4096)
-def _is_custom_forward(code: CodeType) -> bool:
-    # `Function.apply` has no Python frame to look for, since newer versions of torch run it in C++.
-    forwards = (inspect.unwrap(function.forward) for function in custom_functions())
-    return any(getattr(forward, "__code__", None) == code for forward in forwards)
 
 
 def _holds_tensor(x: Any) -> bool:
