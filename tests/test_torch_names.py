@@ -115,8 +115,7 @@ def test_without_the_private_names_it_works_and_says_what_it_lost():
         assert torch.allclose(x.grad, 2 * x)
 
         report = sp.check(lambda pred, target: (pred - target).norm().sqrt(), x, torch.ones(4, 3))
-        lost = {item.code for item in report.skipped if "TorchDispatchMode" in item.reason}
-        assert lost == {"wrong-gradient", "half-precision"}, report
+        assert [item.code for item in report.skipped if item.crashed] == ["wrong-gradient"], report
         assert "nonfinite" in {item.code for item in report.findings}, report
     """)
 

@@ -93,10 +93,9 @@ def is_called_from(function: str) -> bool:
     return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-# For the checker, which skips the probes in other precisions if it cannot `find` these two.
+# For the checker. A probe that needs a missing name fails, and the report says so.
 
 DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
-OPERATOR_SCHEMA = "torch:ops.aten.add_.Tensor._schema.is_mutable"
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

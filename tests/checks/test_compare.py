@@ -45,7 +45,7 @@ WRONG = {
     "in a batch of one": lambda p, t: right(p.squeeze(), t.squeeze(), (0, 1, 2)),
     "only at extreme values": lambda p, t: right(p.clamp(max=80), t),
     "writes to `t`": lambda p, t: right(p, t.mul_(2) / 2),
-    "only on a GPU": lambda p, t: right(p * torch.ones(p.shape), t),
+    "on a GPU": lambda p, t: right(p * torch.ones(p.shape), t),
     "raises RuntimeError: view size": lambda p, t: right(p.view(-1), t.view(-1)),
     "raises AttributeError": lambda p, t: right(p, t).absent,
     "has 2 elements, and the reference 1": lambda p, t: right(p, t, (1, 2, 3)),

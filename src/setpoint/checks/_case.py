@@ -13,7 +13,7 @@ from setpoint import _torch
 from setpoint.checks.inputs._masks import Holes, Mask
 from setpoint.checks.inputs._roles import Prediction, find_masks, find_predictions
 from setpoint.checks.inputs._values import crop
-from setpoint.checks.running._kernels import HALF, MISSING, Rehearsal
+from setpoint.checks.running._kernels import HALF, Rehearsal
 from setpoint.checks.running._subject import Sample, Subject
 from setpoint.checks.running._tensors import Inputs, distance, graph_leaves, norm
 from setpoint.checks.running._trace import TooManyCalls, Trace
@@ -54,12 +54,12 @@ def subjects(losses: dict[str, Any], args: Any, kwargs: Any) -> Iterator[list[Su
         if names and not any(inputs[name].numel() for name in names):
             raise ValueError(f"`{names[0]}` is empty. Pass a prediction that has elements.")
         for name, tensor in inputs.items():
-            if tensor.is_meta or (MISSING and not tensor.is_cpu):
-                raise ValueError(f"`{name}` is on the {tensor.device} device. Pass a CPU tensor.")
+            if tensor.is_meta:
+                raise ValueError(f"`{name}` is on the meta device. Pass a tensor that has values.")
             if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Few kernels take them.
                 raise ValueError(f"`{name}` is of {tensor.dtype}. Convert it with `.float()`.")
         on_gpu = not all(tensor.is_cpu for tensor in inputs.values())
-        if not MISSING and (torch.cuda.is_available() or on_gpu):  # A loss may move them itself.
+        if on_gpu or torch.cuda.is_available():  # A loss may move them itself.
             stack.enter_context(Rehearsal())
         yield found
 
@@ -140,10 +140,8 @@ class Case:
                     return sample
         return None
 
-    def comparable(self, *, casts: bool = False) -> Sample:
-        """`small`, for probes that compare several runs, in other precisions too with `casts`."""
-        if casts and MISSING:
-            raise CannotProbe(f"{_torch.describe_missing(MISSING)}. Upgrade setpoint")
+    def comparable(self) -> Sample:
+        """`small`, for probes that compare several runs."""
         if not self.small.outcome.healthy:
             raise CannotProbe(NOT_FINITE)
         if distance(self.small.outcome.terms, self.run(self.small.inputs).terms) > 1e-5:

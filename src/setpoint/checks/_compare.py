@@ -67,9 +67,7 @@ def compare(
         if fault := _unusable(theirs.given.outcome):
             raise ValueError(f"On the given inputs, {fault}. Pass inputs that it takes.")
         theirs.find_roles(least_batch=64)  # One version may split the batch into parts.
-        if not (theirs.masks or _unusable(ours.given.outcome)):
-            ours.find_roles()  # The reference may test for the example's holes unseen, on the host.
-            theirs.masks = [mask for mask in ours.masks if not mask.valid(new.inputs).all()]
+        theirs.masks = _masks(ours, theirs)
         trials, skips = [], {}
         for variation in _variations(ours, theirs):
             mine, other = _outcome(ours, variation), _outcome(theirs, variation)
@@ -84,9 +82,19 @@ def compare(
         if not theirs.given.outcome.connected:
             skips["the gradient"] = "the reference has none. Write it in torch operations"
         masks = [mask for mask in theirs.masks if mask.governs]
-        findings = [*_summary(ours, masks, trials)] or [*_on_a_gpu(ours, theirs)]
+        findings = sorted([*_summary(ours, masks, trials), *_on_a_gpu(ours, theirs)], key=rank)
         skipped = [Skipped(_CODE, *skip) for skip in skips.items()]
         return CheckReport(f"{new.name} against {old.name}", findings, skipped, codes=[_CODE])
+
+
+def _masks(ours: Case, theirs: Case) -> list[Mask]:
+    inputs = theirs.subject.inputs
+    if not (theirs.masks or _unusable(ours.given.outcome)):
+        ours.find_roles()  # The reference may test for the example's holes unseen, on the host.
+        return [mask for mask in ours.masks if not mask.valid(inputs).all()]
+    # Most libraries ignore a label of -100 by default, so it counts only if the example has one.
+    unused = [m for m in theirs.masks if getattr(m, "bound", 0) == -100 and m.valid(inputs).all()]
+    return [mask for mask in theirs.masks if mask not in unused]
 
 
 def _unusable(reference: Outcome) -> str | None:
@@ -187,7 +195,7 @@ def _summary(ours: Case, masks: list[Mask], trials: list[Any]) -> Iterator[Findi
     holed = {v.name for v, *_ in plain if any(not mask.valid(v.inputs).all() for mask in masks)}
     if not differing:
         differing = sorted(((v, d) for v, _, d in trials if d), key=lambda pair: rank(pair[1]))
-        is_single = any(v.name == _SINGLE for v, _ in differing[:1])
+        is_single = differing and differing[0][0].name == _SINGLE
         ways = [f"in {_SINGLE}" if is_single else "only at extreme values"]
     elif factors and all(f != 1 and math.isclose(f, factors[0], rel_tol=1e-3) for f in factors):
         ways.append(f"by a constant factor of {factors[0]:.4g}")
@@ -209,5 +217,5 @@ def _on_a_gpu(ours: Case, theirs: Case) -> Iterator[Finding]:
     """A rewrite often makes a new tensor, such as a range of indices, on the CPU."""
     with contextlib.suppress(CannotProbe):
         for item in () if any(_device.probe(theirs)) else _device.probe(ours):
-            message = f"It differs only on a GPU. {item.message}"
+            message = f"It differs on a GPU. {item.message}"
             yield replace(item, code=_CODE, severity="error", message=message)

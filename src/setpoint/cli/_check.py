@@ -58,9 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> CheckReport:
     if bool(args.inputs) == bool(args.shape or args.input):
-        raise UsageError(
-            "give either --inputs FILE, or --shape or --input, as in --shape 8,1,64,64"
-        )
+        raise UsageError("give either --inputs, or --shape or --input, as in --shape 8,1,64,64")
     names = [args.loss, args.reference] if args.command == "compare" else [args.loss]
     # What the user's file prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):

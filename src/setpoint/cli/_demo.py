@@ -18,6 +18,7 @@ from setpoint._messages import require_extra
 from setpoint.cli import _demo_problem as problem
 
 TOLERANCE = 0.05
+_STATE = "{0} {1.value:.4f} target {1.target:g} weight {1.weight:#.3g}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,19 +35,21 @@ def run(args: argparse.Namespace) -> int:
     """Train, print the results and save the pictures. Return the exit status."""
     try:
         require_extra("demo", "`setpoint demo`", "matplotlib", "scipy", "skimage", "tqdm")
-        _prepare_folder(args.output)
-    except (ImportError, OSError) as error:
+        args.output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=args.output).close()
+    except ImportError as error:
         print(error, file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(f"--output must be a folder that you can write to. {error}", file=sys.stderr)
         return 1
     from setpoint.cli._demo_pictures import save_pictures
 
     scene = problem.load_scene(args.device)
     targets = {"lidar": args.lidar_target, "stereo": args.stereo_target}
-    print("Finding the smoothest depth map that fits two noisy sensors. No weight is tuned:")
-    print(f"  lidar   {problem.LIDAR_SHARE:.0%} of pixels, error at most {args.lidar_target} m")
-    print(
-        f"  stereo  {problem.STEREO_SHARE:.0%} of pixels, error at most {args.stereo_target} 1/m\n"
-    )
+    print("Finding the smoothest depth map that fits two sensors on average. No weight is tuned:")
+    print(f"  lidar   {problem.LIDAR_SHARE:.0%} of pixels, within {args.lidar_target} m")
+    print(f"  stereo  {problem.STEREO_SHARE:.0%} of pixels, within {args.stereo_target} 1/m\n")
     model = problem.DepthPyramid(scene)
     objective = problem.make_objective(**targets).to(args.device)
     _show_progress(problem.train(model, scene, objective, args.steps), args.steps, objective)
@@ -70,14 +73,8 @@ def _show_progress(training: Iterable[int], steps: int, objective: sp.Objective)
     columns, rows = shutil.get_terminal_size()
     for step in tqdm(training, total=steps, unit="step", ncols=columns, nrows=rows, mininterval=1):
         if step % 100 == 99 or step == steps - 1:
-            metrics = objective.metrics()
-            tqdm.write(" | ".join(_describe(x, metrics) for x in ("lidar", "stereo")), sys.stderr)
-
-
-def _describe(name: str, metrics: Mapping[str, float]) -> str:
-    keys = ("value", "target", "weight")
-    value, target, weight = (metrics.get(f"{name}/{key}", math.nan) for key in keys)
-    return f"{name} {value:.4f} target {target:g} weight {weight:#.3g}"
+            goals = {name: objective.report()[name] for name in ("lidar", "stereo")}
+            tqdm.write(" | ".join(_STATE.format(*goal) for goal in goals.items()), sys.stderr)
 
 
 def _print_metrics(scene: problem.Scene, nearest: Tensor, filtered: Tensor, result: Tensor) -> None:
@@ -103,14 +100,6 @@ def _print_verdict(terms: Mapping[str, Tensor], targets: Mapping[str, float]) ->
         print(f"{name} {verdict} its target of {target:g}: the final map has {terms[name]:.4g}")
     if missed:
         print("Try more --steps, or a target closer to the sensor's noise.")
-
-
-def _prepare_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(f"--output must be a folder that you can write to. {error}") from None
 
 
 def _target(text: str) -> float:

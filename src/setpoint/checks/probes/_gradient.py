@@ -181,7 +181,7 @@ def _unreached(case: Case, name: str) -> Finding:
 
 def wrong(case: Case) -> Findings:
     """A disagreement is an error only once its cause is found, because some causes are meant."""
-    _, outcome, trace = case.comparable(casts=True)
+    _, outcome, trace = case.comparable()
     if not outcome.connected:
         raise CannotProbe("there is no gradient to test. Fix that first")
     gap, found = _disagreement(case), list[Finding]()

@@ -21,7 +21,7 @@ _NO_AUTOCAST = "Compute it on `.float()` inputs, inside `torch.autocast(device, 
 
 
 def probe(case: Case) -> Findings:
-    inputs, _, trace = case.comparable(casts=True)
+    inputs, _, trace = case.comparable()
     if not case.subject.can_cast:
         raise CannotProbe("the model is too large to copy. Pass its output, or a smaller model")
     lowered = next((c for c in trace.calls if c.name.startswith(_AUTOCAST_LOWERS)), None)

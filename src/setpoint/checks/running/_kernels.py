@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint._torch import DISPATCH_MODE, OPERATOR_SCHEMA, DispatchMode, find, is_mutating
+from setpoint._torch import DispatchMode, is_mutating
 from setpoint.checks.running._tensors import map_tensors, named_tensors
 
-# The private name that the modes need, if this torch lacks one.
-MISSING = next((name for name in (DISPATCH_MODE, OPERATOR_SCHEMA) if find(name) is None), None)
 HALF = (torch.float16, torch.bfloat16)
 # On the CPU these are slow in half precision, or accumulate in it, unlike on a GPU.
 _ACCUMULATING = ("convolution", "mm", "bmm", "addmm", "nll_loss", "mse_loss", "avg_pool")

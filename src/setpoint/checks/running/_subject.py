@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from setpoint.checks.running import _tensors as tensors
 from setpoint.checks.running._blame import MACHINERY, author, where_defined
-from setpoint.checks.running._kernels import MISSING
 from setpoint.checks.running._snapshot import Snapshot
 from setpoint.checks.running._tensors import Inputs, graph_leaves, map_tensors, named_tensors
 from setpoint.checks.running._trace import Call, Trace, Value
@@ -113,8 +112,7 @@ class Subject:
         given |= {name: torch.view_as_real(given[name].resolve_conj()) for name in self._complex}
         self.inputs: Inputs = {name: tensor.detach() for name, tensor in given.items()}
         # Copies of a large model would strain the memory, and MPS has no float64.
-        is_small = sum(given[name].numel() for name in self.parameters) <= 10**5
-        self.can_cast = is_small and not MISSING
+        self.can_cast = sum(given[name].numel() for name in self.parameters) <= 10**5
         self.has_float64 = self.can_cast and all(t.is_cpu or t.is_cuda for t in given.values())
         self.terms: list[str] = []
         self.watchable, self._seconds, self._grace = True, 0.0, _GRACE
