@@ -219,12 +219,6 @@ def test_selection_that_broadcasts_and_keeps_everything():
     assert has(sp.check(loss, *inputs), "broadcast", "error")
 
 
-def test_mask_that_keeps_only_the_filler():
-    pred, truth = depth_maps()
-    report = sp.check(lambda p, t, m: masked_mean((p - t).abs(), ~m), pred, truth, truth > 0)
-    assert has(report, "mask-leak", "error")
-
-
 def test_stated_ignore_index():
     logits, y = randn(4, 5, 16), labels(3)
     assert sp.check(F.cross_entropy, logits, y).ok

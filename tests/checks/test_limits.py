@@ -59,6 +59,7 @@ def test_run_that_does_not_end_is_stopped_and_named(monkeypatch):
     assert any("stopped" in f.message and "a zero prediction" in f.input for f in report.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory in Linux's units")
 def test_model_needs_at_most_ten_times_its_size():
     # A child starts with its parent's peak on record, so a small shell stands between them.

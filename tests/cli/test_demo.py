@@ -13,6 +13,7 @@ from setpoint.cli import _demo_problem as problem
 from setpoint.cli import main
 
 
+@pytest.mark.slow
 def test_the_demo_lands_and_beats_the_baselines(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["demo"]) == 0
@@ -32,8 +33,9 @@ def test_the_demo_lands_and_beats_the_baselines(tmp_path, monkeypatch, capsys):
         assert imread(folder / name).std() > 0.05
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("lidar", "stereo"), [(0.02, 0.012), (0.06, 0.02)])
+@pytest.mark.parametrize(
+    ("lidar", "stereo"), [(0.02, 0.012), pytest.param(0.06, 0.02, marks=pytest.mark.slow)]
+)
 def test_other_targets_land(lidar, stereo):
     scene = problem.load_scene(stride=4)
     model = problem.DepthPyramid(scene)

@@ -63,11 +63,16 @@ def compare(
     with subjects({"loss": loss, "reference": reference}, args, kwargs) as (new, old):
         if not (new.predictions and old.predictions):
             raise ValueError("No input is a prediction. Call `.requires_grad_()` on one.")
-        ours, theirs = Case(new), Case(old)
+        ours, theirs, given = Case(new), Case(old), old.inputs
         if fault := _unusable(theirs.given.outcome):
             raise ValueError(f"On the given inputs, {fault}. Pass inputs that it takes.")
         theirs.find_roles(least_batch=64)  # One version may split the batch into parts.
-        theirs.masks = _masks(ours, theirs)
+        if not (theirs.masks or _unusable(ours.given.outcome)):
+            ours.find_roles()  # The reference may test for the example's holes unseen, on the host.
+            theirs.masks = [mask for mask in ours.masks if not mask.valid(given).all()]
+        # Most libraries ignore a label of -100 unasked, so it counts only if the example has one.
+        defaults = [mask for mask in theirs.masks if getattr(mask, "bound", None) == -100]
+        theirs.masks = [m for m in theirs.masks if m not in defaults or not m.valid(given).all()]
         trials, skips = [], {}
         for variation in _variations(ours, theirs):
             mine, other = _outcome(ours, variation), _outcome(theirs, variation)
@@ -85,16 +90,6 @@ def compare(
         findings = sorted([*_summary(ours, masks, trials), *_on_a_gpu(ours, theirs)], key=rank)
         skipped = [Skipped(_CODE, *skip) for skip in skips.items()]
         return CheckReport(f"{new.name} against {old.name}", findings, skipped, codes=[_CODE])
-
-
-def _masks(ours: Case, theirs: Case) -> list[Mask]:
-    inputs = theirs.subject.inputs
-    if not (theirs.masks or _unusable(ours.given.outcome)):
-        ours.find_roles()  # The reference may test for the example's holes unseen, on the host.
-        return [mask for mask in ours.masks if not mask.valid(inputs).all()]
-    # Most libraries ignore a label of -100 by default, so it counts only if the example has one.
-    unused = [m for m in theirs.masks if getattr(m, "bound", 0) == -100 and m.valid(inputs).all()]
-    return [mask for mask in theirs.masks if mask not in unused]
 
 
 def _unusable(reference: Outcome) -> str | None:

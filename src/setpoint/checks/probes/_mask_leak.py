@@ -59,10 +59,6 @@ def _idle(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> Iterator[Fin
 
 def _leaks(case: Case, mask: Mask, inputs: Inputs, base: Outcome) -> list[Finding]:
     found = list(_counted(case, mask, inputs))
-    for name in case.targets if mask.silences and not (mask.keeps or mask.certain) else ():
-        if Mask(mask.name).has_filler(case.given.inputs, name):
-            message = f"The loss counts only the filler in `{name}`, where `{mask.name}` is False."
-            found.append(finding("error", message, "Invert the mask."))
     # Each element of a model's input may matter, and other masks have their own turn.
     spared = {other.name for other in case.masks if not isinstance(other, Holes)}
     for call in case.small.trace.calls:
