@@ -38,6 +38,11 @@ def test_any_shape_and_dtype(shape, dtype):
     assert codes(check(rmse, pred, target)) == ["nonfinite"]
 
 
+def test_empty_input_beside_one_that_is_cropped():
+    inputs = *pair(8, 1, 90, 70), torch.zeros(8, 0, 4)
+    assert codes(check(lambda p, t, boxes: rmse(p, t) + boxes.sum(), *inputs)) == ["nonfinite"]
+
+
 def test_scalar_inputs():
     assert codes(check(rmse, torch.tensor(1.0), torch.tensor(3.0))) == ["nonfinite"]
 

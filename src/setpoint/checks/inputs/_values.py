@@ -110,7 +110,7 @@ def narrow(inputs: Inputs, lead: str, axis: int, length: int) -> Inputs:
 
     def count(tensor: Tensor, own: int) -> Tensor:
         varies = (values := tensor.nan_to_num(0)) != values.roll(1)
-        counts.add_(varies.movedim(own, 0).reshape(len(counts), -1).sum(1, dtype=torch.int32).cpu())
+        counts.add_(varies.movedim(own, 0)[..., None].flatten(1).sum(1, dtype=torch.int32).cpu())
         return tensor
 
     _along(inputs, lead, axis, count)
