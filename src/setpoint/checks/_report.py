@@ -10,14 +10,13 @@ from setpoint.checks.running._blame import Place
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-# The probes run in this order, causes before their consequences.
-CODES = (
-    *("broadcast", "no-gradient", "wrong-gradient", "activation", "wrong-optimum", "nonfinite"),
-    *("exception", "mask-leak", "half-precision", "device", "python-loop", "host-sync"),
-    *("mutation", "batch-dependence"),
-)
+CHECK_CODES: tuple[str, ...] = ("broadcast", "no-gradient", "wrong-gradient", "activation")
+CHECK_CODES += ("nonfinite", "exception", "mask-leak", "half-precision", "device", "mutation")
+CODES = (*CHECK_CODES, "differs")
+# Nothing reports these, but tests that were written for 0.3 pass them to `ignore`.
+RETIRED_CODES = ("wrong-optimum", "python-loop", "host-sync", "batch-dependence")
 GIVEN = "the given inputs"
-Findings = Iterator["Finding"]
+Findings = Iterator["Finding | Skipped"]
 NO_FIX = "Nothing, if that is what you meant."
 
 
@@ -59,7 +58,7 @@ class Skipped:
     Attributes:
         code: The code that the probe looks for.
         probe: Which probe it was.
-        reason: Why it could not run.
+        reason: Why it could not run, and what to pass so that it does.
         crashed: Whether the checker itself failed, which makes the report not `ok`.
     """
 
@@ -70,7 +69,7 @@ class Skipped:
 
 
 class CheckReport(str):
-    """The result of `check`. Print it, or use it as an assertion's message.
+    """The result of `check` or `compare`. Print it, or use it as an assertion's message.
 
     It is a string, its own text, because pytest cuts any other kind of message short.
 
@@ -95,6 +94,7 @@ class CheckReport(str):
     passed: list[str]
     ignored: list[str]
     ran: bool
+    _codes: Sequence[str]  # Those that were looked for.
 
     def __new__(
         cls,
@@ -103,29 +103,31 @@ class CheckReport(str):
         skipped: list[Skipped],
         ignored: Sequence[str] = (),
         ran: bool = True,
+        codes: Sequence[str] = CHECK_CODES,
     ) -> "CheckReport":
         seen = {item.code for item in findings} | {item.code for item in skipped} | {*ignored}
-        passed = [code for code in CODES if code not in seen]
+        passed = [code for code in codes if code not in seen]
         groups = {kind: [f for f in findings if f.severity == kind] for kind in SEVERITIES}
-        crashed = any(item.crashed for item in skipped)
-        verdict = "FAILED" if groups["error"] else "INCOMPLETE" if crashed else "ok"
+        crash = any(item.crashed for item in skipped)
+        states = {"FAILED": groups["error"], "INCOMPLETE": crash, "CAUTION": groups["warning"]}
+        verdict = next((word for word, applies in states.items() if applies), "ok")
         tally = ", ".join(f"{len(g)} {kind}{'s' * (len(g) != 1)}" for kind, g in groups.items())
         parts = [f"{name}: {verdict} ({tally})", *findings, _footer(passed, skipped, ignored)]
         report = super().__new__(cls, "\n\n".join(map(str, parts)).rstrip())
         report.name, report.findings, report.skipped = name, findings, skipped
         report.errors, report.warnings = groups["error"], groups["warning"]
-        report.ok, report.ran = verdict == "ok", ran
-        report.passed, report.ignored = passed, [*ignored]
+        report.ok, report.ran = not (groups["error"] or crash), ran
+        report.passed, report.ignored, report._codes = passed, [*ignored], codes
         return report
 
     def ignore(self, *codes: str) -> "CheckReport":
         """Return a copy without these codes. The error of a loss that did not run at all stays."""
-        if unknown := [code for code in codes if code not in CODES]:
+        if unknown := [code for code in codes if code not in (*CODES, *RETIRED_CODES)]:
             raise ValueError(f"Unknown code {unknown[0]!r}. Choose from: {', '.join(CODES)}.")
         findings = [item for item in self.findings if item.code not in codes or not self.ran]
         skipped = [item for item in self.skipped if item.code not in codes]
         ignored = list(dict.fromkeys((*self.ignored, *codes)))
-        return CheckReport(self.name, findings, skipped, ignored, self.ran)
+        return CheckReport(self.name, findings, skipped, ignored, self.ran, self._codes)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data, ready for `json.dumps`."""
@@ -143,8 +145,8 @@ class CheckReport(str):
 
     __repr__ = str.__str__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CheckReport, (self.name, self.findings, self.skipped, self.ignored, self.ran)
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.name, self.findings, self.skipped, self.ignored, self.ran, self._codes
 
 
 def _footer(passed: list[str], skipped: list[Skipped], ignored: Sequence[str]) -> str:
@@ -164,8 +166,8 @@ def finding(
     return Finding("", severity, message, fix, input, *(at or (None, None)))
 
 
-def rank(item: Finding) -> tuple[int, int]:
-    return SEVERITIES.index(item.severity), CODES.index(item.code) if item.code else 0
+def rank(item: Any) -> int:
+    return SEVERITIES.index(item.severity)
 
 
 def describe(error: BaseException) -> str:
