@@ -1,6 +1,6 @@
 """Operations launched and bytes moved by forward plus backward, counted on the meta device.
 
-- Each aten operator is one launch. Views and uninitialised allocations are none.
+- Each aten operator or Triton kernel is one launch. Views and uninitialised allocations are none.
 - An operator reads each input and writes each output once. An expanded tensor counts as the
   elements that it holds, and a look-up touches only the elements that it picks.
 - `x[mask]` is two launches, `nonzero` and a gather, and makes the host wait for the device. Its
@@ -8,7 +8,10 @@
   count favours the usual forms.
 """
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
+from unittest.mock import Mock, patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,8 +31,10 @@ class Counts(NamedTuple):
 
 def count(step, share):
     """What `step()` costs, if `share` of each boolean index is True."""
-    with _Counter(share) as counter:
-        step()
+    kernels = import_module("setpoint.losses._ssim.by_triton") if find_spec("triton") else Mock()
+    for _ in range(2):  # The first step makes the constants that later ones reuse.
+        with _Counter(share) as counter, patch.object(kernels, "launch", counter.launch_kernel):
+            step()
     return Counts(counter.operations, int(counter.bytes), counter.waits)
 
 
@@ -61,6 +66,9 @@ class _Counter(TorchDispatchMode):
             inputs = [value for key, value in kwargs.items() if key not in ("out", "grad_input")]
             self._launch(self._traffic(name, [*args, *inputs], result))
         return result
+
+    def launch_kernel(self, kernel, planes, shape, plan, *arguments):
+        self._launch(_bytes(arguments))
 
     def _traffic(self, name, inputs, result):
         if name in _READ_NOTHING:

@@ -51,6 +51,11 @@ def binary(shape, holes, device):
     return (logits, (_noise(shape, device) > 0.7).float()), [logits]
 
 
+def soft(shape, holes, device):
+    logits = torch.randn(shape, device=device, requires_grad=True)
+    return (logits, torch.randn(shape, device=device).softmax(1)), [logits]
+
+
 def vectors(shape, holes, device):
     pred, target = (torch.randn(shape, device=device) for _ in range(2))
     return (pred.requires_grad_(), target, _noise(pred[:, 0].shape, device) > holes), [pred]

@@ -1,41 +1,64 @@
 """Interleaved timing of forward plus backward, peak memory, and counts. Each gives plain rows."""
 
 import random
+import time
 from itertools import accumulate
 from statistics import median
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 from benchmarks.losses.counts import count
+from setpoint.losses._core import fusing
 
 # A peer that takes this many times as long as the best one is not timed further.
-HOPELESS = 2.5
-LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 9, 300, 0.5
+HOPELESS = 1.5
+MOST_ROUNDS = 300
 
 
-def timed(workload, mode, device, clock):
+class Timing(NamedTuple):
+    """Where to race, and for how long at least."""
+
+    device: str = "cpu"
+    rounds: int = 7
+    seconds: float = 0.3
+    compiler: str = "inductor"
+
+    def clock(self):
+        """On a CPU, the time of this process alone. On a GPU, wall time once it has finished."""
+        if self.device == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def timed(workload, mode, timing):
     """Median seconds and peak bytes, for each share of holes."""
-    torch.compiler.reset()
-    rivals = _contenders(workload, device, clock, HOPELESS if mode == "eager" else 1)
-    callables = {
-        "function": workload.module.function,
-        "module": workload.module(**workload.options).to(device),
-        **rivals,
-    }
-    if workload.peer_module:
-        callables["peer module"] = workload.peer_module()
+    rivals = _contenders(workload, timing, HOPELESS if mode == "eager" else 1)
+    callables = {"function": workload.module.function, **rivals}
     if mode == "compiled":
-        callables = {name: torch.compile(loss) for name, loss in callables.items()}
+        torch.compiler.reset()
+        callables = {
+            name: torch.compile(f, backend=timing.compiler) for name, f in callables.items()
+        }
+    else:
+        callables["module"] = workload.module(**workload.options).to(timing.device)
+        if workload.peer_module:
+            callables["peer module"] = workload.peer_module()
     for holes in workload.holes:
-        steps = _steps(workload, callables, holes, device)
-        for step in steps.values():
-            step()
-        times = _race(steps, clock)
+        steps = _steps(workload, callables, holes, timing.device)
+        if workload.is_fused and workload.size != "small" and mode == "eager":
+            steps["formula"] = mock.patch.object(fusing, "is_plain_eager", lambda *_: False)(
+                steps["function"]
+            )
+        times = race(steps, timing)
         best = min(rivals, key=times.get)
         yield _row(workload, mode, holes, best) | {
-            "seconds": [times["function"], times["module"]],
+            "seconds": [times["function"], times.get("module", times["function"])],
             "peer_seconds": [times[best], times.get("peer module", times[best])],
-            "memory": [_peak_memory(steps[name], device) for name in ("function", best)],
+            "formula_seconds": times.get("formula"),
+            "memory": [_peak_memory(steps[name], timing.device) for name in ("function", best)],
         }
 
 
@@ -49,19 +72,19 @@ def counted(workload):
 
 
 def _row(workload, mode, holes, peer):
-    described = {name: getattr(workload, name) for name in ("name", "size", "shape", "goal")}
+    names = "name", "size", "shape", "group", "reason"
+    described = {name: getattr(workload, name) for name in names}
     return {"mode": mode, **described, "holes": holes, "peer": peer}
 
 
-def _contenders(workload, device, clock, margin):
-    """The usual form, and the peers whose time in eager mode is within `margin` of the best."""
+def _contenders(workload, timing, margin):
+    """The peers whose time in eager mode is within `margin` of the best."""
     if len(workload.peers) == 1:
         return workload.peers
-    steps = _steps(workload, workload.peers, workload.holes[0], device)
-    times = {name: min(_time(step, clock) for _ in range(3)) for name, step in steps.items()}
+    steps = _steps(workload, workload.peers, workload.holes[0], timing.device)
+    times = {name: min(_time(step, timing) for _ in range(2)) for name, step in steps.items()}
     limit = margin * min(times.values())
-    usual = next(iter(times))
-    return {name: workload.peers[name] for name in times if name == usual or times[name] <= limit}
+    return {name: workload.peers[name] for name in times if times[name] <= limit}
 
 
 def _steps(workload, callables, holes, device):
@@ -79,28 +102,29 @@ def _step(workload, name, loss, arguments, leaves):
         loss(*arguments, **keywords).backward()
         for leaf in leaves:
             leaf.grad = None
-        if leaves[0].is_cuda:
-            torch.cuda.synchronize()
 
     return step
 
 
-def _time(step, clock):
-    start = clock()
+def _time(step, timing):
+    start = timing.clock()
     step()
-    return clock() - start
+    return timing.clock() - start
 
 
-def _race(steps, clock):
+def race(steps, timing):
+    """Each step's median seconds, after a first call of each."""
+    for step in steps.values():
+        step()
     samples = {name: [] for name in steps}
-    names, start = list(steps), clock()
+    names, start = list(steps), timing.clock()
     for done in range(MOST_ROUNDS):
-        if done >= LEAST_ROUNDS and clock() - start > SECONDS:
+        if done >= timing.rounds and timing.clock() - start > timing.seconds:
             break
-        # Whatever runs after a large allocation pays for it, so the order changes each round.
+        # Each step leaves the caches in its own state, so the order changes each round.
         random.Random(done).shuffle(names)
         for name in names:
-            samples[name].append(_time(steps[name], clock))
+            samples[name].append(_time(steps[name], timing))
     return {name: median(times) for name, times in samples.items()}
 
 

@@ -10,7 +10,7 @@ import monai.losses
 import pytorch_msssim
 
 SMP = "segmentation_models_pytorch"
-PACKAGES = ("torch", "kornia", "monai", "pytorch-msssim", "torchmetrics", SMP)
+PACKAGES = ("torch", "kornia", "monai", "pytorch-msssim", "torchmetrics", "triton", SMP)
 
 
 def _smp_losses():

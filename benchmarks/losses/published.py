@@ -34,6 +34,11 @@ def focal(logits, labels):
     return ((1 - torch.exp(-losses)) ** 2 * losses).mean()
 
 
+def binary_focal(logits, labels):
+    losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    return ((1 - torch.exp(-losses)) ** 2 * losses).mean()
+
+
 def end_point_error(pred, target, mask):
     """RAFT."""
     return ((pred - target) ** 2).sum(1).sqrt()[mask].mean()

@@ -1,4 +1,4 @@
-"""The rows as Markdown: a summary by goal, and whole tables."""
+"""The rows as Markdown: summaries for the manual, and whole tables."""
 
 import platform
 import re
@@ -12,17 +12,8 @@ from benchmarks.losses.peers import PACKAGES
 TIMED = ("eager", "compiled")
 MODES = (*TIMED, "counts")
 ALLOWED_EXCESS = 1.1
-# What each goal covers, the least speed-up that meets it in eager mode, and which rows it judges.
-GOALS = [
-    ("Masked losses, against `pred[mask]`", 2, "full", "indexed"),
-    ("Distance, angle and confidence, masked", 2, "full", "vectors"),
-    ("Focal and Dice", 2, "full", "segmentation"),
-    ("Cross-entropy", 0.91, "full", "cross-entropy"),
-    ("SSIM, 3-D SSIM and MS-SSIM", 4, "full", "ssim"),
-    ("Every other loss", 0.95, "full", None),
-    ("SSIM on small inputs", 4, "small", "ssim"),
-    ("Every loss on small inputs", 0.8, "small", "all"),
-]
+SMALL = "Every loss on small inputs"
+SLOWER = 0.95
 
 
 def speedup(row):
@@ -47,36 +38,45 @@ def _bold(text, condition):
 
 
 def summary(rows):
-    """The range of speed-ups under each goal, and the losses that miss it."""
+    """The range of speed-ups in each group, and the losses that are slower than their peer."""
+    groups = {}
+    for row in sorted(rows, key=lambda row: row["size"] == "small"):
+        if row["mode"] == "eager":
+            groups.setdefault(SMALL if row["size"] == "small" else row["group"], []).append(row)
     lines = []
-    for text, least, size, goal in GOALS:
-        judged = [
-            row
-            for row in rows
-            if (row["size"] == "small") == (size == "small") and goal in (row["goal"], "all")
-        ]
-        eager, compiled = [[row for row in judged if row["mode"] == mode] for mode in TIMED]
-        below = _names(row for row in eager if speedup(row) < least)
-        lines.append(_line(text, f"{least:g}×", _range(eager), _range(compiled), below))
-    parts = [_table(["Losses", "Goal", "Eager", "Compiled", "Below the goal, eager"], lines)]
+    for group, members in groups.items():
+        slower = _names(row for row in members if speedup(row) < SLOWER)
+        every = {row["name"] for row in members}
+        text = f"{len(slower)} of {len(every)}" if group == SMALL else ", ".join(slower)
+        lines.append(_line(group, _range(members), text))
+    return _table(["Losses", "Speed-up", f"Under {SLOWER}×"], lines)
+
+
+def launches(rows):
+    """The fused SSIM's launches, and each loss that has more than its usual form, by reason."""
     counts = [row for row in rows if row["mode"] == "counts"]
-    if counts:
-        lines = []
-        for figure in ("operations", "bytes"):
-            over = [row for row in counts if _excess(row, figure) > ALLOWED_EXCESS]
-            within = f"{len(counts) - len(over)} of {len(counts)}"
-            lines.append(_line(figure.capitalize(), within, _names(over)))
-        parts.append(_table(["Count", "Within 10% of the usual form", "Over"], lines))
-    return "\n\n".join(parts)
+    reasons = {}
+    for row in counts:
+        if is_over(row) or "Triton" in row["name"]:
+            text = "`{}` {} / {}".format(row["name"], *row["operations"])
+            reasons.setdefault(row["reason"], []).append(text)
+    lines = [_line(", ".join(texts), reason) for reason, texts in reasons.items()]
+    within = sum(not is_over(row) for row in counts)
+    opening = f"{within} of {len(counts)} launch no more than 10% over their usual form."
+    return f"{opening}\n\n" + _table(["Launches, setpoint / usual form", "Why"], lines)
+
+
+def is_over(row):
+    return _excess(row, "operations") > ALLOWED_EXCESS
 
 
 def _range(rows):
     speedups = [speedup(row) for row in rows]
-    return f"{min(speedups):.2f}–{max(speedups):.1f}×" if rows else ""  # noqa: RUF001
+    return f"{min(speedups):.2f}–{max(speedups):.1f}×"  # noqa: RUF001
 
 
 def _names(rows):
-    return ", ".join(dict.fromkeys(f"`{row['name']}`" for row in rows))
+    return list(dict.fromkeys(f"`{row['name']}`" for row in rows))
 
 
 def _milliseconds(seconds):
@@ -103,10 +103,12 @@ def _cells(row):
             "MiB moved": _bold(_mebibytes(row["bytes"]), over["bytes"]),
             "Waits for the device": "{} / {}".format(*row["waits"]),
         }
+    formula = row["formula_seconds"]
     return cells | {
-        "Function / module, ms": " / ".join(map(_milliseconds, row["seconds"])),
+        "Function / module, ms": " / ".join(map(_milliseconds, dict.fromkeys(row["seconds"]))),
         "Peer, ms": " / ".join(map(_milliseconds, dict.fromkeys(row["peer_seconds"]))),
         "Speed-up": _bold(f"{speedup(row):.2f}×", speedup(row) < 1),
+        "By the formula alone": f"{row['peer_seconds'][0] / formula:.2f}×" if formula else "",
         "Peak MiB, setpoint / peer": _mebibytes(row["memory"]),
     }
 
@@ -130,7 +132,7 @@ def _hardware(device):
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.processor()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), one thread"
 
 
 def conditions(device):

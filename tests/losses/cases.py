@@ -38,6 +38,8 @@ class Case:
         """What the loss takes, given the floating-point tensors of one shape that tests vary."""
         if self.classifies and self.inputs == 1:
             return [*tensors, some_labels(tensors[0])]
+        if self.classifies:
+            return [tensors[0], some_probabilities(tensors[1], "multilabel" in self.options)]
         if self.function is losses.confidence_loss:
             return [*tensors[:2], tensors[2][:, :1]]
         return tensors
@@ -96,6 +98,16 @@ def some_labels(logits):
     return pattern.view(height, width).repeat(batch, 1, 1)
 
 
+def some_probabilities(values, multilabel):
+    """Labels from values between 0.5 and 1.5, by a map that is linear, so a NaN stays in place."""
+    if not torch.is_tensor(values):
+        return values
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    if multilabel:
+        return values / 2
+    return (values - values.mean(1, keepdim=True)) / 3 + 1 / values.shape[1]
+
+
 def _labelled(module, label="", *, channels=3, soft=False, **options):
     return Case(
         module.function,
@@ -106,7 +118,7 @@ def _labelled(module, label="", *, channels=3, soft=False, **options):
         pooled=module.pooled,
         zero_when_perfect=not soft and "label_smoothing" not in options,
         label=label,
-        joins_channels=True,
+        joins_channels="multilabel" not in options,
     )
 
 
@@ -141,7 +153,9 @@ CASES = [
     _labelled(losses.FocalLoss, gamma=0.5, class_weight=(1.0, 2.0, 0.5)),
     _labelled(losses.FocalLoss, "-binary", channels=1, alpha=0.25),
     _labelled(losses.DiceLoss),
-    _labelled(losses.DiceLoss, "-many", channels=7),
+    _labelled(losses.FocalLoss, "-multilabel", soft=True, multilabel=True, class_weight=(1, 2, 3)),
+    _labelled(losses.DiceLoss, "-soft", soft=True),
+    _labelled(losses.DiceLoss, "-multilabel", soft=True, multilabel=True),
     _labelled(losses.DiceLoss, "-binary", channels=1, alpha=0.25, beta=1.0),
     _vector(losses.DistanceLoss, 2),
     _vector(losses.AngularLoss, 3),

@@ -21,7 +21,7 @@ def poisoned(case):
 @each()
 def test_the_meta_device(case):
     tensors = [x.to("meta") for x in case.tensors(torch.float16)]
-    shared = {"mask": some_mask().to("meta"), "weight": torch.ones(11, device="meta")}
+    shared = {"mask": some_mask().to("meta"), "weight": torch.ones(9, 11, device="meta")}
     for call in ({}, {**shared, "reduction": "sample_mean"}):
         value, gradient = evaluate(case, tensors, **call)
         assert (value.device.type, value.dtype, value.shape) == ("meta", torch.float32, ())

@@ -25,7 +25,7 @@ def measured(terms):
 def errors(value, valid, size=8, **options):
     """An L1 loss of `value`, over `valid` elements."""
     pred = torch.full((1, size), float(value), requires_grad=True)
-    mask = None if valid is None else torch.arange(size) < valid
+    mask = None if valid is None else torch.arange(size)[None] < valid
     return losses.l1_loss(pred, torch.zeros(1, size), mask=mask, **options)
 
 

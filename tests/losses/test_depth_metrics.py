@@ -92,7 +92,7 @@ def test_a_map_without_a_batch_axis_is_refused():
 def test_least_squares_alignment_is_numpys():
     pred, target = torch.randn(2, 2, 1, 6, 7, dtype=torch.float64)
     pred += 2 * target
-    aligned = depth.align(pred, target)
+    aligned = depth.align(pred, target, valid="positive")
     for ours, theirs, result in zip(pred, target, aligned, strict=True):
         scale, shift = np.polyfit(ours[theirs > 0], theirs[theirs > 0], 1)
         assert_close(result, scale * ours + shift)

@@ -78,7 +78,7 @@ def test_berhu_by_hand():
 @pytest.mark.parametrize(("valid", "kept"), [(5, 4), (10, 8), (11, 8), (15, 12), (35, 28)])
 def test_trimming_drops_the_worst_share_of_the_valid_pixels(alignment, valid, kept):
     pred, target = 1 + torch.rand(2, 1, 1, 40)
-    shared = {"alignment": alignment, "mask": torch.arange(40) < valid}
+    shared = {"alignment": alignment, "mask": torch.arange(40)[None] < valid}
     errors = depth.scale_shift_invariant_loss(pred, target, reduction="none", **shared)
     expected = errors[0, 0, :valid].sort().values[:kept].sum() / valid
     assert_close(depth.scale_shift_invariant_loss(pred, target, trim=0.2, **shared), expected)

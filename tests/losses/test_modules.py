@@ -35,7 +35,7 @@ def test_a_module_and_its_copies_equal_the_function(case):
 
 @each()
 def test_tensors_are_buffers(case):
-    module = case.module(**case.options, weight=torch.ones(11)).to("meta")
+    module = case.module(**case.options, weight=torch.ones(9, 11)).to("meta")
     assert module.weight.is_meta
     assert list(module.state_dict()) == ["weight", *{"class_weight"} & set(case.options)]
     assert not list(module.parameters())

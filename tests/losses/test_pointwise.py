@@ -50,7 +50,9 @@ def test_options_given_to_a_call_replace_the_modules():
 def test_a_tensor_option_is_masked_too(variance):
     variance = torch.tensor(variance, requires_grad=True)
     pred = torch.tensor([[3.0, math.nan]] * 2, requires_grad=True)
-    gaussian(pred, torch.ones(2, 2), variance=variance, mask=torch.tensor([True, False])).backward()
+    gaussian(
+        pred, torch.ones(2, 2), variance=variance, mask=torch.tensor([[True, False]])
+    ).backward()
     assert pred.grad.tolist() == [[1, 0], [1, 0]]
     assert variance.grad.sum() == -4 / 2**2 + 1 / 2
 

@@ -115,7 +115,7 @@ def test_finite_targets_count_whatever_their_sign(loss):
 def test_modules_hold_and_check_valid(module):
     pred, target = torch.randn(2, 1, 5, 6)
     expected = module.function(pred, target, valid="finite")
-    assert module(valid="finite")(pred, target) == expected != module()(pred, target)
+    assert module(valid="finite")(pred, target) == expected != module(valid="positive")(pred, target)
     for call in (module, partial(module.function, pred, target)):
         with pytest.raises(ValueError, match="valid must be one of"):
             call(valid=target > 0)

@@ -13,9 +13,7 @@ from torch.testing import assert_close
 
 from benchmarks.losses import published
 from setpoint import depth, losses
-from tests.losses.cases import evaluate, on_both_paths
-
-pytestmark = on_both_paths
+from tests.losses.cases import evaluate
 
 CAMERA = (50.0, 45.0, 14.0, 9.0)
 DEPTH = {
@@ -237,7 +235,8 @@ def test_several_views_take_the_least_loss_at_each_pixel():
 
 def test_each_view_can_have_its_own_mask():
     first, second, image = torch.rand(3, 1, 3, 6, 12, dtype=torch.float64)
-    masks = [torch.arange(12) < 7, (torch.arange(12) > 2) & (torch.arange(12) < 10)]
+    columns = torch.arange(12)[None]
+    masks = [columns < 7, (columns > 2) & (columns < 10)]
     a, b = (
         depth.photometric_loss(view, image, mask=mask, reduction="none")
         for view, mask in zip((first, second), masks, strict=True)

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from setpoint._validate import one_of
 from setpoint.depth._pixels import Validity, check_maps, select_pixels
+from setpoint.losses._core.masks import as_numbers
 from setpoint.losses._core.selection import Selection, spread
 
 Alignment = Literal["least_squares", "median"]
@@ -35,7 +35,8 @@ class Fit(NamedTuple):
 
 def least_squares(images: Selection, pred: Tensor, target: Tensor) -> Fit:
     """Fit each image, from centred moments, since the raw normal equations cancel in float32."""
-    (ours, pred_mean), (theirs, target_mean) = images.centred(pred), images.centred(target)
+    ours, pred_mean = images.centred(images.keep(pred))
+    theirs, target_mean = images.centred(images.keep(target))
     variance, covariance = images.average(ours * ours), images.average(ours * theirs)
     # Every scale fits a constant prediction equally well. With 1 it still gets a useful gradient.
     constant = is_constant(variance, pred_mean)
@@ -52,10 +53,11 @@ def is_constant(variance: Tensor, mean: Tensor) -> Tensor:
 
 def medians(images: Selection, *maps: Tensor) -> list[Tensor]:
     """Each image's lower median over its valid pixels, or any of its values if it has none."""
+    assert images.valid is not None
     if images.like.numel() == 0:
         return [images.sum(values) for values in maps]
-    # 0 / 0 marks each hole as NaN.
-    marks = 1 if images.valid is None else images.valid / images.valid
+    ones = as_numbers(images.valid).to(images.like.dtype)
+    marks = ones / ones  # NaN at each hole
     rows = [(values.flatten(1), (values.detach() * marks).flatten(1)) for values in maps]
     return [values.gather(1, _median_index(marked)).squeeze(1) for values, marked in rows]
 
@@ -79,7 +81,7 @@ def standardised(images: Selection, values: Tensor, median: Tensor) -> Tensor:
 
 
 def divisor_or_one(sizes: Tensor) -> Tensor:
-    return functional.threshold(sizes, _NEGLIGIBLE, 1)
+    return sizes.masked_fill(sizes <= _NEGLIGIBLE, 1)
 
 
 def align(
@@ -87,7 +89,7 @@ def align(
     target: Tensor,
     *,
     method: Alignment = "least_squares",
-    valid: Validity = "positive",
+    valid: Validity = "auto",
     mask: Tensor | None = None,
 ) -> Tensor:
     """Fit each predicted map to its target on the valid pixels, and return the whole fitted map.
@@ -100,7 +102,7 @@ def align(
         target: The same shape.
         method: `"least_squares"` fits a scale and a shift, as MiDaS and Marigold do. `"median"`
             multiplies by `median(target) / median(pred)`, as Monodepth2 does.
-        valid: Which targets count: `"positive"` ones that are finite, or all `"finite"` ones.
+        valid: Which targets count, as for `scale_shift_invariant_loss`.
         mask: Boolean. It narrows the pixels that are fitted.
     """
     one_of(method, "method", ALIGNMENTS)

@@ -18,7 +18,6 @@ from setpoint.depth._alignment import (
 from setpoint.depth._pixels import VALIDITIES, Validity, check_maps, select_pixels
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.execution import is_plain_compiled
 from setpoint.losses._core.fusing import fast_path
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
@@ -31,7 +30,7 @@ def scale_shift_invariant_loss(
     *,
     alignment: Alignment = "least_squares",
     trim: float = 0.0,
-    valid: Validity = "positive",
+    valid: Validity = "auto",
     mask: Tensor | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
@@ -50,8 +49,9 @@ def scale_shift_invariant_loss(
             absolute deviation, and gives `abs(residual) / 2`.
         trim: The share of each image's valid pixels, those with the largest error, whose loss is
             set to 0. They stay in the divisor. MiDaS uses 0.2 with `"median"`.
-        valid: Which targets count. `"positive"` ones that are finite, or all `"finite"` ones, for
-            sky at disparity 0 and for log depth.
+        valid: Which targets count. Under `"auto"`, holes are 0, NaN, inf, or an image's only
+            negative value, such as -1, so standardised and log depth count whole. `"positive"`
+            leaves out every negative target. `"finite"` counts 0 too, for sky in a disparity.
         mask: Boolean. It narrows the valid pixels.
         weight: Weighs the errors, and not the alignment.
         reduction: As for `setpoint.losses.mse_loss`.
@@ -67,8 +67,7 @@ def scale_shift_invariant_loss(
         losses = _half_squares(images, pred, target)
     else:
         totals = fast_path(_plain, _fused, images, pred, target)
-        # Each image stands for its valid pixels, which the fit has counted already.
-        return pixels.over(totals, images.count(), None).reduce(totals)
+        return pixels.finish(totals if pixels.per_sample else totals.sum())
     return pixels.reduce(_trimmed(images, losses, trim) if trim else losses)
 
 
@@ -76,7 +75,7 @@ def pearson_loss(
     pred: Tensor,
     target: Tensor,
     *,
-    valid: Validity = "positive",
+    valid: Validity = "auto",
     mask: Tensor | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
@@ -106,9 +105,9 @@ def pearson_loss(
     correlation = (
         fit.covariance / fit.variance * (fit.variance / variance.masked_fill(flat, 1)).sqrt()
     )
-    weights = None if pixels.weight is None else images.mass() / images.count().clamp_min(1)
-    counted = pixels.over(correlation, (~flat).to(pred.dtype), weights)
-    return counted.reduce(counted.discard((1 - correlation).relu()))
+    weights = None if pixels.weight is None else images.weight_sum() / images.count().clamp_min(1)
+    counted = pixels.over(correlation, ~flat, weights)
+    return counted.reduce(counted.times_valid((1 - correlation).clamp_min(0)))
 
 
 def gradient_matching_loss(
@@ -116,7 +115,7 @@ def gradient_matching_loss(
     target: Tensor,
     *,
     scales: int = 4,
-    valid: Validity = "positive",
+    valid: Validity = "auto",
     mask: Tensor | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
@@ -137,9 +136,7 @@ def gradient_matching_loss(
         reduction: `"sum"` adds up all the pairs, and `"none"` gives each sample's value.
     """
     scales = whole_number(scales, "scales", least=1)
-    pred, target, pixels = select_pixels(
-        pred, target, mask, weight, reduction, validity=valid, neighbours=True
-    )
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, validity=valid)
     check_maps("pred", pred)
     residuals = pixels.keep(pred - target)
     return collect_parts(pixels, variation(pixels, residuals, scales=scales, per_pixel=True))
@@ -147,7 +144,7 @@ def gradient_matching_loss(
 
 def _half_squares(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
     fit = least_squares(images, pred, target)
-    inversion = images.discard(spread(_inversion(images, fit)[0], pred))
+    inversion = images.times_valid(spread(_inversion(images, fit)[0], pred))
     residuals = _residuals(fit)
     return torch.addcmul(inversion, residuals, residuals, value=0.5)
 
@@ -165,10 +162,6 @@ def _inversion(images: Selection, fit: Fit) -> tuple[Tensor, Tensor]:
 
 
 def _plain(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
-    if is_plain_compiled() and not target.requires_grad:
-        # No second derivative can follow, so backward need not go through the fit.
-        totals, slope = _fused(images, pred.detach(), target)
-        return totals + images.sum(slope * images.keep(pred - pred.detach()))
     return images.sum(_half_squares(images, pred, target))
 
 
@@ -185,10 +178,13 @@ def _trimmed(images: Selection, losses: Tensor, trim: float) -> Tensor:
     most = min(math.ceil(trim * flat.shape[1]), flat.shape[1])
     # Just under the share, so that rounding does not turn 20% of 5 pixels into 2.
     dropped = images.count() * (trim * (1 - 4 * torch.finfo(flat.dtype).eps))
-    stays = torch.arange(most, device=flat.device) >= dropped[:, None]
-    gate = torch.ones_like(flat).scatter(1, flat.topk(most).indices, stays.to(flat.dtype))
+    # Each image drops its own number of pixels. Stand-ins that outrank them all make that up to one
+    # number, so the largest need no sorting.
+    is_spare = torch.arange(most, device=flat.device) >= dropped[:, None]
+    ranked = torch.cat([flat, torch.where(is_spare, math.inf, -1.0).to(flat.dtype)], 1)
+    gate = torch.ones_like(ranked).scatter(1, ranked.topk(most, sorted=False).indices, 0.0)
     # A product, so that a NaN is never trimmed away.
-    return losses * gate.reshape(losses.shape)
+    return losses * gate[:, : flat.shape[1]].reshape(losses.shape)
 
 
 def _checked_trim(alignment: str, trim: float) -> float:
@@ -206,7 +202,7 @@ class ScaleShiftInvariantLoss(Loss):
         *,
         alignment: Alignment = "least_squares",
         trim: float = 0.0,
-        valid: Validity = "positive",
+        valid: Validity = "auto",
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:
@@ -222,7 +218,7 @@ class PearsonLoss(Loss):
     pooled = True
 
     def __init__(
-        self, *, valid: Validity = "positive", weight: Weight = None, reduction: Reduction = "mean"
+        self, *, valid: Validity = "auto", weight: Weight = None, reduction: Reduction = "mean"
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
         self._hold(valid=one_of(valid, "valid", VALIDITIES))
@@ -237,7 +233,7 @@ class GradientMatchingLoss(Loss):
         self,
         *,
         scales: int = 4,
-        valid: Validity = "positive",
+        valid: Validity = "auto",
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:

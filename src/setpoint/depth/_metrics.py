@@ -113,7 +113,7 @@ def image_scores(
         pred, target, mask = pred[window], target[window], mask[window]
     if align is not None:
         truth = target if space == "depth" else target.reciprocal()
-        pred = _alignment.align(pred, truth, method=align, mask=mask)
+        pred = _alignment.align(pred, truth, method=align, valid="positive", mask=mask)
     if space == "disparity":
         if high < math.inf:
             pred = pred.clamp_min(1 / high).reciprocal()
@@ -122,8 +122,8 @@ def image_scores(
             pred = pred.maximum(1 / (_HORIZON * farthest)).reciprocal()
     pred, target, pixels = select_pixels(pred.clamp(low, high), target, mask, None, "none")
 
-    pred, target = pixels.fill(pred, 1), pixels.fill(target, 1)
-    errors, logs = pred - target, pixels.keep(log_errors(pixels, pred, target))
+    pred, target = pixels.keep(pred, 1), pixels.keep(target, 1)
+    errors, logs = pred - target, log_errors(pixels, pred, target)
     per_image = {
         "abs_rel": pixels.average(errors.abs() / target),
         "sq_rel": pixels.average(errors.square() / target),

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from setpoint.depth._pixels import check_maps, select_pixels
-from setpoint.losses._core.arguments import Reduction, Weight, constant
-from setpoint.losses._core.fusing import fast_path
-from setpoint.losses._core.geometry import angles, angles_fused
+from setpoint.losses._core.arguments import Reduction, Weight
+from setpoint.losses._core.constants import constant, on_device
+from setpoint.losses._core.geometry import angles
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.selection import Selection, spread
+from setpoint.losses._core.selection import spread
 
 Intrinsics = Tensor | Sequence[float | Tensor]
 
@@ -42,16 +42,15 @@ def normal_loss(
         reduction: As for `setpoint.losses.mse_loss`, over normals. `"none"` gives a map with one
             row and one column fewer.
     """
-    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, neighbours=True)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     check_maps("pred", pred)
     camera = _camera(intrinsics, pred)
     assert pixels.valid is not None
     here, right, below = _corners(pixels.valid)
     weight = None if pixels.weight is None else _corners(pixels.weight)[0]
-    triangles = pixels.over(here, here * right * below, weight)
+    triangles = pixels.over(_corners(pred)[0], here & right & below, weight)
     normals = _normals(pixels.keep(pred), pixels.keep(target), camera)
-    losses = fast_path(angles, angles_fused, Selection(normals[0], None), *normals, dim=0)
-    return triangles.reduce(triangles.discard(losses.squeeze(0)))
+    return triangles.reduce(triangles.times_valid(angles(*normals, 0, None)))
 
 
 def _corners(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,10 +84,16 @@ def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Any]:
     """`fx`, `fy`, `cx`, `cy` and any skew, as numbers or shaped to broadcast against `depth`."""
     if _is_four_entries(intrinsics, len(depth)):
         return [
-            spread(x.to(depth), depth) if isinstance(x, Tensor) else float(x) for x in intrinsics
+            spread(on_device(x, depth), depth) if isinstance(x, Tensor) else float(x)
+            for x in intrinsics
         ]
-    values = intrinsics.to(depth) if isinstance(intrinsics, Tensor) else constant(intrinsics, depth)
+    values = (on_device if isinstance(intrinsics, Tensor) else constant)(intrinsics, depth)
     is_matrix = values.shape[-2:] == (3, 3)
+    if isinstance(intrinsics, (tuple, list)) and not is_matrix:
+        raise ValueError(
+            "intrinsics must be (fx, fy, cx, cy) or a 3 x 3 matrix if it is a sequence, got one of "
+            f"shape {tuple(values.shape)}. For a camera per sample, pass four tensors."
+        )
     batch = values.shape[:-2] if is_matrix else values.shape[:-1]
     if not (is_matrix or values.shape[-1:] == (4,)) or batch not in ((), (1,), depth.shape[:1]):
         raise ValueError(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from setpoint._validate import positive_number, unit_interval
 from setpoint.losses._core.arguments import Reduction, Weight, check_images, matched
-from setpoint.losses._core.masks import gate, keep
+from setpoint.losses._core.masks import as_numbers, keep
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.selection import select
-from setpoint.losses._ssim.dissimilarity import dissimilarity
+from setpoint.losses._core.selection import expanded_mask, select
+from setpoint.losses._ssim.backends import Backend, check_backend, dissimilarity
 from setpoint.losses._ssim.window import Window
 
 Views = Tensor | Sequence[Tensor]
@@ -27,6 +27,7 @@ def photometric_loss(
     *,
     ssim_weight: float = 0.85,
     data_range: float = 1.0,
+    backend: Backend = "auto",
     mask: Views | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
@@ -41,7 +42,9 @@ def photometric_loss(
         image: `(B, C, H, W)`, as is each view. Three axes are accepted for the mean over one view,
             which is the same for `(B, H, W)` and `(C, H, W)`.
         ssim_weight: SSIM's share of the loss.
-        data_range: The span of possible values, for SSIM: 1 for images in [0, 1].
+        data_range: The span of possible values: 1 for images in [0, 1], 255 for bytes. Both parts
+            are measured in it, so the loss does not depend on the images' units.
+        backend: As for `setpoint.losses.ssim_loss`.
         mask: One mask, or a list with one for each view. A pixel counts where all its channels
             are valid in some view. A window's moments are over its valid pixels.
         weight: Broadcasts to `image`, and is averaged over channels.
@@ -64,37 +67,29 @@ def photometric_loss(
             f"image must have shape (B, C, H, W) for several views or reduction={reduction!r}, got "
             f"{tuple(like.shape)}. Use `[None]` on one colour image, and `[:, None]` on grey ones."
         )
-    gates = [None if part is None else gate(part, like) for part in masks]
-    seen: list[Any] = [None if part is None else _over_channels(torch.amin, part) for part in gates]
-    valid = None if any([part is None for part in seen]) else reduce(torch.maximum, seen)  # noqa: C419
-    elements = select(
-        like, None, weight, reduction, valid=None if valid is None else valid.expand_as(like)
-    )
+    masks = [None if part is None else expanded_mask(part, like, maps=True) for part in masks]
+    seen: list[Any] = [None if part is None else _over_channels(torch.all, part) for part in masks]
+    valid = None if any([part is None for part in seen]) else reduce(torch.logical_or, seen)  # noqa: C419
+    everywhere = None if valid is None else valid.expand_as(like)
+    elements = select(like, None, weight, reduction, valid=everywhere, maps=True)
 
     candidates = []
-    for (view, image), part, visible in zip(pairs, gates, seen, strict=True):
-        losses = _pixel_losses(keep(view, part), keep(image, part), part, window, ssim_weight)
+    channels = like.shape[1] if like.ndim == 4 else 1
+    for (view, image), part, visible in zip(pairs, masks, seen, strict=True):
+        structure = _over_channels(torch.sum, dissimilarity(view, image, part, window, backend))
+        colour = _over_channels(torch.sum, keep(view - image, part).abs())
+        losses = torch.add(
+            structure * (ssim_weight / 2 / channels),
+            colour,
+            alpha=(1 - ssim_weight) / channels / window.data_range,
+        )
         if visible is not None and len(views) > 1:
-            losses = losses + _HANDICAP * (1 - visible)
+            losses = losses.add(as_numbers(~visible), alpha=_HANDICAP)
         candidates.append(losses)
     least = reduce(torch.minimum, candidates)
     weight = None if elements.weight is None else _over_channels(torch.mean, elements.weight)
     pixels = elements.over(least, valid, weight)
-    return pixels.reduce(pixels.discard(least))
-
-
-def _pixel_losses(
-    view: Tensor, image: Tensor, valid: Tensor | None, window: Window, ssim_weight: float
-) -> Tensor:
-    valid = None if valid is None else window.pad(valid, "reflect")
-    structure = dissimilarity(
-        window.pad(view, "reflect"), window.pad(image, "reflect"), valid, window
-    )
-    structure, colour = [_over_channels(torch.sum, x) for x in (structure, (view - image).abs())]
-    channels = view.shape[1] if view.ndim == 4 else 1
-    return torch.add(
-        structure * (ssim_weight / 2 / channels), colour, alpha=(1 - ssim_weight) / channels
-    )
+    return pixels.reduce(pixels.times_valid(least))
 
 
 def _over_channels(combine: Any, maps: Tensor) -> Tensor:
@@ -102,7 +97,7 @@ def _over_channels(combine: Any, maps: Tensor) -> Tensor:
 
 
 def _options(ssim_weight: float, data_range: float) -> tuple[float, Window]:
-    window = Window(3, None, positive_number(data_range, "data_range"))
+    window = Window(3, None, positive_number(data_range, "data_range"), padding="reflect")
     return unit_interval(ssim_weight, "ssim_weight"), window
 
 
@@ -116,12 +111,13 @@ class PhotometricLoss(Loss):
         *,
         ssim_weight: float = 0.85,
         data_range: float = 1.0,
+        backend: Backend = "auto",
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
         _options(ssim_weight, data_range)
-        self._hold(ssim_weight=ssim_weight, data_range=data_range)
+        self._hold(ssim_weight=ssim_weight, data_range=data_range, backend=check_backend(backend))
 
     def forward(
         self, warped: Views, image: Tensor, *, mask: Views | None = None, weight: Weight = None

@@ -3,39 +3,26 @@
 import math
 from typing import Literal, get_args
 
-import torch
 from torch import Tensor
 
 from setpoint._validate import one_of
-from setpoint.losses._core.arguments import (
-    Weight,
-    broadcast,
-    check_channels_first,
-    check_mask,
-    matched,
-    upcast,
-)
-from setpoint.losses._core.execution import is_transformed
-from setpoint.losses._core.masks import stored
-from setpoint.losses._core.selection import Selection, select
+from setpoint.losses._core.arguments import Weight, check_channels_first, matched, upcast
+from setpoint.losses._core.masks import keep
+from setpoint.losses._core.selection import Selection, expanded_mask, select
 
-Validity = Literal["positive", "finite"]
+Validity = Literal["auto", "positive", "finite"]
 VALIDITIES = get_args(Validity)
 
 
 def valid(target: Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """The boolean mask of the pixels that the depth losses count.
+    """The boolean mask of the pixels that the losses for metric depth count.
 
     Args:
         target: Depth in any real dtype. A pixel is valid where it is finite and positive.
         mask: Narrows the result. It broadcasts to the shape of `target`.
     """
     (target,) = upcast(target=target)
-    measured = (target > 0) & (target < math.inf)
-    if mask is None:
-        return measured
-    check_mask(mask)
-    return measured & broadcast("mask", mask, target.shape)
+    return _measured(target.detach(), mask, "positive")
 
 
 def select_pixels(
@@ -47,26 +34,35 @@ def select_pixels(
     *,
     validity: str = "positive",
     pooled: bool = False,
-    neighbours: bool = False,
 ) -> tuple[Tensor, Tensor, Selection]:
-    """The upcast inputs, and the pixels that have a measured depth and are not masked out.
-
-    `neighbours` says that the loss reads each pixel's validity several times.
-    """
+    """The upcast inputs, and the pixels that have a measured depth and are not masked out."""
     pred, target = matched(pred=pred, target=target)
-    measured = _measured(target.detach(), one_of(validity, "valid", VALIDITIES) == "positive")
-    measured = stored(measured) if neighbours else measured
-    return pred, target, select(pred, mask, weight, reduction, valid=measured, pooled=pooled)
+    measured = _measured(target.detach(), mask, one_of(validity, "valid", VALIDITIES))
+    pixels = select(pred, None, weight, reduction, valid=measured, pooled=pooled, maps=True)
+    return pred, target, pixels
 
 
-def _measured(target: Tensor, positive: bool) -> Tensor:
-    """The valid targets as a gate. Booleans are slow in eager mode, `nan_to_num` when compiled."""
-    if torch.compiler.is_compiling():
-        # Ones that depend on the target make the compiler save that instead of booleans.
-        return (target - target + 1).where(valid(target) if positive else target.isfinite(), 0)
-    sizes = target.nan_to_num(0, 0, 0) if positive else (target - target + 1).nan_to_num_(0)
-    # `vmap` has no rule for a comparison in place.
-    return sizes.relu_().sign_() if is_transformed() else sizes.gt_(0)
+def _measured(target: Tensor, mask: Tensor | None, validity: str) -> Tensor:
+    mask = None if mask is None else expanded_mask(mask, target, maps=True)
+    if validity == "finite":
+        measured = target.abs() < math.inf
+    elif validity == "auto" and target.ndim > 2 and target.numel() > 0:
+        return _is_signed_depth(keep(target.nan_to_num(0, 0, 0), mask))
+    else:
+        measured = target.nan_to_num(0, 0, 0) > 0
+    return measured if mask is None else measured & mask
+
+
+def _is_signed_depth(maps: Tensor) -> Tensor:
+    """Where finite maps are not 0, and not a marker of holes such as -1.
+
+    A marker is the only negative value in its map. Standardised or log depth has many.
+    """
+    negatives = maps.clamp_max(0)
+    lowest = negatives.amin((-2, -1), keepdim=True)
+    # The product is negative only strictly between the lowest value and 0.
+    has_many = (negatives - lowest).mul_(negatives).amin((-2, -1), keepdim=True) < 0
+    return maps.maximum(lowest * has_many) != 0
 
 
 def check_maps(name: str, maps: Tensor) -> None:

@@ -8,44 +8,11 @@ from setpoint.depth._pixels import select_pixels
 from setpoint.losses._core.arguments import Reduction, Weight, matched
 from setpoint.losses._core.confidence import LossWithConfidence, reduce_with_confidence
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.residuals import Formula, reduce_residuals
-from setpoint.losses._core.selection import Selection
-from setpoint.losses._regression import ABSOLUTE, SQUARED
+from setpoint.losses._regression import by_torch
 
 # berHu's threshold is a divisor, and is 0 for a perfect prediction.
 _LEAST_THRESHOLD = 1e-30
 _DEFAULT_FRACTION = 0.2
-
-
-def _as_divisor(pixels: Selection, target: Tensor) -> Tensor:
-    return functional.threshold(pixels.keep(target), 0, 1)
-
-
-def _berhu_threshold(errors: Tensor, fraction: float, threshold: float | None) -> Tensor | float:
-    if threshold is not None:
-        return threshold
-    # In the graph, the threshold would reward the worst pixel for getting worse.
-    return (fraction * errors.detach().max()).clamp_min(_LEAST_THRESHOLD) if errors.numel() else 1
-
-
-def _berhu(residuals: Tensor, fraction: float, threshold: float | None) -> Tensor:
-    errors = residuals.abs()
-    knee = _berhu_threshold(errors, fraction, threshold)
-    return errors + (errors - knee).relu().square() * (0.5 / knee)
-
-
-def _berhu_fused(
-    residuals: Tensor, fraction: float, threshold: float | None
-) -> tuple[Tensor, Tensor]:
-    errors = residuals.abs()
-    knee = _berhu_threshold(errors, fraction, threshold)
-    excess = (errors - knee).relu_()
-    slope = residuals.sign_()
-    steepening = excess / knee
-    return errors.addcmul_(excess, steepening, value=0.5), slope.addcmul_(slope, steepening)
-
-
-_BERHU = Formula(_berhu, _berhu_fused)
 
 
 def l1_loss(
@@ -69,7 +36,7 @@ def l1_loss(
         The loss in float32, or in float64 if an input is. It is 0 if no pixel is valid.
     """
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return reduce_residuals(ABSOLUTE, pixels, pred, target)
+    return pixels.reduce(pixels.keep(pred - target).abs())
 
 
 def l2_loss(
@@ -82,7 +49,7 @@ def l2_loss(
 ) -> Tensor:
     """Squared error, `(pred - target)^2`. The arguments are those of `l1_loss`."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return reduce_residuals(SQUARED, pixels, pred, target)
+    return by_torch(functional.mse_loss, pixels, pred, target)
 
 
 def relative_loss(
@@ -95,7 +62,7 @@ def relative_loss(
 ) -> Tensor:
     """Relative error, `abs(pred - target) / target`. The arguments are those of `l1_loss`."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return pixels.reduce(pixels.keep(pred - target).abs() / _as_divisor(pixels, target))
+    return pixels.reduce(pixels.keep(pred - target).abs() / pixels.keep(target, 1))
 
 
 def inverse_depth_loss(
@@ -112,8 +79,8 @@ def inverse_depth_loss(
     """
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     # Holes are dropped from the residuals, so only a gradient for the target needs them filled.
-    target = _as_divisor(pixels, target) if target.requires_grad else target
-    return reduce_residuals(ABSOLUTE, pixels, pred, target.reciprocal())
+    target = pixels.keep(target, 1) if target.requires_grad else target
+    return pixels.reduce(pixels.keep(pred - target.reciprocal()).abs())
 
 
 def berhu_loss(
@@ -135,7 +102,12 @@ def berhu_loss(
     """
     fraction, threshold = _berhu_options(fraction, threshold)
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
-    return reduce_residuals(_BERHU, pixels, pred, target, fraction=fraction, threshold=threshold)
+    errors = pixels.keep(pred - target).abs()
+    knee: Tensor | float = 1.0 if threshold is None else threshold
+    if threshold is None and errors.numel():
+        # In the graph, the threshold would reward the worst pixel for getting worse.
+        knee = (fraction * errors.detach().amax()).clamp_min(_LEAST_THRESHOLD)
+    return pixels.reduce(errors + (errors - knee).relu().square() * (0.5 / knee))
 
 
 def confidence_loss(

@@ -4,13 +4,13 @@ import math
 from typing import Literal, NamedTuple
 
 from torch import Tensor
-from torch.nn import functional
 
 from setpoint._validate import one_of, unit_interval
 from setpoint.depth._pixels import select_pixels
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight
 from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import keep_
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
 
@@ -66,8 +66,8 @@ def silog_loss(
 
 
 def log_errors(pixels: Selection, pred: Tensor, target: Tensor) -> Tensor:
-    """`log(pred / target)`, which is finite but meaningless at the invalid pixels."""
-    return safe.log(pixels.keep(pred) / pixels.fill(target, 1), eps=_LEAST_RATIO)
+    """`log(pred / target)`, and 0 at the invalid pixels."""
+    return safe.log(pixels.keep(pred, 1) / pixels.keep(target, 1), eps=_LEAST_RATIO)
 
 
 def _form(lam: float | None, convention: str | None) -> _Form:
@@ -100,25 +100,22 @@ def _plain(pixels: Selection, pred: Tensor, target: Tensor, *, form: _Form) -> T
 def _fused(
     pixels: Selection, pred: Tensor, target: Tensor, *, form: _Form
 ) -> tuple[Tensor, Tensor, Tensor]:
-    assert pixels.valid is not None
-    ratios = pixels.keep(pred / target)
-    divisors = functional.threshold(ratios, _LEAST_RATIO, 1).mul_(target)
+    ratios = pred / pixels.keep(target, 1)
+    divisors = ratios.masked_fill(ratios <= _LEAST_RATIO, 1).mul_(target)
     # The floor is where the line that continues the logarithm meets a ratio of 0.
     logs = ratios.clamp_min(_LEAST_RATIO * math.exp(-_LEAST_RATIO)).log_()
-    errors = ratios.clamp_max_(0).addcmul_(logs, pixels.valid)
+    errors = keep_(logs.add_(ratios.clamp_max_(0)), pixels.valid)
 
     # With `q = d - lam * mean(d)`, the square is `mean(q^2) + lam * (1 - lam) * mean(d)^2`, which
     # cannot cancel. Bessel's factor amounts to another `lam` and a factor on the whole.
-    mass, bessel = pixels.mass(), _bessel(pixels) if form.unbiased else 1
-    lam = 1 - (1 - form.lam) / bessel
-    mean = pixels.total(errors).div_(mass)
-    shift = lam * mean
-    errors.addcmul_(pixels.valid, spread(shift, errors), value=-1)
-    square = pixels.total(errors.square()).div_(mass).addcmul_(shift, mean.sub_(shift))
+    bessel = _bessel(pixels) if form.unbiased else 1
+    mean = pixels.average(errors)
+    shift = (1 - (1 - form.lam) / bessel) * mean
+    keep_(errors.sub_(spread(shift, errors)), pixels.valid)
+    square = pixels.average(errors.square()).addcmul_(shift, mean.sub_(shift))
     value = (square * bessel if form.unbiased else square).sqrt()
-    # At a value of 0 the gradient is 0.
-    divisor = functional.threshold(mass * value, 0, math.inf)
-    slope = pixels.keep(pixels.weighted(errors).div_(divisors))
+    slope = keep_(pixels.weighted(errors).div_(divisors), pixels.valid)
+    divisor = safe.as_divisor(pixels.weight_sum() * value)
     return value, slope, divisor / bessel if form.unbiased else divisor
 
 

@@ -46,12 +46,12 @@ def smoothness_loss(
             f"{tuple(pred.shape)} and image {tuple(image.shape)}. Put channels on axis 1, and "
             "resize one of them if they still differ."
         )
-    pixels = select(pred, mask, weight, reduction)
+    pixels = select(pred, mask, weight, reduction, maps=True)
     guide = _with_channels(image)
     if pixels.valid is not None:
         guide = keep(guide, _with_channels(pixels.valid))
     pred = pixels.keep(pred)
-    sizes = divisor_or_one(pixels.images().quotient(pred.abs())[0])
+    sizes = divisor_or_one(pixels.images().average(pred.abs()))
     return collect_parts(pixels, variation(pixels, pred, guide) / sizes)
 
 

@@ -1,5 +1,6 @@
 """Logits and labels, as the classification losses take them."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,21 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from setpoint._validate import non_negative_number, whole_number
-from setpoint.losses._core.arguments import (
-    Weight,
-    broadcast,
-    cast,
-    check_mask,
-    check_tensor,
-    constant,
-    upcast,
-)
-from setpoint.losses._core.masks import compared, gate, stored
+from setpoint._validate import flag, non_negative_number, whole_number
+from setpoint.losses._core.arguments import Weight, cast, check_tensor, upcast
+from setpoint.losses._core.constants import constant, on_device
+from setpoint.losses._core.execution import is_plain_eager, savable
+from setpoint.losses._core.masks import keep, times
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
 ClassWeight = Tensor | Sequence[float] | None
+
+# Bicubic resizing takes a mask of 0 and 1 up to 0.45 outside that range. Such labels are clamped.
+_OVERSHOOT = 0.45
+# How far a pixel's probabilities may sum from 1, as after rounding to bfloat16 or to bytes.
+_ROUNDING = 0.02
 
 
 class Labelled(NamedTuple):
@@ -29,108 +29,104 @@ class Labelled(NamedTuple):
 
     Attributes:
         logits: `(B, C, ...)`, upcast. The ignored pixels still hold whatever they held.
-        labels: Class indices `(B, 1, ...)`, or probabilities in the shape of `logits`, as binary
-            labels always are. Both are 0 at the ignored pixels.
-        pixels: The pixels that count, `(B, 1, ...)`.
+        labels: Class indices `(B, 1, ...)`, with `ignore_index` at the ignored pixels. Or
+            probabilities in the shape of `logits`, as binary labels always are, with 0 there.
+        pixels: What counts: each logit if `is_binary`, and otherwise each pixel `(B, 1, ...)`.
+        is_binary: Whether each channel is a binary problem of its own.
+        ignore_index: The caller's.
     """
 
     logits: Tensor
     labels: Tensor
     pixels: Selection
+    is_binary: bool
+    ignore_index: int
 
 
 def labelled(
     logits: Tensor,
     labels: Tensor,
+    multilabel: bool,
     ignore_index: int,
     mask: Tensor | None,
     weight: Weight,
     reduction: str,
     *,
     pooled: bool = False,
-    any_sum: bool = False,
 ) -> Labelled:
-    """Check the arguments that the classification losses share.
-
-    With `any_sum`, labels over several classes need not sum to 1, as in torch's cross-entropy.
-    """
+    """Check the arguments that the classification losses share."""
     ignore_index = whole_number(ignore_index, "ignore_index")
     check_tensor("labels", labels)
+    check_not_class_weight(weight)
     if labels.is_floating_point():
         logits, labels = upcast(logits=logits, labels=labels)
     else:
         (logits,) = upcast(logits=logits)
+    labels = _with_class_axis(savable(labels), logits, flag(multilabel, "multilabel"), ignore_index)
+
+    if multilabel:
+        pixels = select(logits, mask, weight, reduction, pooled=pooled)
+    else:
+        pixels = _select_pixels(logits, mask, weight, reduction, pooled)
+    is_binary, valid = multilabel or logits.shape[1] == 1, pixels.valid
+    if is_binary or labels.is_floating_point():
+        labels, valid = _probabilities(cast(labels, logits.dtype), valid, is_binary, ignore_index)
+    else:
         # In uint8, an ignore_index of -100 would equal 156.
-        labels = cast(labels, torch.int64)
-    labels = _with_class_axis(labels, logits, ignore_index)
-
-    if mask is not None:
-        check_mask(mask)
-        mask = _per_pixel("mask", mask, logits.shape)
-    if isinstance(weight, Tensor):
-        weight = _per_pixel("weight", weight, logits.shape)
-    if labels.is_floating_point():
-        valid = compared(torch.ne, _one_channel(labels.detach()), ignore_index)
-        pixels = select(valid, mask, weight, reduction, valid=valid, pooled=pooled)
-        labels = pixels.keep(labels)
-        if logits.shape[1] == 1 or not any_sum:
-            _check_probabilities(labels.detach())
-        return Labelled(logits, labels, pixels)
-    counted = labels != ignore_index
-    counted = counted if mask is None else counted & mask
-    like = _one_channel(logits.detach())
-    # A compiler is slow to store booleans, as it would for a mask that it has computed itself.
-    valid = stored(counted.to(like)) if torch.compiler.is_compiling() else gate(counted, like)
-    pixels = select(like, None, weight, reduction, valid=valid, pooled=pooled)
-    labels = labels * counted
-    if logits.shape[1] == 1:
-        # Unlike a cast, a look-up refuses the 255 that marks the foreground in many image files.
-        labels = looked_up(torch.arange(2, dtype=logits.dtype, device=logits.device), labels)
-    return Labelled(logits, labels, pixels)
+        labels = keep(cast(labels, torch.int64), valid, ignore_index)
+        valid = labels != ignore_index
+    pixels = pixels.over(pixels.like, valid, pixels.given_weight)
+    return Labelled(logits, labels, pixels, is_binary, ignore_index)
 
 
-def looked_up(table: Tensor, labels: Tensor) -> Tensor:
-    """Each label's entry in a table with one for each class."""
-    with LabelRange(len(table)):
-        return table.index_select(0, labels.flatten()).view(labels.shape)
+def _select_pixels(
+    logits: Tensor, mask: Tensor | None, weight: Weight, reduction: str, pooled: bool
+) -> Selection:
+    """The pixels, as `(B, 1, ...)`."""
+    like = logits if logits.shape[1] == 1 else logits.detach()[:, :1]
+    if mask is None and not isinstance(weight, Tensor):
+        return select(like, None, weight, reduction, pooled=pooled)
+    mask = without_axis("mask", mask, logits.shape, 1)
+    weight = without_axis("weight", weight, logits.shape, 1)
+    pixels = select(like.squeeze(1), mask, weight, reduction, pooled=pooled)
+    valid, weight = [
+        x if x is None else x.unsqueeze(1) for x in (pixels.valid, pixels.given_weight)
+    ]
+    return pixels.over(like, valid, weight)
 
 
-def _check_probabilities(labels: Tensor) -> None:
-    """Refuse a pixel whose labels sum to 2 or more, or to -1 or less. Resizing overshoots a little.
-
-    A failed look-up raises without the host reading a value.
-    """
-    if not labels.numel():
-        return
-    least, most = torch.aminmax(labels if labels.shape[1] == 1 else labels.sum(1))
-    furthest = torch.maximum(most, 1 - least).nan_to_num().long()
-    with LabelRange(labels.shape[1], are_probabilities=True):
-        labels.new_empty(2).index_select(0, furthest)
+def check_not_class_weight(weight: Weight) -> None:
+    if isinstance(weight, Tensor) and weight.ndim == 1:
+        raise ValueError(
+            f"weight must not have one axis, got shape {tuple(weight.shape)}: here it weighs "
+            "pixels or samples, and in torch classes. Pass one value for each class as "
+            "`class_weight`. For one per sample, add an axis of size 1 for each other of logits."
+        )
 
 
-def _one_channel(values: Tensor) -> Tensor:
-    return values if values.shape[1] == 1 else values.narrow(1, 0, 1)
-
-
-def _per_pixel(name: str, given: Tensor, shape: torch.Size) -> Tensor:
-    """A mask or weight as `(B, 1, ...)`."""
-    pixels = (shape[0], *shape[2:])
-    return broadcast(name, without_axis(name, given, shape, 1), pixels).unsqueeze(1)
-
-
-def _with_class_axis(labels: Tensor, logits: Tensor, ignore_index: int) -> Tensor:
+def _with_class_axis(labels: Tensor, logits: Tensor, multilabel: bool, ignore_index: int) -> Tensor:
     shape, given = logits.shape, labels.shape
     if len(shape) < 2 or shape[1] == 0:
         raise ValueError(
             f"logits must have shape (B, C, ...) with classes on axis 1, got {tuple(shape)}. "
             "For binary logits, add that axis with `[:, None]`."
         )
+    if multilabel and given != shape:
+        raise ValueError(
+            f"labels must have the shape of logits, {tuple(shape)}, with multilabel=True, got "
+            f"{tuple(given)}. Give each channel its own labels of 0 and 1."
+        )
+    if multilabel:
+        return labels
     if labels.ndim == len(shape) - 1 and labels.ndim > 0:
         labels = labels.unsqueeze(1)
     soft = labels.is_floating_point() and shape[1] > 1
     if labels.shape != (shape if soft else (shape[0], 1, *shape[2:])):
         if given == shape:
-            remedy = "For binary logits use `logits[:, None]`, and for one-hot labels `.float()`."
+            remedy = (
+                "For binary logits use `logits[:, None]`, for one-hot labels `.float()`, and for "
+                "several labels at a pixel `multilabel=True`."
+            )
         elif given == shape[:-1] and len(shape) > 2 and not soft:
             remedy = "If the classes come last, use `logits.movedim(-1, 1)`."
         else:
@@ -148,29 +144,82 @@ def _with_class_axis(labels: Tensor, logits: Tensor, ignore_index: int) -> Tenso
     return labels
 
 
-class LabelRange:
-    """Explains a failed look-up by label. A GPU reports it later, as a device-side assertion."""
+def _probabilities(
+    labels: Tensor, valid: Tensor | None, is_binary: bool, ignore_index: int
+) -> tuple[Tensor, Tensor | None]:
+    """The labels as probabilities, and where they count.
 
-    def __init__(self, classes: int, are_probabilities: bool = False) -> None:
-        self.classes, self.are_probabilities = classes, are_probabilities
+    Labels that are no probabilities raise an error on a CPU in eager mode. Elsewhere that would
+    wait for the device or be compiled away, so they all become NaN, and so does the loss.
+    """
+    if not labels.numel():
+        return labels, valid
+    can_raise = labels.is_cpu and is_plain_eager()
+    # Labels that pass this stricter check hold no ignore_index, and need no masking or clamping.
+    if can_raise and valid is None and not 0 <= ignore_index <= 1 and _are_within_0_and_1(labels):
+        probabilities = labels
+    else:
+        valid = times(valid, (labels if is_binary else labels[:, :1]) != ignore_index)
+        labels = keep(labels, valid)
+        least, most = torch.aminmax(labels.detach())
+        probabilities = _checked(
+            labels.clamp(0, 1),
+            (least < -_OVERSHOOT) | (most > 1 + _OVERSHOOT),
+            can_raise,
+            "labels must be from 0 to 1, got one outside that range. If it marks unlabelled "
+            "pixels, pass it as `ignore_index`. If it marks the foreground, pass `labels > 0`.",
+        )
+    if is_binary:
+        return probabilities, valid
+    sums = keep(labels.detach().sum(1, keepdim=True), valid, 1)
+    return _checked(
+        probabilities,
+        (sums - 1).abs().amax() > _ROUNDING,
+        can_raise,
+        f"labels must be probabilities that sum to 1 over the {labels.shape[1]} classes on axis 1, "
+        "got a pixel where they do not. If the classes come last, use `.movedim(-1, 1)` on both. "
+        "For binary maps use `[:, None]` on both, and for several labels at a pixel "
+        "`multilabel=True`. Leave unlabelled pixels out with `mask`.",
+    ), valid
+
+
+def _are_within_0_and_1(labels: Tensor) -> bool:
+    return _passes(labels.amin() >= 0) and _passes(labels.amax() <= 1)
+
+
+def _checked(labels: Tensor, is_bad: Tensor, can_raise: bool, message: str) -> Tensor:
+    if not can_raise:
+        return labels.masked_fill(is_bad, math.nan)
+    if not _passes(~is_bad):
+        raise ValueError(message)
+    return labels
+
+
+def _passes(assertion: Tensor) -> bool:
+    """Whether torch's assertion on a tensor passes. Only a CPU makes it at once."""
+    try:
+        torch._assert_async(assertion)
+    except RuntimeError:
+        return False
+    return True
+
+
+class LabelRange:
+    """Explains a class index that torch refuses. A GPU reports it later, by an assertion."""
+
+    def __init__(self, classes: int) -> None:
+        self.classes = classes
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None or not re.search("(index|Target).* out of", str(error)):
-            return
-        if self.are_probabilities and self.classes > 1:
+        if error is not None and re.search("(index|Target).* out of", str(error)):
+            binary = " If it marks the foreground, pass `labels > 0`." * (self.classes == 2)
             raise ValueError(
-                f"labels must be probabilities that sum to 1 over the {self.classes} classes on "
-                "axis 1, got a pixel where they do not. If the classes come last, use "
-                "`.movedim(-1, 1)` on both. For binary or multi-label logits, use `[:, None]`."
+                f"labels must be from 0 to {self.classes - 1}, got one outside that range "
+                f"({error}). If it marks unlabelled pixels, pass it as `ignore_index`.{binary}"
             ) from None
-        binary = " If it marks the foreground, pass `labels > 0`." * (self.classes <= 2)
-        raise ValueError(
-            f"labels must be from 0 to {max(self.classes - 1, 1)}, got one outside that range "
-            f"({error}). If it marks unlabelled pixels, pass it as `ignore_index`.{binary}"
-        ) from None
 
 
 def class_weights(class_weight: ClassWeight, classes: int, like: Tensor) -> Tensor | None:
@@ -184,7 +233,7 @@ def class_weights(class_weight: ClassWeight, classes: int, like: Tensor) -> Tens
             f"class_weight must have one value for each of the {classes} classes, got shape "
             f"{tuple(class_weight.shape)}. For a weight per pixel or sample, use `weight`."
         )
-    return class_weight.to(like)
+    return savable(on_device(class_weight, like))
 
 
 def _numbers(class_weight: Sequence[float]) -> list[float]:
@@ -199,11 +248,14 @@ def _numbers(class_weight: Sequence[float]) -> list[float]:
 class LabelLoss(Loss):
     """A classification loss with its options."""
 
-    def _hold_labels(self, ignore_index: int, class_weight: ClassWeight) -> None:
+    def _hold_labels(self, multilabel: bool, ignore_index: int, class_weight: ClassWeight) -> None:
+        check_not_class_weight(self._options()["weight"])
         if class_weight is not None and not isinstance(class_weight, Tensor):
             class_weight = torch.tensor(_numbers(class_weight), dtype=torch.float32)
         self._hold(
-            ignore_index=whole_number(ignore_index, "ignore_index"), class_weight=class_weight
+            multilabel=flag(multilabel, "multilabel"),
+            ignore_index=whole_number(ignore_index, "ignore_index"),
+            class_weight=class_weight,
         )
 
     def forward(

@@ -1,7 +1,6 @@
 """Penalties on a model's parameters."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress
 from typing import Any, Literal
 
 import torch
@@ -19,18 +18,14 @@ from setpoint.losses._core.arguments import (
     check_tensor,
     check_weight,
 )
-from setpoint.losses._core.execution import is_batched
-from setpoint.losses._core.fusing import may_fuse, plain_gradients
+from setpoint.losses._core.execution import is_ordinary, is_plain_eager
 from setpoint.losses._core.modules import HoldsOptions
-from setpoint.losses._core.selection import nonzero
 
 Parameters = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 _Kind = Literal["absolute", "squared", "norm"]
 
 # Tensors up to this size are joined into one, since each operation costs more than its arithmetic.
 _JOIN_UP_TO = 8_192
-# A dot product needs no temporary, but adds up in sequence and so loses precision beyond this.
-_DOT_UP_TO = 65_536
 
 
 def l2_penalty(
@@ -67,10 +62,8 @@ def _penalty(source: Parameters, kind: _Kind, weight: Weight) -> Tensor:
     tensors = [_prepared(x) for x in counted]
     if not tensors:
         total = torch.zeros((), dtype=torch.float32, device=given[0].device if given else None)
-    elif may_fuse() and _can_fuse(tensors):
-        total = _FusedPenalty.apply(kind, *tensors)
     else:
-        total = _plain(kind, tensors)
+        total = _total(kind, tensors)
     return total if weight is None else total * weight
 
 
@@ -106,7 +99,7 @@ def _check_not_partitioned(tensors: Sequence[Any]) -> None:
 
 
 def _prepared(tensor: Any) -> Tensor:
-    if not _is_ordinary(tensor) and _mesh(tensor) is not None:
+    if not is_ordinary(tensor) and _mesh(tensor) is not None:
         # This moves nothing, but its backward shards the gradient as the parameter is. Otherwise
         # one with fewer rows than there are ranks gets a replicated gradient, which FSDP2 rejects.
         tensor = tensor.redistribute(placements=tensor.placements)
@@ -115,35 +108,16 @@ def _prepared(tensor: Any) -> Tensor:
     return tensor.abs() if tensor.dtype.is_complex else tensor.float()
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """In float32 or better. Such a copy of a half-precision model is never kept for backward."""
-    return tensor if tensor.dtype == torch.float32 else cast(tensor, at_least_float32(tensor.dtype))
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether it is not a subclass, such as the shard of a distributed tensor."""
-    return type(tensor) is nn.Parameter or type(tensor) is Tensor
-
-
 def _mesh(tensor: Tensor) -> object:
     """The device mesh of a distributed tensor, or None."""
     return getattr(tensor, "device_mesh", None)
 
 
-def _can_fuse(tensors: Sequence[Tensor]) -> bool:
-    kinds = {(x.device, x.requires_grad and _is_ordinary(x)) for x in tensors}
-    return kinds == {(tensors[0].device, True)}
-
-
-def _to_join(kind: _Kind, tensors: Sequence[Tensor]) -> list[bool]:
-    return [kind != "norm" and 0 < x.numel() <= _JOIN_UP_TO for x in tensors]
-
-
-def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
+def _total(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
     device, small, pieces = tensors[0].device, [], []
-    for tensor, joins in zip(tensors, _to_join(kind, tensors), strict=True):
-        if joins and _is_ordinary(tensor):
-            small.append(tensor.reshape(-1).to(device))
+    for tensor in tensors:
+        if kind != "norm" and 0 < tensor.numel() <= _JOIN_UP_TO and is_ordinary(tensor):
+            small.append(tensor.flatten().to(device))
         else:
             pieces.append(tensor)
     if small:
@@ -151,7 +125,8 @@ def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
     # After a forward, FSDP2 leaves some parameters whole and others sharded.
     by_mesh: dict[object, list[Tensor]] = {}
     for piece in pieces:
-        if piece.dtype.itemsize < 4 and piece.requires_grad and may_fuse():
+        if piece.dtype.itemsize < 4 and piece.requires_grad and is_plain_eager():
+            # So that no float32 copy of a half-precision model is kept for backward.
             part = checkpoint(_sum, kind, piece, use_reentrant=False, preserve_rng_state=False)
         else:
             part = _sum(kind, piece)
@@ -165,61 +140,8 @@ def _plain(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _sum(kind: _Kind, tensor: Tensor) -> Tensor:
-    tensor = _widened(tensor)
+    tensor = cast(tensor, at_least_float32(tensor.dtype))
     return (tensor.abs() if kind == "absolute" else tensor.square()).sum()
-
-
-class _FusedPenalty(torch.autograd.Function):
-    """One node in the graph, in place of three for each tensor."""
-
-    setpoint_repeatable = True  # an objective may run this backward to measure a gradient
-
-    @staticmethod
-    def forward(ctx: Any, kind: _Kind, *tensors: Tensor) -> Tensor:
-        ctx.kind, ctx.joined = kind, _to_join(kind, tensors)
-        pieces = [x for x, joins in zip(tensors, ctx.joined, strict=True) if not joins]
-        if any(ctx.joined):
-            pieces.append(_join(compress(tensors, ctx.joined)))
-        parts = torch.stack([_fused_sum(kind, x) for x in pieces])
-        parts = parts.sqrt_() if kind == "norm" else parts
-        ctx.save_for_backward(parts, pieces[-1], *tensors)
-        return parts.sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts, flat, *tensors = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_batched(grad):
-            return None, *plain_gradients(lambda *x: _plain(ctx.kind, x), tensors, grad)
-        if ctx.kind == "norm":
-            scaled = zip(tensors, (grad / nonzero(parts)).unbind(), strict=True)
-            return None, *[cast(_widened(x) * scale, x.dtype) for x, scale in scaled]
-        factor = grad if ctx.kind == "absolute" else 2 * grad
-
-        def gradient(x: Tensor) -> Tensor:
-            wide = _widened(x)
-            slope = wide.sign().mul_(factor) if ctx.kind == "absolute" else wide * factor
-            return cast(slope, x.dtype)
-
-        small = list(compress(tensors, ctx.joined))
-        split = iter(_split(gradient(flat), small) if small else ())
-        pairs = zip(tensors, ctx.joined, strict=True)
-        return None, *[next(split) if joins else gradient(x) for x, joins in pairs]
-
-
-def _join(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([x.flatten() for x in tensors])
-
-
-def _split(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    pieces = zip(flat.split_with_sizes([x.numel() for x in like]), like, strict=True)
-    return [piece if x.ndim == 1 else piece.view_as(x) for piece, x in pieces]
-
-
-def _fused_sum(kind: _Kind, tensor: Tensor) -> Tensor:
-    if kind == "absolute" or tensor.numel() > _DOT_UP_TO:
-        return _sum(kind, tensor)
-    flat = _widened(tensor).reshape(-1)
-    return flat.dot(flat)
 
 
 class _Penalty(HoldsOptions):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from setpoint.losses._core.arguments import Reduction, Weight, cast, fits, matched
 from setpoint.losses._core.execution import without_autocast
+from setpoint.losses._core.masks import keep
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select
 
@@ -40,8 +41,8 @@ class PointwiseLoss(Loss):
         selection = select(pred, mask, options.pop("weight"), options.pop("reduction"))
         with without_autocast(pred):
             losses = self.formula(
-                selection.fill(pred, _PRED_FILLER),
-                selection.fill(target, _TARGET_FILLER),
+                selection.keep(pred, _PRED_FILLER),
+                selection.keep(target, _TARGET_FILLER),
                 **{name: _prepared(value, selection) for name, value in options.items()},
             )
         if not isinstance(losses, Tensor) or losses.shape != pred.shape:
@@ -114,5 +115,4 @@ def _prepared(option: Any, selection: Selection) -> Any:
     option = cast(option, selection.like.dtype)
     if selection.valid is None or not option.ndim or not fits(option, selection.like.shape):
         return option
-    used = selection.valid.sum_to_size(option.shape).sign()
-    return Selection(option, used).fill(option, _PRED_FILLER)
+    return keep(option, selection.valid.sum_to_size(option.shape) > 0, _PRED_FILLER)

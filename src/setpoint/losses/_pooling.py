@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from setpoint.losses._core.arguments import at_least_float32
+from setpoint.losses._core.constants import on_device
 
 
 def pooling_factors(
@@ -37,10 +39,14 @@ def pooling_factors(
         is valid anywhere.
     """
     single = isinstance(masks, (Tensor, float, int, Real))
+    given: list[Any] = [masks] if single else list(masks)  # type: ignore[arg-type]
+    devices = [x.device for x in given if isinstance(x, Tensor)]
+    if device is None and devices:
+        device = max(devices, key=lambda place: place.type != "cpu")
     # One dtype on every rank, whether it was given masks, counts or nothing.
-    dtype = at_least_float32(torch.get_default_dtype())
-    parts = [_count(mask, dtype).to(device, dtype) for mask in ([masks] if single else masks)]  # type: ignore[union-attr]
-    counts = torch.stack(parts) if parts else torch.zeros(0, dtype=dtype, device=device)
+    counts = torch.empty(0, dtype=at_least_float32(torch.get_default_dtype()), device=device)
+    if given:
+        counts = torch.stack([_count(mask, counts) for mask in given])
     pooled, ranks = counts.sum(), 1
     if distributed.is_available() and distributed.is_initialized():
         distributed.all_reduce(pooled, group=group)
@@ -49,11 +55,10 @@ def pooling_factors(
     return factors[0] if single else factors
 
 
-def _count(mask: object, dtype: torch.dtype) -> Tensor:
-    if isinstance(mask, Tensor):
-        count = mask.detach()
-    else:
-        count = torch.as_tensor(mask, dtype=dtype if isinstance(mask, float) else None)
+def _count(mask: Any, like: Tensor) -> Tensor:
+    if isinstance(mask, (float, int, Real)):
+        return like.new_full((), float(mask))
+    count = mask.detach() if isinstance(mask, Tensor) else torch.as_tensor(mask)
     if count.dtype == torch.bool:
         count = count.count_nonzero()
     elif count.ndim:
@@ -61,4 +66,4 @@ def _count(mask: object, dtype: torch.dtype) -> Tensor:
             f"masks must hold boolean masks or single counts, got a {count.dtype} tensor of shape "
             f"{tuple(count.shape)}. For a depth map, pass `setpoint.depth.valid(target)`."
         )
-    return count
+    return on_device(count, like)

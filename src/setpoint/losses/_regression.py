@@ -1,63 +1,31 @@
 """Squared, absolute, Huber and quantile error."""
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.nn import functional
 
 from setpoint._validate import positive_number, unit_interval
 from setpoint.losses import safe
-from setpoint.losses._core.arguments import (
-    Reduction,
-    Weight,
-    matched,
-)
-from setpoint.losses._core.execution import is_transformed
+from setpoint.losses._core.arguments import Reduction, Weight, matched
+from setpoint.losses._core.execution import savable
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.residuals import Formula, reduce_residuals, residual_loss, residual_total
 from setpoint.losses._core.selection import Selection, select
 
 
-def _squared_fused(residuals: Tensor) -> tuple[Tensor, Tensor, float]:
-    return residuals.square(), residuals, 2
-
-
-def _absolute_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
-    slope = residuals.sign()
-    return residuals.abs_(), slope
-
-
-def _huber(residuals: Tensor, delta: float) -> Tensor:
-    inner = functional.hardtanh(residuals, -delta, delta)
-    return inner * (residuals - inner / 2)
-
-
-def _huber_fused(residuals: Tensor, delta: float) -> tuple[Tensor, Tensor]:
-    slope = residuals.clamp(-delta, delta)
-    return residuals.sub_(slope, alpha=0.5).mul_(slope), slope
-
-
-def _pinball(residuals: Tensor, quantile: float) -> Tensor:
-    return residuals * residuals.detach().sign().clamp(-quantile, 1 - quantile)
-
-
-SQUARED = Formula(torch.square, _squared_fused)
-ABSOLUTE = Formula(torch.abs, _absolute_fused)
-_HUBER = Formula(_huber, _huber_fused)
-_PINBALL = Formula(_pinball)
-# The operator itself: on small inputs, the checks in `functional` take a tenth of the time.
-_torch_mse = torch.ops.aten.mse_loss.default
-
-
-def _suits_torch(selection: Selection, target: Tensor) -> bool:
-    """Whether torch's own kernel applies. It has no mask, is NaN when empty, and saves target."""
-    return (
-        selection.valid is None
-        and selection.weight is None
-        and selection.reduction == "mean"
-        and not is_transformed()
-        and target.numel() > 0
-        and (torch.compiler.is_compiling() or not target.is_inference())
-    )
+def by_torch(
+    loss: Callable[..., Tensor],
+    selection: Selection,
+    pred: Tensor,
+    target: Tensor,
+    **options: float,
+) -> Tensor:
+    """One of torch's losses of `pred - target`, which is 0 where that is, over a selection."""
+    if selection.is_plain_mean():
+        return selection.collect(loss(pred, savable(target), **options))
+    residuals = selection.keep(pred - target)
+    zeros = residuals.new_zeros(()).expand_as(residuals)
+    return selection.reduce(loss(residuals, zeros, reduction="none", **options))
 
 
 def mse_loss(
@@ -73,8 +41,8 @@ def mse_loss(
     Args:
         pred: The prediction, of any shape.
         target: The truth, of the same shape.
-        mask: Boolean, True where an element counts. It broadcasts to that shape. On images and
-            volumes, one with an axis fewer, such as `(B, H, W)`, selects each sample's pixels.
+        mask: Boolean, True where an element counts. It has as many axes, with size 1 wherever it
+            repeats. On images, `(B, H, W)` and `(H, W)` select pixels, and likewise on volumes.
         weight: A number, or a tensor that broadcasts as `mask` does.
         reduction: `"mean"` divides the weighted sum by the number of valid elements, and
             `"weighted_mean"` by their summed weights. `"sample_mean"` averages the means of the
@@ -84,10 +52,7 @@ def mse_loss(
         The loss in float32, or in float64 if an input is. It is 0 if nothing is valid.
     """
     pred, target = matched(pred=pred, target=target)
-    selection = select(pred, mask, weight, reduction)
-    if _suits_torch(selection, target):
-        return selection.collect(_torch_mse(pred, target))
-    return reduce_residuals(SQUARED, selection, pred, target)
+    return by_torch(functional.mse_loss, select(pred, mask, weight, reduction), pred, target)
 
 
 def l1_loss(
@@ -99,7 +64,9 @@ def l1_loss(
     reduction: Reduction = "mean",
 ) -> Tensor:
     """Absolute error, `abs(pred - target)`. The arguments are those of `mse_loss`."""
-    return residual_loss(ABSOLUTE, pred, target, mask, weight, reduction)
+    pred, target = matched(pred=pred, target=target)
+    selection = select(pred, mask, weight, reduction)
+    return selection.reduce(selection.keep(pred - target).abs())
 
 
 def huber_loss(
@@ -118,9 +85,7 @@ def huber_loss(
     delta = positive_number(delta, "delta")
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction)
-    if _suits_torch(selection, target):
-        return selection.collect(functional.huber_loss(pred, target, delta=delta))
-    return reduce_residuals(_HUBER, selection, pred, target, delta=delta)
+    return by_torch(functional.huber_loss, selection, pred, target, delta=delta)
 
 
 def quantile_loss(
@@ -138,7 +103,10 @@ def quantile_loss(
     when it is too high. The other arguments are those of `mse_loss`.
     """
     quantile = unit_interval(quantile, "quantile")
-    return residual_loss(_PINBALL, pred, target, mask, weight, reduction, quantile=quantile)
+    pred, target = matched(pred=pred, target=target)
+    selection = select(pred, mask, weight, reduction)
+    residuals = selection.keep(pred - target)
+    return selection.reduce(residuals * residuals.detach().sign().clamp(-quantile, 1 - quantile))
 
 
 def rmse_loss(
@@ -156,12 +124,12 @@ def rmse_loss(
     """
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction, pooled=True)
-    if _suits_torch(selection, target):
-        # At 0, ReLU stops the root's infinite gradient, in fewer operations than `safe.sqrt`.
+    if selection.is_plain_mean():
+        # The fill stops the root's infinite gradient at 0, in fewer operations than `safe.sqrt`.
         # `sqrt` would save its result, which the caller could then not change in place.
-        return selection.pool(_torch_mse(pred, target).relu().pow(0.5))
-    squares = residual_total(SQUARED, selection, pred, target)
-    return selection.pool(safe.sqrt(squares / selection.mass()))
+        square = functional.mse_loss(pred, savable(target))
+        return selection.pool(square.masked_fill(square == 0, 0).pow(0.5))
+    return selection.pool(safe.sqrt(selection.average(selection.keep(pred - target).square())))
 
 
 class MSELoss(Loss):

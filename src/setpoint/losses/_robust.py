@@ -5,22 +5,48 @@ keep their precision from the smallest errors to the largest.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from setpoint._validate import positive_number
-from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.execution import exp_
-from setpoint.losses._core.masks import keep_above
+from setpoint.losses._core.arguments import Reduction, Weight, matched
+from setpoint.losses._core.fusing import Fused, fast_path
+from setpoint.losses._core.masks import keep, keep_
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.residuals import Formula, residual_loss
+from setpoint.losses._core.selection import Selection, select
 
 # Beyond this, log(cosh(x)) is a straight line even in float64.
 _STRAIGHT_FROM = 20.0
 # This many scales away, `1 + z^2` is `z^2` even in float64, and float32 can still hold it.
 _FAR = 1e18
+
+
+def _robust_loss(
+    formula: Callable[..., Tensor],
+    fused: Fused | None,
+    pred: Tensor,
+    target: Tensor,
+    mask: Tensor | None,
+    weight: Weight,
+    reduction: str,
+    *scale: float,
+) -> Tensor:
+    """Reduce `formula(pred - target, *scale)`. `fused` also gives its slope, in place."""
+    pred, target = matched(pred=pred, target=target)
+    selection = select(pred, mask, weight, reduction)
+
+    def plain(selection: Selection, pred: Tensor, target: Tensor) -> Tensor:
+        return formula(selection.keep(pred - target), *scale)
+
+    if fused is None:
+        return selection.reduce(plain(selection, pred, target))
+
+    def with_slope(selection: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        return fused(keep_(pred - target, selection.valid), *scale)
+
+    return selection.reduce(fast_path(plain, with_slope, selection, pred, target))
 
 
 def _with_gradient_of(value: Tensor, shifted: Tensor) -> Tensor:
@@ -29,23 +55,15 @@ def _with_gradient_of(value: Tensor, shifted: Tensor) -> Tensor:
 
 
 def _charbonnier(residuals: Tensor, scale: float) -> Tensor:
-    near = functional.hardtanh(residuals / scale, -_FAR, _FAR)
-    return residuals * (near / ((near.square() + 1).sqrt() + 1))
-
-
-def _charbonnier_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    near = (residuals / scale).clamp_(-_FAR, _FAR)
-    roots = near.square().add_(1).sqrt_()
-    slope = near.div_(roots)
-    # z / (root + 1), from z / root.
-    return residuals.mul_(slope).div_(roots.reciprocal_().add_(1)), slope
+    return residuals * (residuals / (residuals.hypot(residuals.new_full((), scale)) + scale))
 
 
 def _log_cosh(residuals: Tensor) -> Tensor:
-    # Not `clamp`, whose slope at its very edge differs between versions of torch.
-    near = residuals.masked_fill(residuals.abs() > _STRAIGHT_FROM, _STRAIGHT_FROM)
-    beyond = functional.softshrink(residuals, _STRAIGHT_FROM).abs()
-    return torch.add(beyond, near.sinh().square().log1p(), alpha=0.5)
+    # `cosh^2 = 1 + sinh^2`, which keeps the digits of a small error.
+    sizes = residuals.abs()
+    is_near = sizes < _STRAIGHT_FROM
+    near = keep(residuals, is_near).sinh().square().log1p() / 2
+    return near + keep(sizes - math.log(2), ~is_near)
 
 
 def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,57 +71,41 @@ def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
     beyond = residuals.sub_(near).abs_()
     logs = near.sinh_().square().log1p_()
     losses = beyond.add_(logs, alpha=0.5)
-    # tanh is sinh over cosh, and `logs` is twice the logarithm of cosh.
+    # The slope is sinh over cosh, and `logs` is twice the logarithm of cosh.
     return losses, near.mul_(logs.mul_(-0.5 * math.log2(math.e)).exp2_())
 
 
 def _cauchy(residuals: Tensor, scale: float) -> Tensor:
-    z = residuals / (math.sqrt(2) * scale)
-    beyond = (z.abs().clamp_min(_FAR) / _FAR).log()
-    return torch.add(functional.hardtanh(z, -_FAR, _FAR).square().log1p(), beyond, alpha=2)
+    # `1 + z^2` is the square of `1 + charbonnier(z)`, which cannot overflow.
+    return 2 * _charbonnier(residuals / (math.sqrt(2) * scale), 1.0).log1p()
 
 
-def _cauchy_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
-    sizes = residuals.abs().div_(-math.sqrt(2) * scale)
+def _cauchy_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    sizes = residuals.abs().div_(math.sqrt(2) * scale)
     # log1p(z^2) near by, and twice log1p(z) where the square would overflow.
-    logs = functional.threshold(sizes, -_FAR, -1).mul_(sizes).log1p_()
-    losses = keep_above(logs, sizes, -_FAR).lerp_(logs, 2.0)
-    return (
-        losses,
-        residuals.addcdiv_(residuals.new_full((), 2 * scale**2), residuals).reciprocal_(),
-        2,
-    )
+    is_far = (sizes - _FAR).clamp_(0, 1)
+    logs = sizes.mul_(sizes.lerp(sizes.new_ones(()), is_far)).log1p_()
+    # The slope is `2 / (r + 2 scale^2 / r)`.
+    divisors = residuals.addcdiv_(residuals.new_full((), 2 * scale**2), residuals)
+    return logs.addcmul_(logs, is_far), torch.div(2, divisors, out=divisors)
 
 
 def _welsch(residuals: Tensor, scale: float) -> Tensor:
-    exponents = functional.hardtanh(residuals / scale, -_FAR, _FAR).square() * -0.5
-    return -_with_gradient_of(exponents.expm1(), exponents.exp())
-
-
-def _welsch_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
-    exponents = residuals.square().mul_(-0.5 / scale**2)
-    losses = exponents.expm1().neg_()
-    return losses, residuals.mul_(exp_(exponents)), 1 / scale**2
+    exponents = residuals * residuals * (-0.5 / scale**2)
+    return -_with_gradient_of(exponents.detach().expm1(), exponents.exp())
 
 
 def _geman_mcclure(residuals: Tensor, scale: float) -> Tensor:
-    squares = functional.hardtanh(residuals / scale, -_FAR, _FAR).square()
+    squares = (residuals / scale).clamp(-_FAR, _FAR).square()
     shifted = -8 / (squares + 4)
     return _with_gradient_of(-0.25 * squares * shifted, shifted)
 
 
-def _geman_mcclure_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
+def _geman_mcclure_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     near = residuals.div_(scale).clamp_(-_FAR, _FAR)
     squares = near.square()
     divisors = (squares + 4).mul_(0.5)
-    return squares.div_(divisors), near.div_(divisors).div_(divisors), 4 / scale
-
-
-_CHARBONNIER = Formula(_charbonnier, _charbonnier_fused, is_short=False)
-_LOG_COSH = Formula(_log_cosh, _log_cosh_fused, is_short=False)
-_CAUCHY = Formula(_cauchy, _cauchy_fused, is_short=False)
-_WELSCH = Formula(_welsch, _welsch_fused, is_short=False)
-_GEMAN_MCCLURE = Formula(_geman_mcclure, _geman_mcclure_fused, is_short=False)
+    return squares.div_(divisors), near.mul_(4 / scale).div_(divisors).div_(divisors)
 
 
 def charbonnier_loss(
@@ -121,7 +123,7 @@ def charbonnier_loss(
     are those of `mse_loss`.
     """
     scale = positive_number(scale, "scale")
-    return residual_loss(_CHARBONNIER, pred, target, mask, weight, reduction, scale=scale)
+    return _robust_loss(_charbonnier, None, pred, target, mask, weight, reduction, scale)
 
 
 def log_cosh_loss(
@@ -133,7 +135,7 @@ def log_cosh_loss(
     reduction: Reduction = "mean",
 ) -> Tensor:
     """`log(cosh(pred - target))`, without overflow. The arguments are those of `mse_loss`."""
-    return residual_loss(_LOG_COSH, pred, target, mask, weight, reduction)
+    return _robust_loss(_log_cosh, _log_cosh_fused, pred, target, mask, weight, reduction)
 
 
 def cauchy_loss(
@@ -150,7 +152,7 @@ def cauchy_loss(
     The default matches kornia. The other arguments are those of `mse_loss`.
     """
     scale = positive_number(scale, "scale")
-    return residual_loss(_CAUCHY, pred, target, mask, weight, reduction, scale=scale)
+    return _robust_loss(_cauchy, _cauchy_fused, pred, target, mask, weight, reduction, scale)
 
 
 def welsch_loss(
@@ -167,7 +169,7 @@ def welsch_loss(
     The default matches kornia. The other arguments are those of `mse_loss`.
     """
     scale = positive_number(scale, "scale")
-    return residual_loss(_WELSCH, pred, target, mask, weight, reduction, scale=scale)
+    return _robust_loss(_welsch, None, pred, target, mask, weight, reduction, scale)
 
 
 def geman_mcclure_loss(
@@ -184,7 +186,9 @@ def geman_mcclure_loss(
     The default matches kornia. The other arguments are those of `mse_loss`.
     """
     scale = positive_number(scale, "scale")
-    return residual_loss(_GEMAN_MCCLURE, pred, target, mask, weight, reduction, scale=scale)
+    return _robust_loss(
+        _geman_mcclure, _geman_mcclure_fused, pred, target, mask, weight, reduction, scale
+    )
 
 
 class _ScaledLoss(Loss):

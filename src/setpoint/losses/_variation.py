@@ -1,14 +1,12 @@
 """Absolute differences between neighbouring pixels, and total variation."""
 
-import math
 from typing import Any
 
 from torch import Tensor
 
 from setpoint.losses._core.arguments import Reduction, Weight, check_images, upcast
-from setpoint.losses._core.masks import stored, times
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.selection import Selection, sample_sums, select
+from setpoint.losses._core.selection import Selection, select
 
 _ALL, _BUT_LAST, _BUT_FIRST = slice(None), slice(None, -1), slice(1, None)
 _HORIZONTAL = (..., _BUT_LAST), (..., _BUT_FIRST)
@@ -61,21 +59,19 @@ def _part(
     steps = (values[second] - values[first]).abs()
     pairs = pixels.over(
         steps,
-        None if valid is None else valid[first] * valid[second],
+        None if valid is None else valid[first] & valid[second],
         None if weight is None else (weight[first] + weight[second]) / 2,
     )
-    gate = pairs.valid if weight is None else pairs.weight
+    steps = pairs.times_valid(steps) if weight is None else pairs.weighted(steps)
     if guide is not None:
         edges = (guide[second] - guide[first]).abs().sum(1, keepdim=values.ndim == 4)
-        # exp(-mean), by way of exp2, which is several times faster on a CPU.
-        gate = times(gate, edges.mul_(-math.log2(math.e) / guide.shape[1]).exp2_())
-    totals = sample_sums(steps if gate is None else steps * gate)
-    return totals / (pixels if per_pixel else pairs).divisor()
+        steps = steps * edges.div_(-guide.shape[1]).exp_()
+    return pairs.images().sum(steps) / (pixels if per_pixel else pairs).divisor()
 
 
 def _coarser(pixels: Selection, values: Tensor) -> tuple[Selection, Tensor]:
-    values = stored(values[_EVERY_OTHER].contiguous())
-    valid = None if pixels.valid is None else stored(pixels.valid[_EVERY_OTHER].contiguous())
+    values = values[_EVERY_OTHER].contiguous()
+    valid = None if pixels.valid is None else pixels.valid[_EVERY_OTHER].contiguous()
     weight = None if pixels.weight is None else pixels.weight[_EVERY_OTHER]
     return pixels.over(values, valid, weight), values
 
@@ -97,7 +93,7 @@ def total_variation(
     """
     (image,) = upcast(image=image)
     check_images("image", image)
-    pixels = select(image, mask, weight, reduction)
+    pixels = select(image, mask, weight, reduction, maps=True)
     return collect_parts(pixels, variation(pixels, pixels.keep(image)))
 
 

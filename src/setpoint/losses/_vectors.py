@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +9,10 @@ from torch import Tensor
 from setpoint._validate import positive_number, whole_number
 from setpoint.losses._core.arguments import Reduction, Weight, check_mask, matched, upcast
 from setpoint.losses._core.confidence import LossWithConfidence, reduce_with_confidence
-from setpoint.losses._core.fusing import Fused, Plain, fast_path
-from setpoint.losses._core.geometry import angles, angles_fused, distances, distances_fused
-from setpoint.losses._core.masks import compared
+from setpoint.losses._core.geometry import angles, distances
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
-# The fused kernels take one step for each component, so longer vectors gain nothing.
-_FUSE_UP_TO = 4
 # An axis 1 this long, before a last axis of 2 or 3, holds rows or points and not components.
 _MANY = 16
 
@@ -47,8 +42,8 @@ def distance_loss(
     Returns:
         The loss in float32, or in float64 if an input is. It is 0 if nothing is valid.
     """
-    pairs = _pairs(pred, target, dim, mask, weight, reduction)
-    return pairs.vectors.reduce(pairs.each(distances, distances_fused))
+    pred, target, dim, vectors = _pairs(pred, target, dim, mask, weight, reduction)
+    return vectors.reduce(distances(pred, target, dim, vectors.valid))
 
 
 def angular_loss(
@@ -66,8 +61,8 @@ def angular_loss(
     and does not count, and a zero prediction is at a right angle to its target. The arguments are
     those of `distance_loss`.
     """
-    pairs = _pairs(pred, target, dim, mask, weight, reduction, (torch.ne, 0))
-    return pairs.vectors.reduce(pairs.each(angles, angles_fused))
+    pred, target, dim, vectors = _pairs(pred, target, dim, mask, weight, reduction, _is_nonzero)
+    return vectors.reduce(angles(pred, target, dim, vectors.valid))
 
 
 def confidence_loss(
@@ -89,8 +84,8 @@ def confidence_loss(
     """
     alpha = positive_number(alpha, "alpha")
     pred, target, confidence = upcast(pred=pred, target=target, confidence=confidence)
-    pairs = _pairs(pred, target, dim, mask, weight, reduction, (torch.lt, math.inf))
-    points, shape = pairs.vectors, confidence.shape
+    pred, target, axis, points = _pairs(pred, target, dim, mask, weight, reduction, _is_finite)
+    shape = confidence.shape
     if confidence.ndim == pred.ndim:
         confidence = confidence.squeeze(dim)
     if confidence.shape != points.like.shape:
@@ -98,23 +93,16 @@ def confidence_loss(
             f"confidence must have one value for each point, shape {tuple(points.like.shape)}, got "
             f"{tuple(shape)}. Check that dim={dim} is the axis of the coordinates."
         )
-    errors = pairs.each(distances, distances_fused)
+    errors = distances(pred, target, axis, points.valid)
     return reduce_with_confidence(points, errors, confidence, alpha)
 
 
-class _Pairs(NamedTuple):
-    pred: Tensor
-    target: Tensor
-    dim: int
-    vectors: Selection
+def _is_nonzero(vectors: Tensor, dim: int) -> Tensor:
+    return vectors.abs().amax(dim) != 0
 
-    def each(self, plain: Plain, fused: Fused) -> Tensor:
-        """A formula's value for each pair of vectors, and 0 for those that do not count."""
-        pred, target, dim, vectors = self
-        components = vectors.along(pred, dim)
-        if pred.shape[dim] > _FUSE_UP_TO:
-            return plain(components, pred, target, dim=dim).squeeze(dim)
-        return fast_path(plain, fused, components, pred, target, dim=dim).squeeze(dim)
+
+def _is_finite(vectors: Tensor, dim: int) -> Tensor:
+    return vectors.abs().amax(dim) < math.inf
 
 
 def _pairs(
@@ -124,9 +112,9 @@ def _pairs(
     mask: Tensor | None,
     weight: Weight,
     reduction: str,
-    is_valid: tuple[Callable[..., Tensor], float] | None = None,
-) -> _Pairs:
-    """Check the arguments. `is_valid` compares each target's largest component with a bound."""
+    is_valid: Callable[[Tensor, int], Tensor] | None = None,
+) -> tuple[Tensor, Tensor, int, Selection]:
+    """Check the arguments. `is_valid` says which targets count, given their components' axis."""
     pred, target = matched(pred=pred, target=target)
     dim = _axis(dim, pred.shape)
     like = pred.detach().select(dim, 0)
@@ -134,13 +122,10 @@ def _pairs(
         check_mask(mask)
         if mask.ndim == pred.ndim and mask.shape[dim] == pred.shape[dim] > 1:
             mask = mask.all(dim)
-    valid = None
-    if is_valid is not None:
-        compare, bound = is_valid
-        valid = compared(compare, target.detach().abs().amax(dim), bound)
+    valid = None if is_valid is None else is_valid(target.detach(), dim)
     mask = without_axis("mask", mask, pred.shape, dim)
     weight = without_axis("weight", weight, pred.shape, dim)
-    return _Pairs(pred, target, dim, select(like, mask, weight, reduction, valid=valid))
+    return pred, target, dim, select(like, mask, weight, reduction, valid=valid)
 
 
 def _axis(dim: int, shape: torch.Size) -> int:

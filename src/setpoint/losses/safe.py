@@ -3,11 +3,8 @@
 Each passes NaN on, so that a diverged model is not hidden, and computes half precision in float32.
 """
 
-import math
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from setpoint._validate import positive_number
 from setpoint.losses._core.arguments import (
@@ -16,7 +13,7 @@ from setpoint.losses._core.arguments import (
     matched,
     upcast,
 )
-from setpoint.losses._core.masks import keep_above
+from setpoint.losses._core.masks import as_numbers, keep
 
 __all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
 
@@ -27,7 +24,8 @@ NEGLIGIBLE = 1e-30
 def sqrt(x: Tensor) -> Tensor:
     """The square root, with value and gradient 0 wherever `x <= 0`."""
     (x,) = upcast(x=x)
-    return keep_above(functional.threshold(x, 0, 1).sqrt(), x.detach(), 0)
+    is_inside = _above(x, 0)
+    return keep(keep(x, is_inside, 1).sqrt(), is_inside)
 
 
 def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
@@ -38,7 +36,7 @@ def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
     """
     eps = positive_number(eps, "eps")
     (x,) = upcast(x=x)
-    return functional.threshold(x, eps, eps).log() + functional.hardtanh(x - eps, -math.inf, 0)
+    return keep(x, _above(x, eps), eps).log() - (eps - x).relu()
 
 
 def norm(x: Tensor, dim: int | tuple[int, ...] | None = -1, *, keepdim: bool = False) -> Tensor:
@@ -82,20 +80,31 @@ def straight_through(hard: Tensor, soft: Tensor) -> Tensor:
     return hard.detach().to(soft.dtype) + (soft - soft.detach())
 
 
+def as_divisor(sizes: Tensor) -> Tensor:
+    """`sizes` with infinity for the negligible ones, so that the quotient is 0 there."""
+    return sizes.clamp_min(NEGLIGIBLE) / as_numbers(sizes > NEGLIGIBLE)
+
+
+def _above(x: Tensor, bound: float) -> Tensor:
+    """`x > bound`, but True at a NaN, which must pass on."""
+    return ~(x <= bound)
+
+
 def _tensor(value: Tensor | float, other: Tensor | float) -> Tensor:
     if not isinstance(value, (float, int)):
         return value
     return (
         upcast(other=other)[0].new_full((), value)
         if isinstance(other, Tensor)
-        else torch.tensor(value, dtype=at_least_float32(torch.get_default_dtype()))
+        else torch.full((), value, dtype=at_least_float32(torch.get_default_dtype()))
     )
 
 
 def _unit(x: Tensor, dim: int) -> Tensor:
     scaled, _ = _scaled(x, dim)
     # A scaled vector that is not zero has a square of at least 1.
-    return scaled * functional.threshold(scaled.square().sum(dim, keepdim=True), 0.5, 1).rsqrt()
+    squares = scaled.square().sum(dim, keepdim=True)
+    return scaled * keep(squares, _above(squares, 0.5), 1).rsqrt()
 
 
 def _scaled(x: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -103,4 +112,4 @@ def _scaled(x: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return x, x.new_ones(())
     size = x.detach().abs().amax(dim, keepdim=True)
-    return x / functional.threshold(size, NEGLIGIBLE, math.inf), size
+    return x / as_divisor(size), size

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -37,50 +37,45 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def constant(values: Any, like: Tensor) -> Tensor:
-    """Python numbers, in sequences of any depth, with the dtype and device of `like`.
-
-    An accelerator fills them in. A copy from the host would either wait for the device or outlive
-    its source, and cannot be captured in a CUDA graph.
-    """
-    if like.is_cpu or torch.compiler.is_compiling():
-        return torch.tensor(values, dtype=like.dtype, device=like.device)
-    depth = torch.tensor(values, device="cpu").ndim
-    if depth == 0:
-        return like.new_full((), values)
-    if depth > 1:
-        return torch.stack([constant(row, like) for row in values])
-    numbers = [float(value) for value in values]
-    filled = {number: like.new_full((), number) for number in set(numbers)}
-    return torch.stack([filled[number] for number in numbers])
+def working_dtype(**tensors: Tensor) -> torch.dtype:
+    """What a loss computes in: float64 if one of the tensors is, and otherwise float32."""
+    dtype = torch.float32
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+        if tensor.dtype == torch.float64:
+            dtype = torch.float64
+    return dtype
 
 
 def upcast(**tensors: Tensor) -> list[Tensor]:
-    """The tensors in float64 if one of them is, and otherwise in float32."""
-    return _upcast(tensors)
-
-
-def _upcast(tensors: dict[str, Tensor]) -> list[Tensor]:
-    dtype, as_given = torch.float32, True
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) or tensor.dtype != torch.float32:
-            check_tensor(name, tensor)
-            dtype, as_given = torch.float64 if tensor.dtype == torch.float64 else dtype, False
-    return list(tensors.values()) if as_given else [cast(x, dtype) for x in tensors.values()]
+    dtype = working_dtype(**tensors)
+    return [cast(tensor, dtype) for tensor in tensors.values()]
 
 
 def matched(**tensors: Tensor) -> list[Tensor]:
     """`upcast` for tensors that must have one shape."""
-    values = _upcast(tensors)
-    shape = values[0].shape
-    for value in values[1:]:
-        if value.shape != shape:
+    values = list(tensors.values())
+    for tensor in values:  # The usual case is quick, which shows beside torch's single kernels.
+        if (
+            type(tensor) is not Tensor
+            or tensor.dtype != torch.float32
+            or tensor.shape != values[0].shape
+        ):
+            values = upcast(**tensors)
+            check_equal_shapes(**tensors)
+            break
+    return values
+
+
+def check_equal_shapes(**tensors: Tensor) -> None:
+    first, *others = tensors.values()
+    for other in others:
+        if other.shape != first.shape:
             shapes = " and ".join([f"{name} {tuple(x.shape)}" for name, x in tensors.items()])
             raise ValueError(
                 f"Shapes must be equal, got {shapes}. Broadcasting would compare the wrong "
                 "elements: squeeze, reshape or expand one of them."
             )
-    return values
 
 
 def fits(tensor: Tensor, shape: Sequence[int]) -> bool:
@@ -89,31 +84,36 @@ def fits(tensor: Tensor, shape: Sequence[int]) -> bool:
     return tensor.ndim <= len(shape) and all(own == 1 or own == size for own, size in sizes)
 
 
-def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A mask or weight expanded to `shape`, which it must not enlarge."""
-    return tensor if tensor.shape == shape else aligned(name, tensor, shape).expand(shape)
+def broadcast(name: str, tensor: Tensor, shape: Sequence[int], maps: bool = False) -> Tensor:
+    """A mask or weight expanded to `shape`, which it must not enlarge.
 
-
-def aligned(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A mask or weight with its axes where broadcasting to `shape` needs them.
-
-    On images and volumes, one with an axis fewer lacks the channels. Any other has the last axes.
-    Only the number of axes decides, so that no meaning changes when two sizes happen to be equal.
+    Only images and volumes allow it fewer axes: one fewer lacks the channels, and the spatial axes
+    alone are shared by the batch. `maps` says that three axes are `(B, H, W)`. Elsewhere it could
+    mean the samples as well as the last axes, and whether it fits them must not decide.
     """
-    per_pixel = len(shape) >= 4 and tensor.ndim == len(shape) - 1
-    result = tensor.unsqueeze(1) if per_pixel else tensor
-    if not fits(result, shape):
-        reading = (
+    if tensor.shape == shape:
+        return tensor
+    given, missing = tuple(tensor.shape), len(shape) - tensor.ndim
+    remedy = "Give it as many axes, with size 1 wherever it should repeat."
+    if len(shape) >= 4 and missing == 1:
+        tensor = tensor.unsqueeze(1)
+        remedy = (
             "With one axis fewer it is read as each sample's pixels. For one value per channel "
             "add a batch axis with `[None]`, and for channels that come last use `[..., None]`."
-            if per_pixel
-            else "Give it as many axes, with size 1 wherever it should repeat."
         )
+    elif missing > 0 and tensor.numel() != 1 and (tensor.ndim < 2 or not (maps or len(shape) >= 4)):
+        new_axes = ", ".join(["None"] * missing)
         raise ValueError(
-            f"{name} must broadcast to {tuple(shape)} without enlarging it, got shape "
-            f"{tuple(tensor.shape)}. {reading}"
+            f"{name} must broadcast to {tuple(shape)} in one way only, got shape {given}, whose "
+            f"first axis could be the batch or a later one. {remedy} Use `[:, {new_axes}]` if it "
+            f"starts with the batch, and `[{new_axes}]` if not."
         )
-    return result
+    if not fits(tensor, shape):
+        raise ValueError(
+            f"{name} must broadcast to {tuple(shape)} without enlarging it, got shape {given}. "
+            f"{remedy}"
+        )
+    return tensor.expand(shape)
 
 
 def check_mask(mask: Tensor) -> None:

@@ -1,6 +1,5 @@
 """Errors weighed by a predicted confidence, for depth maps and for points."""
 
-import torch
 from torch import Tensor
 
 from setpoint._validate import positive_number
@@ -14,13 +13,9 @@ def reduce_with_confidence(
     selection: Selection, errors: Tensor, confidence: Tensor, alpha: float
 ) -> Tensor:
     """Reduce `confidence * errors - alpha * log(confidence)`. `errors` are 0 where invalid."""
-    assert selection.valid is not None
-    confidence = selection.keep(confidence)
+    confidence = selection.keep(confidence, 1)
     # A negative confidence must not turn the error into a reward.
-    weighed = confidence.relu() * errors
-    return selection.reduce(
-        torch.addcmul(weighed, safe.log(confidence), selection.valid, value=-alpha)
-    )
+    return selection.reduce((confidence.relu() * errors).sub(safe.log(confidence), alpha=alpha))
 
 
 class LossWithConfidence(Loss):

@@ -1,44 +1,44 @@
 """What torch is doing around a loss: compiling, transforming or autocasting."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from setpoint._torch import are_transforms_active, is_legacy_batched
 
 
-def is_transformed() -> bool:
-    """Whether a `torch.func` transform is running. Custom autograd functions are then avoided."""
-    return are_transforms_active()
+def is_plain_eager(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary tensors, outside `torch.compile`, `torch.func` and forward mode.
+
+    Only then may a loss work in place, or use an autograd function of its own.
+    """
+    if torch.compiler.is_compiling() or are_transforms_active():
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (is_ordinary(tensor) and unpack_dual(tensor).tangent is None):
+            return False
+    return True
 
 
-def is_plain_eager() -> bool:
-    return not torch.compiler.is_compiling() and not are_transforms_active()
+def is_plain_backward(grad: Tensor) -> bool:
+    """Whether a backward has one upstream gradient, and will not be differentiated itself."""
+    return not (is_legacy_batched(grad) or torch.is_grad_enabled()) and is_plain_eager(grad)
 
 
-def is_plain_compiled() -> bool:
-    """Whether compiling with no transform, in which case no second derivative can follow."""
-    return torch.compiler.is_compiling() and not is_transformed()
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is not a subclass, such as the shard of a distributed tensor."""
+    return type(tensor) is Tensor or type(tensor) is nn.Parameter
 
 
-def is_batched(grad: Tensor) -> bool:
-    """Whether an eager backward runs for many upstream gradients at once."""
-    return is_transformed() or is_legacy_batched(grad)
+def savable(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it was made in inference mode, since autograd cannot save that."""
+    if torch.compiler.is_compiling() or not tensor.is_inference():
+        return tensor
+    return tensor.clone() if torch.is_grad_enabled() else tensor
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
-
-
-def exp(values: Tensor, out: Tensor | None = None) -> Tensor:
-    """`torch.exp` with no graph. On some CPUs, a product and `exp2` take a third of the time."""
-    if values.is_cpu:
-        return torch.mul(values, math.log2(math.e), out=out).exp2_()
-    return torch.exp(values, out=out)
-
-
-def exp_(values: Tensor) -> Tensor:
-    return exp(values, out=values)

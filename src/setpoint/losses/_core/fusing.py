@@ -1,7 +1,9 @@
-"""Eager fast paths, and the fall-back to the plain formula wherever they would be wrong.
+"""Hand-written gradients, and the fall-back to the formula wherever they would be wrong.
 
-A fused kernel computes a loss's totals and their gradient (the slope) together, in place and
-without a graph. Backward is then one multiplication.
+A fused form computes a loss and its gradient (the slope) together, in place and without a graph.
+Backward is then one multiplication. A loss has one only if it would otherwise be slower than its
+best peer, under twice as fast as indexing, or launch twice the operations of its usual form.
+`python -m benchmarks.losses` times it both ways.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,8 +31,8 @@ def fast_path(
 
     `fused` takes the same arguments, and also returns the gradient with respect to `pred`. The
     result is a scalar, has one value for each index of the leading axes of `pred`, or broadcasts
-    to `pred`; each value depends on its part of `pred` alone. A third return value, a number or
-    a tensor like the result, divides the gradient, which saves a pass over it.
+    to `pred`; each value depends on its part of `pred` alone. A third return value, a tensor like
+    the result, divides the gradient, which saves a pass over it.
     """
     if not can_fuse(pred, selection.valid, selection.weight, *others):
         return plain(selection, pred, *others, **options)
@@ -39,25 +41,23 @@ def fast_path(
 
 def can_fuse(pred: Tensor, *others: Tensor | None) -> bool:
     """Whether the gradient of `pred`, and no other, is wanted in plain eager mode."""
-    if not (pred.requires_grad and may_fuse()):
+    if not (pred.requires_grad and torch.is_grad_enabled() and is_plain_eager(pred, *others)):
         return False
     # A tensor made in inference mode cannot be saved for the second derivative.
-    return not [x for x in others if x is not None and (x.requires_grad or x.is_inference())]
-
-
-def may_fuse() -> bool:
-    return is_plain_eager() and torch.is_grad_enabled()
+    return not any(x is not None and (x.requires_grad or x.is_inference()) for x in others)
 
 
 def plain_gradients(
     plain: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | Sequence[Tensor]
-) -> tuple[Tensor, ...]:
+) -> list[Tensor | None]:
     """The gradients of `plain(*inputs)`, inside a backward. With grad on, they have a graph."""
     # Aliases, so that a hook on an input does not run twice.
     with torch.enable_grad():
         aliases = [x.view_as(x) for x in inputs]
         result = plain(*aliases)
-    return torch.autograd.grad(result, aliases, grad, create_graph=torch.is_grad_enabled())
+    wanted = [x for x in aliases if x.requires_grad]
+    found = iter(torch.autograd.grad(result, wanted, grad, create_graph=torch.is_grad_enabled()))
+    return [next(found) if x.requires_grad else None for x in aliases]
 
 
 class _Fused(torch.autograd.Function):
@@ -73,18 +73,16 @@ class _Fused(torch.autograd.Function):
         pred: Tensor,
         *others: Tensor | None,
     ) -> Tensor:
-        result, slope, *rest = fused(selection, pred, *others, **options)
-        divisor = rest[0] if rest else 1
+        result, slope, divisor = (*fused(selection, pred, *others, **options), None)[:3]
         ctx.settings = plain, options, selection.factor, selection.reduction
-        ctx.divisor, divisors = (1, divisor) if isinstance(divisor, Tensor) else (divisor, None)
         ctx.save_for_backward(
-            slope, divisors, pred, selection.like, selection.valid, selection.weight, *others
+            slope, divisor, pred, selection.like, selection.valid, selection.weight, *others
         )
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        slope, divisors, pred, like, valid, weight, *others = ctx.saved_tensors
+        slope, divisor, pred, like, valid, weight, *others = ctx.saved_tensors
         if torch.is_grad_enabled():
             plain, options, *settings = ctx.settings
             selection = Selection(like, valid, weight, *settings)
@@ -92,7 +90,5 @@ class _Fused(torch.autograd.Function):
                 lambda x: plain(selection, x, *others, **options), [pred], grad
             )
         else:
-            if divisors is not None or ctx.divisor != 1:
-                grad = grad / (ctx.divisor if divisors is None else divisors)
-            gradient = slope * spread(grad, slope)
+            gradient = slope * spread(grad if divisor is None else grad / divisor, slope)
         return None, None, None, None, gradient, *[None] * len(others)

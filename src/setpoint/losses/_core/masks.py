@@ -1,98 +1,100 @@
-"""Masks as ones and zeros, called gates. On a CPU, every kernel that touches booleans is slow."""
+"""Boolean masks, applied so that NaN and inf stop at them in both directions.
 
-from collections.abc import Callable
+On a CPU, torch's `where` branches at every element, and a scattered mask makes it 10 times as slow
+as arithmetic. So large CPU tensors are masked as vector units do it, by clearing their bits.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from setpoint.losses._core.arguments import broadcast, check_mask
-from setpoint.losses._core.execution import is_plain_compiled, is_plain_eager
+from setpoint.losses._core.execution import is_plain_backward, is_plain_eager, savable
+
+# Below this many elements, an autograd function costs more to enter than it saves.
+LARGE = 16_384
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64, torch.int64: torch.int64}
 
 
-def gate(mask: Tensor, like: Tensor) -> Tensor:
-    """A caller's mask as a gate, with the shape, dtype and device of `like`."""
-    check_mask(mask)
-    if is_plain_eager():
-        mask = _as_bytes(mask)
-    elif _compiling_for_cpu(mask):
-        mask = torch.ops.setpoint.store(mask, like.dtype)
-    return broadcast("mask", mask.to(like), like.shape)
+def keep(values: Tensor, valid: Tensor | None, filler: float = 0) -> Tensor:
+    """`torch.where(valid, values, filler)`. With no mask, `values` itself."""
+    if valid is None:
+        return values
+    if _is_large_on_a_cpu(values):
+        return _Keep.apply(values, valid, filler)
+    return values.where(valid, filler)
 
 
-def compared(compare: Callable[..., Tensor], values: Tensor, other: Tensor | float) -> Tensor:
-    """A comparison such as `torch.ne(values, other)` as a gate, with the dtype of `values`."""
-    if is_plain_eager():
-        return compare(values, other, out=values.new_empty(0))
-    return stored(compare(values, other).to(values.dtype))
+def keep_(values: Tensor, valid: Tensor | None) -> Tensor:
+    """`keep` in place, without a graph."""
+    if valid is None:
+        return values
+    if not _is_large_on_a_cpu(values):
+        return values.masked_fill_(~valid, 0)
+    values.view(_BITS[values.dtype]).mul_(as_numbers(valid))
+    return values
 
 
-def stored(values: Tensor) -> Tensor:
-    """`values`, held in memory. For a CPU, Inductor would compute them again for each neighbour."""
-    return _Store.apply(values) if _compiling_for_cpu(values) else values
+def keep_gradient(values: Tensor, valid: Tensor | None) -> Tensor:
+    """`keep` without its copy, for one operation that skips the invalid elements by itself.
 
-
-def keep(values: Tensor, gate: Tensor | None) -> Tensor:
-    """`where(gate > 0, values, 0)`, which stops NaN and inf in both directions.
-
-    This is ReLU's backward kernel. Unlike `where` it is vectorised on a CPU, and unlike a custom
-    function it has every derivative and `torch.func` rule.
+    Only the gradient is masked, and in place, so the result must go to nothing else.
     """
-    if gate is None:
-        return values
-    kept = keep_above(values, gate, 0)
-    # The product changes nothing, but makes the compiler save the gate instead of booleans.
-    return kept * gate if _compiling_for_cpu(gate) and kept.requires_grad else kept
+    if valid is not None and is_plain_eager(values) and not torch.is_anomaly_enabled():
+        return _KeepGradient.apply(values, valid)
+    return keep(values, valid)
 
 
-def keep_above(values: Tensor, levels: Tensor, threshold: float) -> Tensor:
-    """`values`, with 0 where `levels <= threshold`. `levels` must not require grad."""
-    return torch.ops.aten.threshold_backward.default(values, levels, threshold)
+def as_numbers(mask: Tensor) -> Tensor:
+    """A mask to multiply by or to sum. On a CPU, bytes convert 6 times as fast as booleans."""
+    return mask.view(torch.uint8) if mask.is_cpu and is_plain_eager(mask) else mask
 
 
-def keep_(values: Tensor, gate: Tensor | None) -> Tensor:
-    """`keep` in place, for the fused kernels."""
-    if gate is None:
-        return values
-    return torch.ops.aten.threshold_backward.grad_input(values, gate, 0, grad_input=values)
+def from_caller(mask: Tensor) -> Tensor:
+    """A caller's mask, made safe for `as_numbers` and for autograd to save."""
+    if mask.is_cpu and is_plain_eager(mask):
+        # True may be stored as any byte but 0. Pillow's one-bit images have 255.
+        return as_numbers(mask).clamp_max(1).view(torch.bool)
+    return savable(mask)
 
 
 def times(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The product, where None stands for ones."""
-    return first if second is None else second if first is None else first * second
+    """The product, which for masks is their overlap. None stands for ones."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second if first.dtype == second.dtype == torch.bool else first * second
 
 
-def _compiling_for_cpu(tensor: Tensor) -> bool:
-    return is_plain_compiled() and tensor.device.type == "cpu"
+def _is_large_on_a_cpu(values: Tensor) -> bool:
+    # In this order, the compiler never sees the size, on which it would specialise.
+    is_plain = values.is_cpu and is_plain_eager(values)
+    return is_plain and values.numel() >= LARGE and values.dtype in _BITS
 
 
-class _Store(torch.autograd.Function):
+class _Keep(torch.autograd.Function):
+    setpoint_repeatable = True  # an objective may run this backward to measure a gradient
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        return torch.ops.setpoint.store(values, values.dtype)
+    def forward(ctx: Any, values: Tensor, valid: Tensor, filler: float) -> Tensor:
+        ctx.save_for_backward(valid)
+        kept = (values.view(_BITS[values.dtype]) * as_numbers(valid)).view(values.dtype).detach()
+        return kept.add_(as_numbers(~valid), alpha=filler) if filler else kept
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (valid,) = ctx.saved_tensors
+        return keep(grad, valid) if is_plain_backward(grad) else grad.where(valid, 0), None, None
 
 
-def _allocate(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.new_empty(values.shape, dtype=dtype)
+class _KeepGradient(torch.autograd.Function):
+    setpoint_repeatable = True  # an objective may run this backward to measure a gradient
 
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, valid: Tensor) -> Tensor:
+        ctx.save_for_backward(valid)
+        return values.view_as(values)
 
-def _store(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return _allocate(values, dtype).copy_(
-        _as_bytes(values) if values.dtype == torch.bool else values
-    )
-
-
-def _as_bytes(mask: Tensor) -> Tensor:
-    # Bytes convert six times as fast as booleans.
-    return mask.view(torch.uint8)
-
-
-# A copy that the compiler cannot see into.
-_library = torch.library.Library("setpoint", "FRAGMENT")
-_library.define("store(Tensor values, ScalarType dtype) -> Tensor")
-_library.impl("store", _store, "CPU")
-_library.impl("store", _allocate, "Meta")
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (valid,) = ctx.saved_tensors
+        return keep_(grad, valid) if is_plain_backward(grad) else grad.where(valid, 0), None

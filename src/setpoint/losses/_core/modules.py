@@ -30,6 +30,16 @@ class HoldsOptions(nn.Module):
         }
         return ", ".join(f"{name}={text}" for name, text in shown.items())
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Follow a model's `.to(device)`, but keep the buffers out of half precision."""
+        buffers = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, *args, **kwargs)
+        for name, before in buffers.items():
+            after = getattr(self, name)
+            if after.dtype != before.dtype and after.dtype.itemsize < 4:
+                setattr(self, name, before.to(after.device))
+        return self
+
     def _hold(self, **options: Any) -> None:
         for name, value in options.items():
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):

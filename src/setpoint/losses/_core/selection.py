@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from setpoint._counts import with_count
 from setpoint.losses._core.arguments import (
     Weight,
     broadcast,
+    cast,
+    check_mask,
     check_reduction,
     check_weight,
 )
-from setpoint.losses._core.masks import gate, keep, times
+from setpoint.losses._core.constants import on_device
+from setpoint.losses._core.execution import savable
+from setpoint.losses._core.masks import as_numbers, from_caller, keep, times
 
-
-def sample_sums(values: Tensor) -> Tensor:
-    """Sum over every axis but the first."""
-    return values.sum(tuple(range(1, values.ndim))) if values.ndim > 1 else values.clone()
+# A mask or weight on the CPU is filled in on the device if it has no more elements than this.
+_FEW = 64
 
 
 def spread(totals: Tensor, like: Tensor) -> Tensor:
@@ -39,8 +40,8 @@ class Selection:
 
     Attributes:
         like: A tensor with the elements' shape, dtype and device. Its values are never read.
-        valid: 1.0 where an element counts and 0.0 where not, or None if all do.
-        weight: Each element's weight, 0 where it is not valid, or None.
+        valid: True where an element counts, or None if all do.
+        given_weight: Each element's weight in any dtype, or None. It may be NaN where not valid.
         factor: A weight given as a number, which is applied after reducing.
         reduction: The name of the reduction.
     """
@@ -55,98 +56,98 @@ class Selection:
     ) -> None:
         self.like = like
         self.valid = valid
-        self.weight = weight
+        self.given_weight = weight
         self.factor = factor
         self.reduction = reduction
         self.per_sample = reduction == "sample_mean" or reduction == "none"
+        # Each is computed when it is first needed, and must then not be changed in place.
+        self._weight: Tensor | None = None
         self._count: Tensor | None = None
+        self._weight_sum: Tensor | None = None
+
+    @property
+    def weight(self) -> Tensor | None:
+        """Each element's weight, 0 where it is not valid, or None."""
+        if self._weight is None and self.given_weight is not None:
+            self._weight = self.keep(cast(self.given_weight, self.like.dtype))
+        return self._weight
 
     def over(self, like: Tensor, valid: Tensor | None, weight: Tensor | None) -> "Selection":
         """The same reduction over other elements, such as windows or pairs of these."""
-        weight = None if weight is None else keep(weight, valid)
         return Selection(like, valid, weight, self.factor, self.reduction)
 
     def images(self) -> "Selection":
         """The same elements without weights, with totals taken per sample."""
         return Selection(self.like, self.valid)
 
-    def along(self, like: Tensor, dim: int) -> "Selection":
-        """The same validity for `like`, which has a further axis at `dim`."""
-        return Selection(like, None if self.valid is None else self.valid.unsqueeze(dim))
+    def keep(self, values: Tensor, filler: float = 0) -> Tensor:
+        """`values` with `filler` at each invalid element, whatever it held."""
+        return keep(values, self.valid, filler)
 
-    def keep(self, values: Tensor) -> Tensor:
-        """`values` with 0 at each invalid element."""
-        return keep(values, self.valid)
+    def times_valid(self, losses: Tensor) -> Tensor:
+        """Losses that were computed from kept inputs, times 0 at each invalid element.
 
-    def fill(self, values: Tensor, filler: float) -> Tensor:
-        """`values` with `filler` at each invalid element."""
-        if self.valid is None:
-            return values
-        return torch.add(keep(values, self.valid), 1 - self.valid, alpha=filler)
-
-    def discard(self, losses: Tensor) -> Tensor:
-        """Zero the invalid elements of losses that were computed from kept or filled inputs.
-
-        Unlike `keep` it passes NaN on. That came from a valid pixel, which must show even if all
-        of its windows have holes.
+        A NaN stays. It came from a valid pixel, and must show even if none of its windows counts.
         """
-        return losses if self.valid is None else losses * self.valid
+        return losses if self.valid is None else losses * as_numbers(self.valid)
 
     def weighted(self, values: Tensor) -> Tensor:
         return values if self.weight is None else values * self.weight
+
+    def sum(self, values: Tensor) -> Tensor:
+        dtype = self.like.dtype
+        if not self.per_sample:
+            return values.sum(dtype=dtype)
+        if values.ndim < 2:
+            return values.to(dtype, copy=True)
+        return values.sum(tuple(range(1, values.ndim)), dtype=dtype)
 
     def total(self, values: Tensor) -> Tensor:
         """The weighted sum of values that are 0 where invalid."""
         return self.sum(self.weighted(values))
 
-    def sum(self, values: Tensor) -> Tensor:
-        return sample_sums(values) if self.per_sample else values.sum()
-
     def count(self) -> Tensor:
-        """The number of valid elements. It is computed once, so do not change it in place."""
-        if self.valid is not None:
-            if self._count is None:
-                self._count = self.sum(self.valid)
-            return self._count
-        shape, kept = self.like.shape, 1 if self.per_sample else 0
-        return self.like.new_full(shape[:kept], shape[kept:].numel())
+        """The number of valid elements."""
+        if self.valid is None:
+            shape, kept = self.like.shape, 1 if self.per_sample else 0
+            return self.like.new_full(shape[:kept], shape[kept:].numel())
+        if self._count is None:
+            self._count = self.sum(as_numbers(self.valid))
+        return self._count
 
-    def mass(self) -> Tensor:
-        """The summed weights of the valid elements, or 1 where that is 0."""
-        return self.count().clamp_min(1) if self.weight is None else nonzero(self.sum(self.weight))
+    def weight_sum(self) -> Tensor:
+        """The summed weights of the valid elements."""
+        if self._weight_sum is None:
+            self._weight_sum = self.count() if self.weight is None else self.sum(self.weight)
+        return self._weight_sum
+
+    def take_sums(self, count: Tensor, weight_sum: Tensor) -> None:
+        """Use the `count` and the `weight_sum` that a kernel has added up along its way."""
+        self._count, self._weight_sum = count, weight_sum
 
     def average(self, values: Tensor) -> Tensor:
         """The weighted average of values that are 0 where invalid."""
-        return self.total(values) / self.mass()
+        return self.total(values) / self._divisor(by_weight=True)
 
     def centred(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """`values` less their average, with 0 where invalid; and that average."""
-        average = self.average(self.keep(values))
+        """Values less their average, and that average. Before and after, they are 0 if invalid."""
+        average = self.average(values)
         return self.keep(values - spread(average, values)), average
 
     def divisor(self) -> Tensor | int:
         """What the reduction divides a total by."""
-        if self.reduction == "sum":
-            return 1
-        if self.reduction == "weighted_mean" and self.weight is not None:
-            return self.mass()
-        if self.valid is None:
-            return max(self.like.shape[1 if self.per_sample else 0 :].numel(), 1)
-        return self.count().clamp_min(1)
+        return 1 if self.reduction == "sum" else self._divisor(self.reduction == "weighted_mean")
 
-    def quotient(self, values: Tensor) -> tuple[Tensor, Tensor | int]:
-        """The sum of weighted values over what the reduction divides it by; and that divisor."""
-        if self.reduction == "sum":
-            return values.sum(), 1
-        if self.valid is None and self.reduction == "mean" and values.numel() > 0:
-            return values.mean(), values.numel()
-        divisor = self.divisor()
-        return self.sum(values) / divisor, divisor
+    def is_plain_mean(self) -> bool:
+        """Whether the result is `losses.mean()`."""
+        is_plain = self.valid is None and self.given_weight is None and self.reduction == "mean"
+        return is_plain and self.like.numel() > 0
 
     def reduce(self, losses: Tensor) -> Tensor:
         """The result for elementwise losses that are 0 where invalid."""
-        losses = self.weighted(losses)
-        return self.collect(losses if self.reduction == "none" else self.quotient(losses)[0])
+        if self.reduction == "none":
+            return self.collect(self.weighted(losses))
+        return self.finish(self.total(losses))
 
     def finish(self, total: Tensor) -> Tensor:
         """The result for a `total`."""
@@ -157,8 +158,8 @@ class Selection:
 
         It is multiplied by the mean weight, as a mean of elements is.
         """
-        if self.weight is not None:
-            value = value * self.sum(self.weight) / self.divisor()
+        if self.given_weight is not None:
+            value = value * self.weight_sum() / self.divisor()
         if is_scored is None:
             return self.collect(value)
         return self.collect(
@@ -174,18 +175,26 @@ class Selection:
             return with_count(self._scaled(values.sum() / samples.clamp_min(1)), samples)
         return with_count(self._scaled(values), self._extent() if mass is None else mass.detach())
 
+    def _divisor(self, by_weight: bool) -> Tensor | int:
+        if by_weight and self.given_weight is not None:
+            return nonzero(self.weight_sum())
+        if self.valid is None:
+            return max(self.like.shape[1 if self.per_sample else 0 :].numel(), 1)
+        return self.count().clamp_min(1)
+
     def _with_own_counts(self, values: Tensor) -> Tensor:
         """So that a vector goal does not take an invalid element's 0 for a measurement."""
-        is_elementwise = self.valid is not None and self.valid.numel() == values.numel()
-        return with_count(values, self.valid) if is_elementwise else values  # type: ignore[arg-type]
+        if self.valid is None or self.valid.numel() != values.numel():
+            return values
+        return with_count(values, as_numbers(self.valid).to(values.dtype))
 
     def _scaled(self, values: Tensor) -> Tensor:
         return values if self.factor == 1 else values * self.factor
 
     def _extent(self) -> Tensor | int:
         """How much the result counts among those of other batches. A sum counts once, or not."""
-        if self.reduction == "weighted_mean" and self.weight is not None:
-            return self.weight.detach().sum()
+        if self.reduction == "weighted_mean" and self.given_weight is not None:
+            return self.weight_sum().detach()
         if self.valid is None:
             return min(self.like.numel(), 1) if self.reduction == "sum" else self.like.numel()
         return self.count().sign() if self.reduction == "sum" else self.count()
@@ -199,6 +208,7 @@ def select(
     *,
     valid: Tensor | None = None,
     pooled: bool = False,
+    maps: bool = False,
 ) -> Selection:
     """Check the arguments that all losses share.
 
@@ -207,21 +217,34 @@ def select(
         mask: The caller's mask.
         weight: The caller's weight.
         reduction: The caller's reduction.
-        valid: The loss's own validity, as ones and zeros, which `mask` narrows.
+        valid: The loss's own validity, which `mask` narrows.
         pooled: Whether the loss is other than a mean of elements, and so has no sum.
+        maps: Whether three axes are known to be `(B, H, W)`.
     """
     if reduction != "mean":
         check_reduction(reduction, pooled)
     if mask is not None:
-        valid = times(valid, gate(mask, like))
+        valid = times(valid, expanded_mask(mask, like, maps))
     if weight is None:
         return Selection(like, valid, None, 1.0, reduction)
     check_weight(weight)
     if isinstance(weight, Tensor):
-        weight = keep(broadcast("weight", weight.to(like), like.shape), valid)
+        weight = broadcast("weight", savable(_beside(weight, like)), like.shape, maps)
         return Selection(like, valid, weight, 1.0, reduction)
     cancels = reduction == "weighted_mean" and weight != 0
     return Selection(like, valid, None, 1.0 if cancels else float(weight), reduction)
+
+
+def expanded_mask(mask: Tensor, like: Tensor, maps: bool = False) -> Tensor:
+    """A caller's mask, with the shape and the device of `like`."""
+    check_mask(mask)
+    return broadcast("mask", from_caller(_beside(mask, like).bool()), like.shape, maps)
+
+
+def _beside(given: Tensor, like: Tensor) -> Tensor:
+    if given.device == like.device:
+        return given
+    return on_device(given, like) if given.numel() <= _FEW else given.to(like)
 
 
 def without_axis(name: str, given: Any, shape: Sequence[int], dim: int) -> Any:
@@ -238,5 +261,5 @@ def without_axis(name: str, given: Any, shape: Sequence[int], dim: int) -> Any:
                 f"inputs of shape {tuple(shape)}. Leave axis {dim} out, or give it size 1."
             )
         return given.squeeze(dim)
-    # A volume that has lost its channels must not be taken for an image that has them.
-    return given[None] if dim == 1 and len(shape) > 4 and given.ndim == len(shape) - 2 else given
+    # The spatial axes alone, of images or volumes, are shared by the batch.
+    return given[None] if dim == 1 and 2 <= given.ndim == len(shape) - 2 else given

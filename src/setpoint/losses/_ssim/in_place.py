@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._ssim.window import Window, convolve
+from setpoint.losses._ssim.blur import convolve
+from setpoint.losses._ssim.window import Window
 
 
 def compare(
@@ -35,20 +36,20 @@ def compare(
         of_sum, of_difference = (means + levels).unbind()
         shade = of_difference.square()
         brightness = torch.addcmul(shade, of_sum, of_sum).add_(for_means)
-        luminance = torch.rsub(shade.div_(brightness), 1, alpha=2)
-        losses = torch.addcmul(pred.new_ones(()), luminance, structure, value=-1)
+        luminance = torch.rsub(shade.div_(brightness), 4, alpha=8)  # 4 times the luminance
+        losses = torch.addcmul(pred.new_ones(()), luminance, structure, value=-0.25)
         pull = luminance.div_(total)
     else:
-        losses, pull = 2 * gap, total.reciprocal()
+        losses, pull = 2 * gap, total.reciprocal().mul_(4)
 
-    # `moments[1:4]` become -1/4 of the derivatives: a part that is the same for all of a window's
-    # pixels, and the factors of a pixel's centred sum and difference.
+    # `moments[1:4]` become the derivatives: a part that is the same for all of a window's pixels,
+    # and minus the factors of a pixel's centred sum and difference.
     torch.mul(pull, gap, out=total)
     torch.sub(total, pull, out=gap)
-    shared = means[1].mul_(gap).addcmul_(means[0], total).neg_()
+    shared = means[1].mul_(gap).addcmul_(means[0], total)
     if window.luminance:
         tilt = of_sum.add_(of_difference).mul_(shade).sub_(of_difference)
-        shared.addcmul_(tilt, structure.div_(brightness))
+        shared.addcmul_(tilt, structure.div_(brightness), value=-4)
     partials = moments[1:4] if valid is None else moments[1:4].div_(coverage)
     return losses, (partials, linear, valid)
 
@@ -57,5 +58,6 @@ def pull_back(window: Window, saved: Sequence[Any], grad: Tensor | None) -> Tens
     """The gradient for `pred` of the losses, each multiplied by `grad` if that is given."""
     partials, linear, valid = saved
     back = convolve(partials if grad is None else partials * grad, window, window.size - 1)
-    slope = torch.addcmul(back[0], back[1], linear[0]).addcmul_(back[2], linear[1]).mul_(-4)
+    slope = torch.addcmul(back[0], back[1], linear[0], value=-1)
+    slope.addcmul_(back[2], linear[1], value=-1)
     return slope if valid is None else slope.mul_(valid)

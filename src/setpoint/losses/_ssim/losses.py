@@ -12,12 +12,21 @@ from setpoint.losses._core.arguments import (
     Reduction,
     Weight,
     check_channels_first,
-    constant,
+    check_equal_shapes,
     matched,
+    working_dtype,
 )
+from setpoint.losses._core.constants import constant
+from setpoint.losses._core.masks import as_numbers
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, nonzero, select
-from setpoint.losses._ssim.dissimilarity import dissimilarity, plane_totals
+from setpoint.losses._ssim.backends import (
+    Backend,
+    check_backend,
+    plane_totals,
+    reduced,
+    select_windows,
+)
 from setpoint.losses._ssim.window import Window
 
 Padding = Literal["valid", "reflect", "zeros"]
@@ -34,6 +43,7 @@ def ssim_loss(
     window_size: int = 11,
     sigma: float | None = 1.5,
     padding: Padding = "valid",
+    backend: Backend = "auto",
     mask: Tensor | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
@@ -51,24 +61,21 @@ def ssim_loss(
         sigma: The Gaussian window's width, or None for a box.
         padding: `"valid"` uses only the windows that fit. `"reflect"` (as in kornia) and `"zeros"`
             (as in Gaussian splatting) give one to each pixel.
+        backend: `"triton"` runs fused kernels on a GPU, and `"torch"` torch's operations. `"auto"`
+            is `"torch"` for now. Compiled code, `torch.func` and second derivatives always take
+            torch's operations.
         mask: A window counts where its centre is valid, and its moments are over its valid pixels.
         weight: A window's weight is that of its centre.
         reduction: As for `mse_loss`, over windows. `"none"` gives the map of windows.
     """
-    one_of(padding, "padding", _PADDINGS)
-    pred, target = matched(pred=pred, target=target)
-    window = _window(data_range, window_size, sigma, _spatial_axes(pred))
-    pixels = select(pred, mask, weight, reduction)
-    pred, target, valid = pixels.keep(pred), pixels.keep(target), pixels.valid
+    # No input is converted here, since the kernels read any dtype.
+    dtype = working_dtype(pred=pred, target=target)
+    check_equal_shapes(pred=pred, target=target)
+    window = _window(data_range, window_size, sigma, _spatial_axes(pred), padding)
     if padding == "valid":
         _check_size(pred, window, window.size, "Pass a smaller window_size, or padding='reflect'.")
-        windows = _windows(pixels, window)
-    else:
-        windows, pred, target = pixels, window.pad(pred, padding), window.pad(target, padding)
-        valid = None if valid is None else window.pad(valid, padding, 1.0)
-    if reduction == "none":
-        return windows.reduce(dissimilarity(pred, target, valid, window))
-    return windows.finish(windows.sum(plane_totals(windows, pred, target, valid, window)))
+    like = pred.new_empty((), dtype=dtype).expand(pred.shape)
+    return reduced(pred, target, select(like, mask, weight, reduction, maps=True), window, backend)
 
 
 def ms_ssim_loss(
@@ -79,6 +86,7 @@ def ms_ssim_loss(
     window_size: int = 11,
     sigma: float | None = 1.5,
     scale_weights: Sequence[float] = _SCALE_WEIGHTS,
+    backend: Backend = "auto",
     mask: Tensor | None = None,
     weight: Weight = None,
     reduction: Reduction = "mean",
@@ -98,6 +106,7 @@ def ms_ssim_loss(
         window_size: The window's side, an odd number.
         sigma: The Gaussian window's width, or None for a box.
         scale_weights: The exponent of each scale, finest first. Each scale halves the image.
+        backend: As for `ssim_loss`.
         mask: As for `ssim_loss`. A coarser pixel is the mean of its valid ones, if it has any.
         weight: Weighs the windows at each scale, and multiplies the loss by its mean.
         reduction: `"none"` gives each sample's value. There is no `"sum"`.
@@ -108,39 +117,33 @@ def ms_ssim_loss(
     last = len(exponents) - 1
     least = (window.size - 1) * 2**last + 1
     _check_size(pred, window, least, "Pass fewer scale_weights or a smaller window_size.")
-    pixels = select(pred, mask, weight, reduction, pooled=True)
+    pixels = select(pred, mask, weight, reduction, pooled=True, maps=True)
     pred, target = pixels.keep(pred), pixels.keep(target)
 
-    counts = _plane_sums(_windows(pixels.images(), window), window)
+    counts = _plane_sums(select_windows(pixels.images(), window), window)
     totals, masses = [], []
     for scale in range(last + 1):
         if scale:
             pred, target, pixels = _coarser(pred, target, pixels, window)
-        windows = _windows(pixels, window)
-        compared = Window(window.size, window.sigma, window.data_range, window.axes, scale == last)
-        totals.append(plane_totals(windows, pred, target, pixels.valid, compared))
-        masses.append(_plane_sums(windows, window))
+        compared = Window(*window[:-1], luminance=scale == last)
+        totals.append(plane_totals(pred, target, pixels, compared, backend))
+        masses.append(_plane_sums(select_windows(pixels, window), window))
     similarities = 1 - torch.stack(totals, -1) / nonzero(torch.stack(masses, -1))
     powers = constant(exponents, pred)
     # A power of 0 or less has no finite gradient.
-    product = (functional.threshold(similarities, 0, 1).log() * powers).sum(-1).exp()
+    product = (similarities.masked_fill(similarities <= 0, 1).log() * powers).sum(-1).exp()
     shortfall = (similarities.clamp_max(0) * powers).sum(-1)
     losses = 1 - product * (similarities > 0).all(-1) - shortfall
-    planes = pixels.over(losses, counts.sign(), masses[0] / counts.clamp_min(1))
+    planes = pixels.over(losses, counts > 0, masses[0] / counts.clamp_min(1))
     return planes.finish(planes.total(losses))
-
-
-def _windows(pixels: Selection, window: Window) -> Selection:
-    """The windows that fit, each with the validity and the weight of its centre."""
-    valid, weight = [x if x is None else window.centres(x) for x in (pixels.valid, pixels.weight)]
-    return pixels.over(window.centres(pixels.like), valid, weight)
 
 
 def _plane_sums(windows: Selection, window: Window) -> Tensor:
     """The summed weights of each plane's valid windows."""
-    gate = windows.valid if windows.weight is None else windows.weight
-    if gate is not None:
-        return gate.sum(window.axes)
+    if windows.weight is not None:
+        return windows.weight.sum(window.axes)
+    if windows.valid is not None:
+        return as_numbers(windows.valid).sum(window.axes, dtype=windows.like.dtype)
     shape, first = windows.like.shape, window.axes[0]
     return windows.like.new_full(shape[:first], shape[first:].numel())
 
@@ -159,25 +162,29 @@ def _coarser(
         return maps
 
     valid, weight = pixels.valid, pixels.weight
+    valid = None if valid is None else as_numbers(valid).to(pred.dtype)
     if weight is not None:
         counts = block_sums(torch.ones_like(weight) if valid is None else valid)
         weight = block_sums(weight) / counts.clamp_min(1)
     sizes = 2 ** len(window.axes) if valid is None else block_sums(valid, 1.0).clamp_min(1)
     pred, target = block_sums(pred) / sizes, block_sums(target) / sizes
-    valid = None if valid is None else block_sums(valid).sign()
+    valid = None if valid is None else block_sums(valid) > 0
     return pred, target, pixels.over(pred, valid, weight)
 
 
 def _window(
-    data_range: float, size: int, sigma: float | None, axes: tuple[int, ...] = (-2, -1)
+    data_range: float,
+    size: int,
+    sigma: float | None,
+    axes: tuple[int, ...] = (-2, -1),
+    padding: str = "valid",
 ) -> Window:
     data_range = positive_number(data_range, "data_range")
     size = whole_number(size, "window_size", least=1)
     if size % 2 == 0:
         raise ValueError(f"window_size must be odd, so that it has a centre, got {size}.")
-    return Window(
-        size, None if sigma is None else positive_number(sigma, "sigma"), data_range, axes
-    )
+    sigma = None if sigma is None else positive_number(sigma, "sigma")
+    return Window(size, sigma, data_range, axes, one_of(padding, "padding", _PADDINGS))
 
 
 def _exponents(scale_weights: Sequence[float]) -> list[float]:
@@ -219,13 +226,14 @@ class SSIMLoss(Loss):
         window_size: int = 11,
         sigma: float | None = 1.5,
         padding: Padding = "valid",
+        backend: Backend = "auto",
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(weight=weight, reduction=reduction)
-        _window(data_range, window_size, sigma)
-        one_of(padding, "padding", _PADDINGS)
+        _window(data_range, window_size, sigma, padding=padding)
         self._hold(data_range=data_range, window_size=window_size, sigma=sigma, padding=padding)
+        self._hold(backend=check_backend(backend))
 
 
 class MSSSIMLoss(Loss):
@@ -241,6 +249,7 @@ class MSSSIMLoss(Loss):
         window_size: int = 11,
         sigma: float | None = 1.5,
         scale_weights: Sequence[float] = _SCALE_WEIGHTS,
+        backend: Backend = "auto",
         weight: Weight = None,
         reduction: Reduction = "mean",
     ) -> None:
@@ -250,3 +259,4 @@ class MSSSIMLoss(Loss):
         self._hold(
             data_range=data_range, window_size=window_size, sigma=sigma, scale_weights=scale_weights
         )
+        self._hold(backend=check_backend(backend))

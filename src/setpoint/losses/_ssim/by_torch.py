@@ -1,8 +1,7 @@
-"""The structural dissimilarity of each window, which SSIM, MS-SSIM and photometric losses share.
+"""The structural dissimilarity of each window, in torch's operations.
 
 It is written for the sum and the difference of the two images. That takes four blurs instead of
-five, and is exactly 0 for equal images. Images are 0 where `valid` is, and a window's moments are
-over its valid pixels.
+five, and is exactly 0 for equal images. A window's moments are over its valid pixels.
 """
 
 from collections.abc import Iterator
@@ -13,32 +12,43 @@ import torch
 from torch import Tensor
 
 from setpoint.losses._core import fusing
-from setpoint.losses._core.execution import is_batched, is_plain_eager
+from setpoint.losses._core.execution import is_plain_backward, is_plain_eager, savable
+from setpoint.losses._core.masks import as_numbers, keep
 from setpoint.losses._core.selection import Selection
 from setpoint.losses._ssim import in_place
-from setpoint.losses._ssim.window import Window, blur
+from setpoint.losses._ssim.blur import blur
+from setpoint.losses._ssim.window import Window
 
 # On a CPU, planes are taken about this many pixels at a time, so that they stay in the cache.
 _CHUNK = 200_000
 
 
 def dissimilarity(pred: Tensor, target: Tensor, valid: Tensor | None, window: Window) -> Tensor:
-    """`1 - SSIM` for each window that fits inside the images, and 0 if its centre is invalid."""
-    if torch.is_grad_enabled():
-        # A tensor made in inference mode cannot be saved for the second derivative.
-        fuses = fusing.may_fuse() and not (target.requires_grad or target.is_inference())
-    else:
-        fuses = is_plain_eager()
-    if fuses and pred.numel():
-        return _Fused.apply(pred, target, valid, window)
-    return _formula(pred, target, valid, window)
+    """`1 - SSIM` for each window, and 0 if its centre is invalid."""
+    return _each_window(*_padded(pred, target, valid, window), window)
 
 
 def plane_totals(
     windows: Selection, pred: Tensor, target: Tensor, valid: Tensor | None, window: Window
 ) -> Tensor:
     """The weighted sum of `dissimilarity` over the valid windows of each plane."""
-    return fusing.fast_path(_totals, _fused_totals, windows, pred, target, valid, window=window)
+    padded = _padded(pred, target, valid, window)
+    return fusing.fast_path(_totals, _fused_totals, windows, *padded, window=window)
+
+
+def _padded(
+    pred: Tensor, target: Tensor, valid: Tensor | None, window: Window
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The images with their border and with 0 where invalid, and `valid` as ones and zeros."""
+    pred, target = window.pad(keep(pred, valid)), window.pad(keep(target, valid))
+    return pred, target, None if valid is None else window.pad(as_numbers(valid).to(pred.dtype), 1)
+
+
+def _each_window(pred: Tensor, target: Tensor, valid: Tensor | None, window: Window) -> Tensor:
+    needs_formula = torch.is_grad_enabled() and target.requires_grad
+    if is_plain_eager(pred, target) and not needs_formula and pred.numel():
+        return _Fused.apply(savable(pred), savable(target), valid, window)
+    return _formula(pred, target, valid, window)
 
 
 def _formula(pred: Tensor, target: Tensor, valid: Tensor | None, window: Window) -> Tensor:
@@ -79,18 +89,20 @@ def _agreement(of_sum: Tensor, of_difference: Tensor, stabiliser: float) -> Tens
 def _totals(
     windows: Selection, pred: Tensor, target: Tensor, valid: Tensor | None, *, window: Window
 ) -> Tensor:
-    return windows.weighted(dissimilarity(pred, target, valid, window)).sum(window.axes)
+    return windows.weighted(_each_window(pred, target, valid, window)).sum(window.axes)
 
 
 def _fused_totals(
     windows: Selection, pred: Tensor, target: Tensor, valid: Tensor | None, *, window: Window
 ) -> tuple[Tensor, Tensor]:
     totals, slopes = [], []
-    gates = windows.valid if windows.weight is None else windows.weight
+    gates = windows.weight
+    if gates is None and windows.valid is not None:
+        gates = as_numbers(windows.valid)
     for *inputs, gate in _chunks(window, pred, target, valid, gates):
         losses, saved = in_place.compare(window, *inputs)
         if gate is not None:
-            gate = torch.empty_like(losses).copy_(gate)  # mixed layouts are slow
+            gate = gate.to(losses.dtype)
             losses.mul_(gate)
         totals.append(losses.sum(window.axes))
         slopes.append(in_place.pull_back(window, saved, gate))
@@ -114,7 +126,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pred, target, valid, *saved = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_batched(grad):
+        if not is_plain_backward(grad):
             formula = partial(_formula, target=target, valid=valid, window=ctx.window)
             return *fusing.plain_gradients(formula, [pred], grad), None, None, None
         size, grad = ctx.saved_per_chunk, _counted(grad, valid, ctx.window)
