@@ -25,12 +25,12 @@ def _excess(row, figure):
     return row[figure][0] / row[figure][1]
 
 
-def _line(*cells):
+def table_line(*cells):
     return "| " + " | ".join(cells) + " |"
 
 
-def _table(header, lines):
-    return "\n".join([_line(*header), _line(*["---"] * len(header)), *lines])
+def table(header, lines):
+    return "\n".join([table_line(*header), table_line(*["---"] * len(header)), *lines])
 
 
 def _bold(text, condition):
@@ -48,8 +48,8 @@ def summary(rows):
         slower = _names(row for row in members if speedup(row) < SLOWER)
         every = {row["name"] for row in members}
         text = f"{len(slower)} of {len(every)}" if group == SMALL else ", ".join(slower)
-        lines.append(_line(group, _range(members), text))
-    return _table(["Losses", "Speed-up", f"Under {SLOWER}×"], lines)
+        lines.append(table_line(group, _range(members), text))
+    return table(["Losses", "Speed-up", f"Under {SLOWER}×"], lines)
 
 
 def launches(rows):
@@ -60,10 +60,10 @@ def launches(rows):
         if is_over(row) or "Triton" in row["name"]:
             text = "`{}` {} / {}".format(row["name"], *row["operations"])
             reasons.setdefault(row["reason"], []).append(text)
-    lines = [_line(", ".join(texts), reason) for reason, texts in reasons.items()]
+    lines = [table_line(", ".join(texts), reason) for reason, texts in reasons.items()]
     within = sum(not is_over(row) for row in counts)
     opening = f"{within} of {len(counts)} launch no more than 10% over their usual form."
-    return f"{opening}\n\n" + _table(["Launches, setpoint / usual form", "Why"], lines)
+    return f"{opening}\n\n" + table(["Launches, setpoint / usual form", "Why"], lines)
 
 
 def is_over(row):
@@ -79,7 +79,7 @@ def _names(rows):
     return list(dict.fromkeys(f"`{row['name']}`" for row in rows))
 
 
-def _milliseconds(seconds):
+def milliseconds(seconds):
     return f"{1e3 * seconds:.3g}" if seconds < 0.1 else f"{1e3 * seconds:.0f}"
 
 
@@ -105,8 +105,8 @@ def _cells(row):
         }
     formula = row["formula_seconds"]
     return cells | {
-        "Function / module, ms": " / ".join(map(_milliseconds, dict.fromkeys(row["seconds"]))),
-        "Peer, ms": " / ".join(map(_milliseconds, dict.fromkeys(row["peer_seconds"]))),
+        "Function / module, ms": " / ".join(map(milliseconds, dict.fromkeys(row["seconds"]))),
+        "Peer, ms": " / ".join(map(milliseconds, dict.fromkeys(row["peer_seconds"]))),
         "Speed-up": _bold(f"{speedup(row):.2f}×", speedup(row) < 1),
         "By the formula alone": f"{row['peer_seconds'][0] / formula:.2f}×" if formula else "",
         "Peak MiB, setpoint / peer": _mebibytes(row["memory"]),
@@ -114,7 +114,7 @@ def _cells(row):
 
 
 def line(row):
-    return _line(*_cells(row).values())
+    return table_line(*_cells(row).values())
 
 
 def tables(rows):
@@ -122,8 +122,23 @@ def tables(rows):
     for mode in MODES:
         chosen = [row for row in rows if row["mode"] == mode]
         if chosen:
-            parts += [f"### {mode.capitalize()}", _table(_cells(chosen[0]), map(line, chosen))]
+            parts += [f"### {mode.capitalize()}", table(_cells(chosen[0]), map(line, chosen))]
     return "\n\n".join(parts)
+
+
+def brief(rows):
+    """One table of eager and compiled rows, for a page of the manual."""
+    lines = [
+        table_line(
+            *[_cells(row)[name] for name in ("Loss", "Shape")],
+            row["mode"],
+            milliseconds(row["seconds"][0]),
+            f"{row['peer']}, {milliseconds(row['peer_seconds'][0])}",
+            _cells(row)["Speed-up"],
+        )
+        for row in rows
+    ]
+    return table(["Loss", "Shape", "Mode", "setpoint, ms", "Peer, ms", "Speed-up"], lines)
 
 
 def _hardware(device):

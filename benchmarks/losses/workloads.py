@@ -26,6 +26,7 @@ PRECISE = "It keeps its precision at the smallest and the largest errors."
 IGNORING = "It counts the labelled pixels, survives having none, and stops NaN at the others."
 CHECKING = "It checks that the labels are probabilities, and leaves out the ignored ones."
 HOLES = "It finds the holes, and stops NaN at them."
+SUMMING = "It divides after the sum, which saves a pass over the gradient."
 KERNELS = "One kernel for each axis in each direction, and the mean."
 
 
@@ -65,7 +66,7 @@ def _regression():
     fused, precise = {"is_fused": True}, {"reason": PRECISE}
     for module, rivals, settings in [
         (losses.MSELoss, {"torch": functional.mse_loss}, {}),
-        (losses.L1Loss, {"torch": functional.l1_loss}, {}),
+        (losses.L1Loss, {"torch": functional.l1_loss}, {"reason": SUMMING}),
         (losses.HuberLoss, {"torch": functional.huber_loss}, {}),
         (losses.RMSELoss, {"by hand": published.rmse}, {"reason": FINITE}),
         (losses.QuantileLoss, {"by hand": published.quantile}, {}),
@@ -79,7 +80,7 @@ def _regression():
         yield from _at(SIZES, module, rivals, inputs.images, peer_module=of_torch, **settings)
         indexed = {f"{name}, indexed": published.masked(peer) for name, peer in rivals.items()}
         masked = {"label": "masked", "group": INDEXED, "holes": (0.2, 0.8), "masked": True}
-        settings = {"reason": MASKING} | masked | settings
+        settings = settings | masked | {"reason": MASKING}
         yield from _at({"large": SIZES["large"]}, module, indexed, inputs.images, **settings)
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import gradcheck
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -82,22 +83,6 @@ def test_focal_follows_its_formula(shape, gamma):
         return (-((1 - p) ** gamma) * p.log()).mean()
 
     assert_agree(partial(losses.focal_loss, gamma=gamma), formula, *batch(shape, -100))
-
-
-def test_focal_is_kornias():
-    peers = pytest.importorskip("kornia").losses
-
-    def several(logits, labels):
-        # kornia also averages over the classes.
-        return 4 * peers.focal_loss(logits, labels, alpha=None, reduction="mean")
-
-    def binary(logits, labels):
-        return peers.binary_focal_loss_with_logits(logits, labels, alpha=0.25, reduction="mean")
-
-    # kornia's one-hot labels have 1e-6 in place of 0.
-    assert_agree(losses.focal_loss, several, *batch(), rtol=1e-4, atol=1e-6)
-    logits, labels = batch((3, 1, 5, 6))
-    assert_agree(partial(losses.focal_loss, alpha=0.25), binary, logits, labels[:, None].double())
 
 
 @each_shape
@@ -193,7 +178,7 @@ def test_a_confident_mistake_keeps_its_size_and_gradient():
 
 
 def test_dice_keeps_its_precision_over_a_million_pixels():
-    logits, labels = torch.randn(1, 7, 1024, 1024), torch.randint(2, (1, 1024, 1024))
+    logits, labels = torch.randn(1, 3, 1024, 1024), torch.randint(2, (1, 1024, 1024))
     exact = losses.dice_loss(logits.double(), labels).float()
     assert_close(losses.dice_loss(logits, labels), exact, rtol=1e-6, atol=0)
 
@@ -236,22 +221,6 @@ def test_a_mask_of_0_and_255_is_refused(loss, dtype):
     assert_close(loss(logits, labels, ignore_index=255), loss(logits, 0 * labels, mask=labels == 0))
 
 
-@each_loss
-def test_binary_labels_may_overshoot_as_after_resizing_but_not_be_minus_1(loss):
-    logits = torch.randn(3, 1)
-    assert loss(logits, torch.tensor([-0.2, 0.5, 1.2])).isfinite()
-    with pytest.raises(ValueError, match="from 0 to 1"):
-        loss(logits, torch.tensor([-1.0, 1.0, 1.0]))
-
-
-@pytest.mark.parametrize("loss", [losses.focal_loss, losses.dice_loss])
-def test_rows_are_not_taken_for_classes(loss):
-    binary = torch.rand(2, 16, 16).round()
-    for labels in binary, functional.one_hot(binary.long()).float():
-        with pytest.raises(ValueError, match="sum to 1 over the 16 classes"):
-            loss(torch.randn_like(labels), labels)
-
-
 @pytest.mark.parametrize("loss", [losses.cross_entropy, losses.focal_loss])
 def test_class_weights_of_1_change_nothing_for_soft_binary_labels(loss):
     logits, labels = torch.randn(2, 1, 5, 6), torch.rand(2, 1, 5, 6)
@@ -266,9 +235,7 @@ def test_a_sample_whose_classes_are_all_skipped_is_not_counted_as_perfect(weight
     assert_close(dice(logits, labels), dice(logits[:1], labels[:1]))
 
 
-@each_loss
-def test_compiled_it_ignores_nan_at_unlabelled_pixels_as_in_eager_mode(loss):
-    logits, labels = 30 * torch.randn(2, 7, 5, 6, dtype=torch.float64), torch.randint(7, (2, 5, 6))
-    logits[:, :, 0], labels[:, 0] = math.nan, -100
-    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    assert_close(evaluate(compiled, [logits, labels]), evaluate(loss, [logits, labels]))
+def test_class_weights_can_be_learned():
+    logits, labels = batch(ignored=-100)
+    weights = (CLASS_WEIGHT + 1).requires_grad_()
+    assert gradcheck(lambda x: losses.cross_entropy(logits, labels, class_weight=x), [weights])

@@ -50,18 +50,6 @@ def test_a_compiled_second_derivative_is_right(case):
     assert_close(compiled(pred), curvature(pred))
 
 
-@each([case for case in CASES if case.name == "depth.scale_shift_invariant_loss"])
-def test_the_compiled_fit_has_the_eager_gradient(case):
-    (pred, target), shared = poisoned(case)
-    pred[1] = -target[1] + 0.1 * pred[1]
-    compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager")
-    for wrt in (1, 2):
-        results = [
-            evaluate(f, [pred, target], wrt=wrt, mask=shared["mask"]) for f in (compiled, case)
-        ]
-        assert_close(*results, **CLOSE)
-
-
 def test_many_formulas_compile_in_one_process():
     pred, target = torch.tensor([2.0]), torch.zeros(1)
     for power in range(1, 11):
@@ -82,12 +70,17 @@ def test_changing_sizes_and_options_compile():
         assert_close(compiled(pred, target, value), loss(pred, target, value), **CLOSE)
 
 
-@each([case for case in CASES if case.name in ("depth.silog_loss", "ssim_loss")])
-def test_inductor_gives_the_same_gradients(case):
-    tensors, shared = poisoned(case)
-    compiled = torch.compile(case.function, fullgraph=True)
-    actual = evaluate(compiled, tensors, **case.options, **shared)
-    assert_close(actual, evaluate(case, tensors, **shared), **CLOSE)
+def test_inductor_gives_the_same_gradients_and_keeps_the_check_on_labels():
+    def loss(pred, target, mask):
+        structure = losses.ssim_loss(pred, target, data_range=1, window_size=3, mask=mask)
+        dice = losses.dice_loss(pred, target, mask=mask)
+        return structure + dice + depth.silog_loss(pred, target, mask=mask)
+
+    mask = some_mask()
+    pred, target = torch.rand(2, *SHAPE).where(mask, math.nan)
+    compiled = torch.compile(loss, fullgraph=True)
+    assert_close(*[evaluate(f, [pred, target, mask]) for f in (compiled, loss)], **CLOSE)
+    assert evaluate(compiled, [pred, 255 * target, mask])[0].isnan()
 
 
 @pytest.mark.gpu

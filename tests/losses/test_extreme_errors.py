@@ -21,12 +21,13 @@ SIZES = [0, 1e-12, 1e-4, 0.3, 1, 7, 1e3, 1e6, 1e18, 1.5e18, 1e20, 1e30, 1e38]
 
 @pytest.mark.parametrize("loss", FORMULAS, ids=lambda loss: loss.__name__)
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 50.0])
-@pytest.mark.parametrize("reduction", ["sum", "none"], ids=["fused", "plain"])
-def test_value_and_gradient(loss, scale, reduction):
+@pytest.mark.parametrize("by_formula", [False, True])
+def test_value_and_gradient(loss, scale, by_formula):
     for size in SIZES:
         for sign in (1, -1):
             error = torch.tensor(sign * size * min(scale, 1.0), requires_grad=True)
-            value = loss(error, torch.zeros(()), scale=scale, reduction=reduction)
+            # A gradient for the target too rules out a hand-written one.
+            value = loss(error, torch.zeros((), requires_grad=by_formula), scale=scale)
             expected, slope = FORMULAS[loss](error.detach().double() / scale, scale)
             assert_close(value.double(), expected, rtol=1e-5, atol=0)
             assert_close(

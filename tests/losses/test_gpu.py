@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from setpoint import depth, losses
-from tests.losses.cases import CASES, each, evaluate, on_both_paths, some_mask
+from tests.losses.cases import CASES, each, evaluate, some_mask
 from tests.stacks.test_gpu import synchronising_is_an_error
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +23,6 @@ def assert_agrees_without_waiting(loss, tensors, **tolerances):
 
 
 @each()
-@on_both_paths
 def test_each_reduction_without_a_mask(case):
     for reduction in case.reductions:
         loss = partial(case, reduction=reduction)
@@ -45,6 +44,14 @@ def test_ignored_labels_trip_no_assertion(loss, shape, dtype):
         labels[torch.rand(labels.shape) < share] = 255
         tensors = [torch.randn(shape), labels]
         assert_agrees_without_waiting(partial(loss, ignore_index=255), tensors, atol=1e-7)
+
+
+@pytest.mark.parametrize("loss", [losses.cross_entropy, losses.focal_loss, losses.dice_loss])
+def test_binary_labels_of_255_give_nan_and_class_weights_need_no_wait(loss):
+    logits, labels = torch.randn(2, 3, 9, 8), torch.randint(3, (2, 9, 8), dtype=torch.uint8)
+    assert loss(logits[:, :1].to(DEVICE), 255 * (labels > 0).to(DEVICE)).isnan()
+    for weights in ([1.0, 2.0, 0.5], torch.tensor([3.0, 2.0, 0.5])):
+        assert_agrees_without_waiting(partial(loss, class_weight=weights), [logits, labels])
 
 
 @each([case for case in CASES if case.name in ("dice_loss", "angular_loss", "ssim_loss-reflect")])

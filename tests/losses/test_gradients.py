@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -81,6 +81,9 @@ def test_forward_mode_agrees(case):
         lambda x: case(x, *tensors[1:], mask=mask), (tensors[0],), (direction,)
     )
     assert_close(slope, 2 * (gradient * direction).sum())
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(tensors[0].requires_grad_(), direction)
+        assert_close(forward_ad.unpack_dual(case(dual, *tensors[1:], mask=mask)).tangent, slope)
 
 
 @each()

@@ -71,6 +71,7 @@ def test_repr_shows_the_options():
         (losses.DistanceLoss, {"dim": 1.5}),
         (losses.SSIMLoss, {"data_range": 0}),
         (losses.SSIMLoss, {"window_size": 4, "data_range": 1}),
+        (losses.SSIMLoss, {"backend": "cuda", "data_range": 1}),
         (losses.MSSSIMLoss, {"scale_weights": (), "data_range": 1}),
         (depth.SILogLoss, {"lam": 1.5}),
         (depth.SILogLoss, {"convention": "eigen"}),
@@ -87,3 +88,17 @@ def test_a_bad_option_fails_early_and_by_name(module, options):
         module(**options)
     with pytest.raises(ValueError, match=next(iter(options))):
         module.function(torch.ones(SHAPE), torch.ones(SHAPE), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_casting_a_model_to_half_precision_leaves_the_options_alone(dtype):
+    logits, maps = torch.randn(32, 3), 1 + torch.rand(2, 1, 5, 6)
+    for module, inputs in [
+        (losses.CrossEntropyLoss(class_weight=[1e-8, 2e-8, 3e-8]), (logits, logits.argmin(1))),
+        (losses.MSELoss(weight=torch.tensor(1.001e5)), maps),
+        (depth.NormalLoss(intrinsics=torch.tensor([518.8579, 519.4696, 2.58, 3.74])), maps),
+    ]:
+        expected = module(*inputs)
+        torch.nn.Sequential(module).to(dtype)
+        assert_close(module(*inputs), expected, rtol=0, atol=0)
+        assert all(buffer.is_meta for buffer in module.to("meta", dtype).buffers())

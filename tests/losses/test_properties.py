@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from setpoint import depth, losses
-from tests.losses.cases import CASES, SHAPE, each, evaluate, on_both_paths, some_mask
+from tests.losses.cases import CASES, SHAPE, each, evaluate, some_mask
 
 POISONS = (math.nan, math.inf, -math.inf, 0.0, -3.0, 1e38)
 
@@ -34,8 +34,11 @@ def test_every_loss_has_a_case():
 
 
 @each()
-@on_both_paths
-@pytest.mark.parametrize("every_gradient", [False, True])
+@pytest.mark.parametrize(
+    ("every_gradient", "path"),
+    [(False, "as-large"), (True, "as-large"), (True, "shipped")],
+    indirect=["path"],
+)
 def test_masked_out_poison_changes_nothing(case, every_gradient):
     tensors, mask = case.tensors(torch.float32), some_mask()
     tensors.append(case.per_element(torch.rand_like(tensors[0])))
@@ -265,12 +268,22 @@ def test_the_result_can_be_changed_in_place(case):
     assert_close(torch.autograd.grad(result, pred)[0], expected)
 
 
-@each([case for case in CASES if case.inputs > 1])
-def test_a_target_from_inference_mode(case):
+@each()
+def test_a_target_mask_or_weight_from_inference_mode(case):
     pred, *rest = case.tensors()
-    with torch.inference_mode():
-        teacher = [x.clone() for x in rest]
-    assert_close(evaluate(case, [pred, *teacher]), evaluate(case, [pred, *rest]))
+    for shared in ({}, {"mask": some_mask()}, {"weight": torch.rand(SHAPE, dtype=torch.float64)}):
+        with torch.inference_mode():
+            teacher, theirs = [x.clone() for x in rest], {k: x.clone() for k, x in shared.items()}
+        actual = evaluate(case, [pred, *teacher], **theirs)
+        assert_close(actual, evaluate(case, [pred, *rest], **shared))
+
+
+@each()
+def test_a_mask_that_stores_true_as_255(case):
+    """As one from a one-bit image that Pillow has read does."""
+    tensors, mask = case.tensors(), some_mask()
+    from_a_file = (255 * mask.byte()).view(torch.bool)
+    assert_equal(evaluate(case, tensors, mask=from_a_file), evaluate(case, tensors, mask=mask))
 
 
 @each()

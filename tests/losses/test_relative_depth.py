@@ -109,13 +109,33 @@ def test_finite_targets_count_whatever_their_sign(loss):
     assert_close(torch.compile(finite, fullgraph=True, backend="eager")(pred, target), expected[0])
 
 
+@each_loss
+def test_a_standardised_target_counts_whole(loss):
+    target = torch.randn(2, 1, 32, 32, dtype=torch.float64)
+    assert_close(
+        evaluate(loss, [target.abs(), target]), evaluate(loss, [target.abs(), target + 10])
+    )
+
+
+@each_loss
+def test_the_only_negative_value_of_an_image_marks_its_holes(loss):
+    pred, target = torch.randn(2, 3, 1, 8, 9, dtype=torch.float64)
+    known = torch.rand_like(target) > 0.3
+    target[1:] += 10
+    markers = torch.tensor([0, -1, -9999.0], dtype=torch.float64).view(3, 1, 1, 1)
+    expected = evaluate(loss, [pred, target], valid="finite", mask=known)
+    assert_close(evaluate(loss, [pred, target.where(known, markers)]), expected)
+
+
 @pytest.mark.parametrize(
     "module", [depth.ScaleShiftInvariantLoss, depth.PearsonLoss, depth.GradientMatchingLoss]
 )
 def test_modules_hold_and_check_valid(module):
     pred, target = torch.randn(2, 1, 5, 6)
     expected = module.function(pred, target, valid="finite")
-    assert module(valid="finite")(pred, target) == expected != module(valid="positive")(pred, target)
+    assert (
+        module(valid="finite")(pred, target) == expected != module(valid="positive")(pred, target)
+    )
     for call in (module, partial(module.function, pred, target)):
         with pytest.raises(ValueError, match="valid must be one of"):
             call(valid=target > 0)

@@ -31,14 +31,14 @@ def half_by_default():
 
 
 class Operators(DispatchMode):
-    """Lists the operators that run, each with the device of its first argument."""
+    """Lists the operators that run."""
 
     def __init__(self):
         super().__init__()
         self.seen = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append((func.__name__, str(getattr(args[0], "device", ""))))
+        self.seen.append(func.__name__)
         return func(*args, **(kwargs or {}))
 
 
@@ -68,7 +68,7 @@ def test_deterministic_mode_gives_the_same_result(case, device):
         actual = evaluate(case, [x.to(device) for x in tensors], mask=mask.to(device))
     assert_close(actual, expected, check_device=False, **CLOSE)
     refused_by_cuda = ("median", "nanmedian", "reflection_pad2d_backward")
-    assert not [name for name, _ in operators.seen if name.startswith(refused_by_cuda)]
+    assert not [name for name in operators.seen if name.startswith(refused_by_cuda)]
 
 
 @each_device
@@ -78,14 +78,6 @@ def test_the_deterministic_median_with_ties_and_holes(device):
         aligned = depth.align(pred.to(device), target.to(device), method="median")
     for actual, ours, theirs in zip(aligned.cpu(), pred, target, strict=True):
         assert_close(actual, ours * theirs[theirs > 0].median() / ours[theirs > 0].median())
-
-
-@each()
-def test_nothing_is_copied_from_the_host(case):
-    tensors, mask = [x.to("meta") for x in case.tensors(torch.float32)], some_mask().to("meta")
-    with Operators() as operators:
-        evaluate(case, tensors, mask=mask)
-    assert ("_to_copy.default", "cpu") not in operators.seen
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """SSIM on volumes, with each padding and over holes, against its definition and its peers."""
 
 import math
+import sys
 from functools import partial
 
 import kornia
@@ -16,54 +17,12 @@ from torch.testing import assert_close
 from benchmarks.losses import published
 from setpoint import depth, losses
 from tests.losses.cases import evaluate
+from tests.losses.ssim_definition import assert_matches, by_definition, defined_loss, pair
 
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 each_padding = pytest.mark.parametrize("padding", ["valid", "reflect", "zeros"])
-
-
-def pair(*shape):
-    target = torch.rand(shape)
-    return [0.7 * target + 0.2 * torch.rand(shape), target]
-
-
-def by_definition(pred, target, mask, size=11, sigma=1.5, padding="valid"):
-    """The luminance and the structure of each window, from its listed pixels; and its validity."""
-    axes, margin = pred.ndim - 2, size // 2
-    maps = [pred, target, mask.expand_as(pred).to(pred.dtype)]
-    if padding != "valid":
-        widths = [margin] * 2 * axes
-        maps = [
-            functional.pad(x, widths, "reflect")
-            if padding == "reflect"
-            else functional.pad(x, widths, value=fill)
-            for x, fill in zip(maps, (0, 0, 1), strict=True)
-        ]
-    for axis in range(2, 2 + axes):
-        maps = [x.unfold(axis, size, 1) for x in maps]
-    x, y, valid = [windows.flatten(-axes) for windows in maps]
-    offsets = torch.cartesian_prod(*[torch.arange(size).double() - margin] * axes)
-    weights = valid * (-offsets.square().sum(-1) / (2 * (sigma or math.inf) ** 2)).exp()
-    weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-300)
-    mean_x, mean_y = (weights * x).sum(-1), (weights * y).sum(-1)
-    x, y = x - mean_x[..., None], y - mean_y[..., None]
-    luminance = (2 * mean_x * mean_y + 1e-4) / (mean_x**2 + mean_y**2 + 1e-4)
-    structure = (2 * (weights * x * y).sum(-1) + 9e-4) / ((weights * (x**2 + y**2)).sum(-1) + 9e-4)
-    return luminance, structure, valid[..., size**axes // 2]
-
-
-def defined_loss(pred, target, mask, reduction="mean", **window):
-    luminance, structure, valid = by_definition(pred, target, mask, **window)
-    each = (1 - luminance * structure) * valid
-    return each if reduction == "none" else each.sum() / valid.sum()
-
-
-def assert_matches(actual, reference, tensors, tolerance=1e-4):
-    expected = evaluate(reference, [x.double() for x in tensors], wrt=len(actual) - 1)
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert ours.shape == theirs.shape
-        assert (ours.cpu() - theirs).norm() <= tolerance * theirs.norm()
 
 
 @each_device
@@ -107,8 +66,9 @@ def test_volumes_are_as_in_the_peers():
 def test_volumes_have_second_derivatives_and_compile(padding):
     (pred, target), mask = [x.double() for x in pair(2, 1, 4, 5, 6)], torch.rand(2, 4, 5, 6) > 0.3
     loss = partial(losses.ssim_loss, data_range=1, window_size=3, padding=padding, mask=mask)
-    compiled = torch.compile(loss, fullgraph=True, backend="eager")
-    assert_close(evaluate(compiled, [pred, target]), evaluate(loss, [pred, target]))
+    if padding == "reflect":  # the one whose code differs when compiled
+        compiled = torch.compile(loss, fullgraph=True, backend="eager")
+        assert_close(evaluate(compiled, [pred, target]), evaluate(loss, [pred, target]))
     assert gradgradcheck(partial(loss, target=target), [pred.requires_grad_()], fast_mode=True)
 
 
@@ -212,3 +172,18 @@ def test_a_gpu_has_second_derivatives_transforms_and_nans():
     assert (actual - expected).norm() < 1e-3 * expected.norm()
     assert_close(torch.compile(loss, fullgraph=True, backend="aot_eager")(pred), loss(pred))
     assert loss(pred.where(target < target.max(), math.nan)).isnan()
+
+
+@pytest.mark.parametrize("unit", [255, 1e-3])
+def test_the_images_units_do_not_matter(unit):
+    tensors = pair(2, 3, 24, 25)
+    ms_ssim = partial(losses.ms_ssim_loss, scale_weights=(0.4, 0.6))
+    for loss in (losses.ssim_loss, ms_ssim, depth.photometric_loss):
+        actual = loss(*[unit * x for x in tensors], data_range=unit)
+        assert_close(actual, loss(*tensors, data_range=1))
+
+
+def test_without_triton_the_error_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ImportError, match="pip install triton"):
+        losses.ssim_loss(*pair(1, 12, 12), data_range=1, backend="triton")

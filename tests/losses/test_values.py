@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from benchmarks.losses import published
 from setpoint import depth, losses
-from tests.losses.cases import evaluate
+from tests.losses.cases import evaluate, on_both_paths
 
 CAMERA = (50.0, 45.0, 14.0, 9.0)
 DEPTH = {
@@ -74,6 +74,7 @@ def assert_matches(actual, reference, tensors, tolerance=1e-4):
 
 
 @SHAPES
+@on_both_paths
 @pytest.mark.parametrize("name", DEPTH)
 def test_depth_losses(name, shape):
     (ours, reference), (pred, target, marked) = DEPTH[name], scene(shape)
@@ -91,6 +92,7 @@ def test_depth_losses(name, shape):
 
 
 @SHAPES
+@on_both_paths
 @pytest.mark.parametrize("name", GENERAL)
 def test_general_losses(name, shape):
     (ours, reference), (pred, target, marked) = GENERAL[name], scene(shape)
@@ -136,11 +138,12 @@ def test_log_cosh_is_precise_at_both_ends():
     assert_close(2 * gradient, errors.tanh(), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_log_cosh_has_the_slope_tanh_at_every_size(reduction):
+@pytest.mark.parametrize("by_formula", [False, True])
+def test_log_cosh_has_the_slope_tanh_at_every_size(by_formula):
     sizes = torch.cat([torch.logspace(-12, 12, 25), torch.tensor([19.99, 20, 20.01])])
     errors = torch.cat([sizes, -sizes]).requires_grad_()
-    losses.log_cosh_loss(errors, torch.zeros_like(errors), reduction=reduction).sum().backward()
+    zeros = torch.zeros_like(errors, requires_grad=by_formula)
+    losses.log_cosh_loss(errors, zeros, reduction="sum").backward()
     assert_close(errors.grad, errors.tanh(), rtol=1e-5, atol=0)
 
 

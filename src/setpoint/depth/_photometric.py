@@ -52,6 +52,7 @@ def photometric_loss(
             channel.
     """
     ssim_weight, window = _options(ssim_weight, data_range)
+    check_backend(backend)
     views: list[Any] = list(warped) if isinstance(warped, (list, tuple)) else [warped]
     masks: list[Any] = list(mask) if isinstance(mask, (list, tuple)) else [mask] * len(views)
     if not views or len(masks) != len(views):

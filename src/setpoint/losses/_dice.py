@@ -121,7 +121,7 @@ def _sums(
     is_binary: bool,
     per_sample: bool,
 ) -> tuple[Tensor, ...]:
-    """The sums of `abs(p - y)`, `p` and `y` for each class, and for each sample if that is asked."""
+    """The sums of `abs(p - y)`, `p` and `y` for each class, and for each sample if asked."""
     logits = keep(logits, valid)
     p = keep(logits.sigmoid() if is_binary else logits.softmax(1), valid)
     y = labels if labels.is_floating_point() else _one_hot(labels, valid, logits)

@@ -151,7 +151,13 @@ class Selection:
 
     def finish(self, total: Tensor) -> Tensor:
         """The result for a `total`."""
-        return self.collect(total if self.reduction == "sum" else total / self.divisor())
+        if self.reduction == "sum":
+            return self.collect(total)
+        divisor = self.divisor()
+        if self.factor != 1 and isinstance(divisor, Tensor) and not self.per_sample:
+            # On the divisor, the factor costs no launch in backward.
+            return with_count(total / (divisor / self.factor), self._extent())
+        return self.collect(total / divisor)
 
     def pool(self, value: Tensor, is_scored: Tensor | None = None) -> Tensor:
         """The result for a function of `average`s. Where `is_scored` is 0, it counts as empty.

@@ -84,7 +84,7 @@ def _is_constant(weight: Tensor | None) -> bool:
 def _kernels(backend: str, window: Window, pred: Tensor, target: Tensor) -> Any:
     """The module that launches the kernels, or None if torch is to compute this."""
     # "auto" stays on torch until the kernels have passed their tests on a real GPU.
-    if check_backend(backend) != "triton" or not is_plain_eager(pred, target):
+    if backend != "triton" or not is_plain_eager(pred, target):
         return None
     if find_spec("triton") is None:
         raise ImportError(

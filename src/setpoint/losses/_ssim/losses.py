@@ -68,6 +68,7 @@ def ssim_loss(
         weight: A window's weight is that of its centre.
         reduction: As for `mse_loss`, over windows. `"none"` gives the map of windows.
     """
+    check_backend(backend)
     # No input is converted here, since the kernels read any dtype.
     dtype = working_dtype(pred=pred, target=target)
     check_equal_shapes(pred=pred, target=target)
@@ -112,6 +113,7 @@ def ms_ssim_loss(
         reduction: `"none"` gives each sample's value. There is no `"sum"`.
     """
     exponents = _exponents(scale_weights)
+    check_backend(backend)
     pred, target = matched(pred=pred, target=target)
     window = _window(data_range, window_size, sigma, _spatial_axes(pred))
     last = len(exponents) - 1
