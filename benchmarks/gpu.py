@@ -11,6 +11,7 @@ from itertools import cycle
 
 import torch
 
+import setpoint as sp
 from benchmarks.losses import peers, report, workloads
 from benchmarks.losses.measure import Timing, race, timed
 from benchmarks.pages import write_block
@@ -44,34 +45,52 @@ def ssim_rows(timing, modes, is_rehearsal):
 
 
 def loss_rows(timing, modes, is_rehearsal):
-    for workload in workloads.workloads():
-        is_plain_ssim = workload.name in ("ssim_loss", "ssim_loss (over holes)")
-        if workload.size == ("small" if is_rehearsal else "large") and not is_plain_ssim:
-            workload.holes = workload.holes[:1]
-            for mode in modes if workload.name in COMPILED else ["eager"]:
-                yield from timed(workload, mode, timing)
+    every = workloads.workloads()
+    small = {workload.name: workload.shape for workload in every if workload.size == "small"}
+    for workload in every:
+        if workload.size != "large" or workload.name in ("ssim_loss", "ssim_loss (over holes)"):
+            continue
+        workload.holes = workload.holes[:1]
+        if is_rehearsal:
+            workload.shape = small.get(workload.name, tuple(min(x, 7) for x in workload.shape))
+        for mode in modes if workload.name in COMPILED else ["eager"]:
+            yield from timed(workload, mode, timing)
 
 
-def steering_line(goals, mode, timing):
-    """A step of each method, on terms that are leaves, so that no model is timed."""
+def compiled_steering(shapes, compiler):
+    objective = sp.Objective({"main": 1.0} | {name: sp.AtMost(1.0) for name in shapes})
+    weighted_sum = torch.compile(objective, backend=compiler)
+
+    def step(terms):
+        weighted_sum(terms).backward()
+        objective.step()
+
+    return step
+
+
+def steering_line(goals, timing, modes):
+    """A step of each method, on terms that are leaves, so that no model is timed.
+
+    Cooper's step runs backward twice, which a compiled graph does not allow.
+    """
     shapes = {f"term_{i}": () for i in range(goals)}
-    makers = overhead._stacked_sum, overhead._setpoint, overhead._cooper
     with torch.device(timing.device):
-        methods = [make(shapes) for make in makers]
+        methods = [
+            make(shapes) for make in (overhead._stacked_sum, overhead._cooper, overhead._setpoint)
+        ]
+        if "compiled" in modes:
+            methods.append(compiled_steering(shapes, timing.compiler))
         batches = [
             {name: (1 + 0.1 * torch.randn(())).requires_grad_() for name in ("main", *shapes)}
             for _ in range(overhead.STEPS)
         ]
-    if mode == "compiled":
-        torch.compiler.reset()
-        methods = [torch.compile(method, backend=timing.compiler) for method in methods]
 
     def on_next_batch(method):
         terms = cycle(batches)
         return lambda: method(next(terms))
 
     times = race(dict(enumerate(map(on_next_batch, methods))), timing)
-    return report.table_line(str(goals), mode, *map(report.milliseconds, times.values()))
+    return report.table_line(str(goals), *map(report.milliseconds, times.values()))
 
 
 def tables(options):
@@ -83,9 +102,9 @@ def tables(options):
         if part in options.parts:
             yield report.brief(list(rows(timing, options.modes, options.rehearse)))
     if "steering" in options.parts:
-        header = ["Goals", "Mode", "Weighted sum, ms", "setpoint, ms", "Cooper, ms"]
-        cases = [(GOALS[0], mode) for mode in options.modes] + [(GOALS[1], "eager")]
-        yield report.table(header, [steering_line(*case, timing) for case in cases])
+        header = ["Goals", "Weighted sum, ms", "Cooper, ms", "setpoint, ms"]
+        header += ["setpoint compiled, ms"] * ("compiled" in options.modes)
+        yield report.table(header, [steering_line(x, timing, options.modes) for x in GOALS])
 
 
 def main(argv):

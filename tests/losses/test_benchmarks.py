@@ -21,4 +21,4 @@ def test_the_gpu_command_can_be_rehearsed(tmp_path):
     page.write_text("<!-- gpu: start -->\n<!-- gpu: end -->")
     gpu.main(["--rehearse", "--parts", "ssim", "steering", "--modes", "eager", "--page", str(page)])
     assert "| `ssim_loss (over holes)` | 1×1×12×13 | eager |" in page.read_text("utf-8")
-    assert "| 32 | eager |" in page.read_text("utf-8")
+    assert "\n| 32 | " in page.read_text("utf-8")

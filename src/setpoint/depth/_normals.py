@@ -87,7 +87,10 @@ def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Any]:
             spread(on_device(x, depth), depth) if isinstance(x, Tensor) else float(x)
             for x in intrinsics
         ]
-    values = (on_device if isinstance(intrinsics, Tensor) else constant)(intrinsics, depth)
+    if isinstance(intrinsics, Tensor):
+        values = on_device(intrinsics, depth)
+    else:
+        values = constant(intrinsics, depth)
     is_matrix = values.shape[-2:] == (3, 3)
     if isinstance(intrinsics, (tuple, list)) and not is_matrix:
         raise ValueError(

@@ -49,7 +49,7 @@ def can_fuse(pred: Tensor, *others: Tensor | None) -> bool:
 
 def plain_gradients(
     plain: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | Sequence[Tensor]
-) -> list[Tensor | None]:
+) -> list[Any]:
     """The gradients of `plain(*inputs)`, inside a backward. With grad on, they have a graph."""
     # Aliases, so that a hook on an input does not run twice.
     with torch.enable_grad():

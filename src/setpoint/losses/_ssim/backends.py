@@ -30,7 +30,8 @@ def dissimilarity(
     """`1 - SSIM` for each window, and 0 if its centre is invalid."""
     kernels = _kernels(backend, window, pred, target)
     if kernels is None:
-        return by_torch.dissimilarity(*upcast(pred=pred, target=target), valid, window)
+        pred, target = upcast(pred=pred, target=target)
+        return by_torch.dissimilarity(pred, target, valid, window)
     return kernels.compare(pred, target, valid, None, window, None)
 
 

@@ -13,6 +13,9 @@ Arguments that several kernels take:
     PLAN: The `Plan`, which is fixed when a kernel is compiled.
 """
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
