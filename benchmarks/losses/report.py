@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.losses.peers import PACKAGES
+from benchmarks.losses.workloads import CLASSES, INDEXED, OTHERS, SSIM
 
 TIMED = ("eager", "compiled")
 MODES = (*TIMED, "counts")
 ALLOWED_EXCESS = 1.1
-SMALL = "Every loss on small inputs"
-SLOWER = 0.95
+LEVEL = 0.95
 
 
 def speedup(row):
@@ -38,18 +38,18 @@ def _bold(text, condition):
 
 
 def summary(rows):
-    """The range of speed-ups in each group, and the losses that are slower than their peer."""
-    groups = {}
-    for row in sorted(rows, key=lambda row: row["size"] == "small"):
-        if row["mode"] == "eager":
-            groups.setdefault(SMALL if row["size"] == "small" else row["group"], []).append(row)
-    lines = []
-    for group, members in groups.items():
-        slower = _names(row for row in members if speedup(row) < SLOWER)
-        every = {row["name"] for row in members}
-        text = f"{len(slower)} of {len(every)}" if group == SMALL else ", ".join(slower)
-        lines.append(table_line(group, _range(members), text))
-    return table(["Losses", "Speed-up", f"Under {SLOWER}×"], lines)
+    """The range of speed-ups in each group, and the slowest losses in it."""
+    lines, eager = [], [row for row in rows if row["mode"] == "eager"]
+    for group in (INDEXED, CLASSES, SSIM, OTHERS):
+        members = [row for row in eager if row["size"] != "small" and row["group"] == group]
+        least = 2 if group == INDEXED else LEVEL
+        below = ", ".join(_names(row for row in members if speedup(row) < least))
+        lines.append(table_line(group, _range(members), below and f"Under {least}×: {below}"))
+    small = [row for row in eager if row["size"] == "small"]
+    below = _names(row for row in small if speedup(row) < LEVEL)
+    text = f"Under {LEVEL}×: {len(below)} of {len(_names(small))}"
+    lines.append(table_line("Every loss on small inputs", _range(small), text))
+    return table(["Losses", "Speed-up", "The slowest"], lines)
 
 
 def launches(rows):

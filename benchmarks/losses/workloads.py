@@ -19,6 +19,7 @@ CAMERA = (260.0, 260.0, 160.0, 120.0)
 INDEXED = "Masked losses, against `pred[mask]`"
 CLASSES = "Cross-entropy, focal and Dice"
 SSIM = "SSIM, 3-D SSIM and MS-SSIM"
+OTHERS = "Every other loss"
 
 MASKING = "It masks and counts on the device, where `pred[mask]` makes the host wait."
 FINITE = "It keeps the gradient finite at 0, where a root, a logarithm or `acos` does not."
@@ -40,7 +41,7 @@ class Workload:
     size: str
     shape: tuple[int, ...]
     label: str = ""
-    group: str = "Every other loss"
+    group: str = OTHERS
     reason: str = ""  # Why it launches more operations than the usual form, if it does.
     is_fused: bool = False  # It has a hand-written gradient, so its formula is timed too.
     holes: tuple[float, ...] = (0.0,)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from setpoint._validate import flag, non_negative_number
 from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.execution import is_plain_backward
+from setpoint.losses._core.execution import is_plain_backward, is_plain_eager
 from setpoint.losses._core.fusing import can_fuse, plain_gradients
 from setpoint.losses._core.masks import as_numbers, keep, keep_, times
 from setpoint.losses._core.selection import nonzero, spread
@@ -104,8 +104,9 @@ def _scored_classes(batch: Labelled) -> Tensor | None:
 
 def _one_hot(labels: Tensor, valid: Tensor | None, like: Tensor) -> Tensor:
     assert valid is not None
-    zeros, ones = like.new_zeros(()).expand_as(like), as_numbers(valid).to(like.dtype)
-    return zeros.scatter(1, keep(labels, valid), ones)
+    zeros, ones = torch.zeros_like(like), as_numbers(valid).to(like.dtype)
+    # `vmap` has no rule for a scatter in place.
+    return (zeros.scatter_ if is_plain_eager() else zeros.scatter)(1, keep(labels, valid), ones)
 
 
 def _over_pixels(values: Tensor, per_sample: bool) -> Tensor:

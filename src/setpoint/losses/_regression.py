@@ -1,16 +1,20 @@
 """Squared, absolute, Huber and quantile error."""
 
+import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from setpoint._validate import positive_number, unit_interval
-from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight, matched
 from setpoint.losses._core.execution import savable
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select
+
+# The operator itself, since the checks in `functional` show beside so short a kernel.
+_torchs_mse = torch.ops.aten.mse_loss.default
 
 
 def by_torch(
@@ -125,11 +129,12 @@ def rmse_loss(
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction, pooled=True)
     if selection.is_plain_mean():
-        # The fill stops the root's infinite gradient at 0, in fewer operations than `safe.sqrt`.
-        # `sqrt` would save its result, which the caller could then not change in place.
-        square = functional.mse_loss(pred, savable(target))
-        return selection.pool(square.masked_fill(square == 0, 0).pow(0.5))
-    return selection.pool(safe.sqrt(selection.average(selection.keep(pred - target).square())))
+        square = _torchs_mse(pred, savable(target))
+    else:
+        square = selection.average(selection.keep(pred - target).square())
+    # The least normal number keeps the root's slope finite, in fewer operations than `safe.sqrt`.
+    least = torch.finfo(square.dtype).tiny
+    return selection.pool((square + least).sqrt() - math.sqrt(least))
 
 
 class MSELoss(Loss):

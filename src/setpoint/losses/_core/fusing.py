@@ -73,7 +73,8 @@ class _Fused(torch.autograd.Function):
         pred: Tensor,
         *others: Tensor | None,
     ) -> Tensor:
-        result, slope, divisor = (*fused(selection, pred, *others, **options), None)[:3]
+        result, slope, *rest = fused(selection, pred, *others, **options)
+        divisor = rest[0] if rest else None
         ctx.settings = plain, options, selection.factor, selection.reduction
         ctx.save_for_backward(
             slope, divisor, pred, selection.like, selection.valid, selection.weight, *others

@@ -77,7 +77,10 @@ class _Keep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, valid: Tensor, filler: float) -> Tensor:
         ctx.save_for_backward(valid)
-        kept = (values.view(_BITS[values.dtype]) * as_numbers(valid)).view(values.dtype).detach()
+        bits = values.view(_BITS[values.dtype])
+        ones = as_numbers(valid).to(bits.dtype)
+        is_like = ones.shape == bits.shape and bits.is_contiguous()
+        kept = (ones.mul_(bits) if is_like else bits * ones).view(values.dtype).detach()
         return kept.add_(as_numbers(~valid), alpha=filler) if filler else kept
 
     @staticmethod
