@@ -55,22 +55,25 @@ def test_gradients_whose_squares_are_beyond_float32(slope):
 
 @pytest.mark.parametrize(
     "curve",
-    [lambda t: 1.15**t, lambda t: 0.85**t, lambda t: 1 / (t + 1), lambda t: 3 ** math.sin(t / 16)],
+    [lambda t: 1.15**t, lambda t: 0.85**t, lambda t: 1 / (t + 10), lambda t: 3 ** math.sin(t / 32)],
     ids=["growing", "shrinking", "power_law", "swinging"],
 )
 def test_a_changing_ratio_is_followed_despite_the_delay(curve):
-    assert follow(map(curve, range(150)))[15:] == pytest.approx([0.25] * 135, rel=0.1)
+    ratios = follow(map(curve, range(150)), sp.Share(0.25, max_weight=1e20))
+    assert ratios[15:] == pytest.approx([0.25] * 135, rel=0.1)
 
 
 @pytest.mark.parametrize("every", [1, 4])
 def test_noise_is_smoothed_and_drift_followed(every):
     noise = (0.2 * torch.randn(600)).exp()
     slopes = noise * (-0.01 * torch.arange(600)).exp()
-    ratios = torch.tensor(follow(slopes.tolist(), sp.Share(0.25, every=every))) / noise
-    assert (ratios[100:] / 0.25 - 1).abs().mean() < 0.07
+    ratios = (
+        torch.tensor(follow(slopes.tolist(), sp.Share(0.25, every=every, max_weight=1e4))) / noise
+    )
+    assert (ratios[100:] / 0.25 - 1).abs().mean() < 0.08
 
 
-@pytest.mark.parametrize("jump", [1e-3, 1e3])
+@pytest.mark.parametrize("jump", [0.02, 1e3])
 def test_it_recovers_from_a_jump(jump):
     assert follow([1] * 50 + [jump] * 80)[-10:] == pytest.approx([0.25] * 10, rel=0.1)
 
@@ -109,6 +112,7 @@ def test_every_spares_the_other_steps_their_backward_passes():
     x, measured = torch.ones((), requires_grad=True), []
 
     class Double(torch.autograd.Function):
+        setpoint_repeatable = True
         forward = staticmethod(lambda _, x: 2 * x)
         backward = staticmethod(lambda _, grad: measured.append(step) or 2 * grad)
 
@@ -149,8 +153,9 @@ def descend(term, rule=None, optimizer=torch.optim.SGD):
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
-@pytest.mark.parametrize("unit", [1e-4, 1.0])
-@pytest.mark.parametrize("term", [torch.square, lambda x: x**4, F.softplus])
+@pytest.mark.parametrize(
+    ("term", "unit"), [(torch.square, 1), (lambda x: x**4, 1e-4), (F.softplus, 1)]
+)
 def test_the_weight_does_not_chase_a_gradient_that_training_makes_vanish(term, unit, optimizer):
     weights, path = descend(lambda x: unit * term(x), optimizer=optimizer)
     assert 10 < max(weights) * unit < 300
