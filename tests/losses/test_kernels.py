@@ -41,7 +41,7 @@ def test_on_a_gpu_they_agree_with_float64():
 
 def test_they_compile_for_sm_80_and_sm_90_without_spills():
     compiled = json.loads(run_module("tests.losses.compile_kernels"))
-    assert len({(x["kernel"], x["sm"]) for x in compiled}) == 6 * 2
+    assert len({(x["kernel"], x["sm"]) for x in compiled}) == 5 * 2
     assert [x for x in compiled if x["STACK"] or x["LOCAL"] or not x["REG"]] == []
 
 

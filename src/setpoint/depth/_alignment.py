@@ -97,13 +97,9 @@ def align(
     It is differentiable. An image with no valid pixel is returned as it is. A map is never turned
     upside down: where the best scale is negative, its size is used.
 
-    Args:
-        pred: Shape `(B, 1, H, W)` or `(B, H, W)`.
-        target: The same shape.
-        method: `"least_squares"` fits a scale and a shift, as MiDaS and Marigold do. `"median"`
-            multiplies by `median(target) / median(pred)`, as Monodepth2 does.
-        valid: Which targets count, as for `scale_shift_invariant_loss`.
-        mask: Boolean. It narrows the pixels that are fitted.
+    `method="least_squares"` fits a scale and a shift, as MiDaS and Marigold do. `"median"`
+    multiplies by `median(target) / median(pred)`, as Monodepth2 does. The other arguments are those
+    of `scale_shift_invariant_loss`.
     """
     one_of(method, "method", ALIGNMENTS)
     pred, target, images = select_pixels(pred, target, mask, None, "none", validity=valid)

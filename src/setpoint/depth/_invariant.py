@@ -1,27 +1,23 @@
 """The losses for depth that is known only up to scale and shift."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from setpoint._validate import one_of, unit_interval, whole_number
-from setpoint.depth._alignment import (
-    ALIGNMENTS,
-    Alignment,
-    Fit,
-    is_constant,
-    least_squares,
-    medians,
-    standardised,
-)
-from setpoint.depth._pixels import VALIDITIES, Validity, check_maps, select_pixels
+from setpoint.depth import _alignment
+from setpoint.depth._alignment import Alignment, Fit, is_constant, least_squares, standardised
+from setpoint.depth._pixels import Validity, check_maps, select_pixels
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight
 from setpoint.losses._core.fusing import fast_path
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, spread
 from setpoint.losses._variation import collect_parts, variation
+
+_EVERY_OTHER = (..., slice(None, None, 2), slice(None, None, 2))
 
 
 def scale_shift_invariant_loss(
@@ -52,16 +48,15 @@ def scale_shift_invariant_loss(
         valid: Which targets count. Under `"auto"`, holes are 0, NaN, inf, or an image's only
             negative value, such as -1, so standardised and log depth count whole. `"positive"`
             leaves out every negative target. `"finite"` counts 0 too, for sky in a disparity.
-        mask: Boolean. It narrows the valid pixels.
         weight: Weighs the errors, and not the alignment.
-        reduction: As for `setpoint.losses.mse_loss`.
     """
-    trim = _checked_trim(alignment, trim)
-    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, validity=valid)
+    one_of(alignment, "alignment", _alignment.ALIGNMENTS)
+    trim = unit_interval(trim, "trim", one=False)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, valid)
     check_maps("pred", pred)
     images = pixels.images()
     if alignment == "median":
-        ours, theirs = medians(images, pred, target)
+        ours, theirs = _alignment.medians(images, pred, target)
         losses = (standardised(images, pred, ours) - standardised(images, target, theirs)).abs()
     elif trim or reduction == "none" or pixels.weight is not None:
         losses = _half_squares(images, pred, target)
@@ -83,19 +78,10 @@ def pearson_loss(
     """1 minus each image's correlation with its target, from 0 to 2, averaged over images.
 
     A constant prediction scores 1 and has a gradient. An image whose valid targets are all equal
-    has no correlation, and is left out.
-
-    Args:
-        pred: Shape `(B, 1, H, W)` or `(B, H, W)`.
-        target: The same shape, and the same kind: both depth, or both disparity.
-        valid: As for `scale_shift_invariant_loss`.
-        mask: Boolean. It narrows the valid pixels.
-        weight: Weighs the moments, and multiplies an image's loss by its mean.
-        reduction: `"none"` gives each image's value. There is no `"sum"`.
+    has no correlation, and is left out. `weight` weighs the moments, and multiplies an image's loss
+    by its mean. There is no `"sum"`. The other arguments are those of `scale_shift_invariant_loss`.
     """
-    pred, target, pixels = select_pixels(
-        pred, target, mask, weight, reduction, validity=valid, pooled=True
-    )
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, valid, pooled=True)
     check_maps("pred", pred)
     images = Selection(pred, pixels.valid, pixels.weight)
     fit = least_squares(images, pred, target)
@@ -125,21 +111,22 @@ def gradient_matching_loss(
     Scale `k` takes every `2^k`-th pixel, sums over the neighbouring pairs that have two valid
     pixels, and divides by its number of valid pixels. A scale with no such pair adds 0.
 
-    Args:
-        pred: Shape `(B, 1, H, W)` or `(B, H, W)`, taken as given. To train as MiDaS does, pass
-            `align(pred, target)`.
-        target: The same shape.
-        scales: The number of scales.
-        valid: As for `scale_shift_invariant_loss`.
-        mask: Boolean. It narrows the valid pixels.
-        weight: A pair's weight is the mean of its two pixels'.
-        reduction: `"sum"` adds up all the pairs, and `"none"` gives each sample's value.
+    `pred` is taken as given: to train as MiDaS does, pass `align(pred, target)`. `valid` is as for
+    `scale_shift_invariant_loss`, and `weight` and `reduction` as for `total_variation`.
     """
     scales = whole_number(scales, "scales", least=1)
-    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, validity=valid)
+    pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, valid)
     check_maps("pred", pred)
-    residuals = pixels.keep(pred - target)
-    return collect_parts(pixels, variation(pixels, residuals, scales=scales, per_pixel=True))
+    residuals: Any = pixels.keep(pred - target)
+    parts, coarse = variation(pixels, residuals, per_pixel=True), pixels
+    for _ in range(scales - 1):
+        residuals, counted, shares = [
+            x if x is None else x[_EVERY_OTHER].contiguous()
+            for x in (residuals, coarse.valid, coarse.weight)
+        ]
+        coarse = pixels.over(residuals, counted, shares)
+        parts = parts + variation(coarse, residuals, per_pixel=True)
+    return collect_parts(pixels, parts)
 
 
 def _half_squares(images: Selection, pred: Tensor, target: Tensor) -> Tensor:
@@ -187,56 +174,10 @@ def _trimmed(images: Selection, losses: Tensor, trim: float) -> Tensor:
     return losses * gate[:, : flat.shape[1]].reshape(losses.shape)
 
 
-def _checked_trim(alignment: str, trim: float) -> float:
-    one_of(alignment, "alignment", ALIGNMENTS)
-    return unit_interval(trim, "trim", one=False)
+class ScaleShiftInvariantLoss(Loss, function=scale_shift_invariant_loss): ...
 
 
-class ScaleShiftInvariantLoss(Loss):
-    """`scale_shift_invariant_loss` as a module."""
-
-    function = staticmethod(scale_shift_invariant_loss)
-
-    def __init__(
-        self,
-        *,
-        alignment: Alignment = "least_squares",
-        trim: float = 0.0,
-        valid: Validity = "auto",
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        trim = _checked_trim(alignment, trim)
-        self._hold(alignment=alignment, trim=trim, valid=one_of(valid, "valid", VALIDITIES))
+class PearsonLoss(Loss, function=pearson_loss, pooled=True): ...
 
 
-class PearsonLoss(Loss):
-    """`pearson_loss` as a module."""
-
-    function = staticmethod(pearson_loss)
-    pooled = True
-
-    def __init__(
-        self, *, valid: Validity = "auto", weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(valid=one_of(valid, "valid", VALIDITIES))
-
-
-class GradientMatchingLoss(Loss):
-    """`gradient_matching_loss` as a module."""
-
-    function = staticmethod(gradient_matching_loss)
-
-    def __init__(
-        self,
-        *,
-        scales: int = 4,
-        valid: Validity = "auto",
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        scales = whole_number(scales, "scales", least=1)
-        self._hold(scales=scales, valid=one_of(valid, "valid", VALIDITIES))
+class GradientMatchingLoss(Loss, function=gradient_matching_loss): ...

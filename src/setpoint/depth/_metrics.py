@@ -1,7 +1,7 @@
 """The usual depth metrics."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,16 +27,6 @@ _KITTI_CROPS = {
 _HORIZON = 1000
 
 
-class Protocol(NamedTuple):
-    """The options of `metrics`, checked."""
-
-    low: float
-    high: float
-    crop: Crop | None
-    align: _alignment.Alignment | None
-    space: Space
-
-
 def metrics(
     pred: Tensor,
     target: Tensor,
@@ -53,8 +43,6 @@ def metrics(
 
     Args:
         pred: Predicted depth or disparity, `(B, 1, H, W)` or `(B, H, W)`.
-        target: True depth, of the same shape. A pixel counts where it is finite and positive.
-        mask: Boolean. It narrows the valid pixels.
         min_depth: Count only targets above this, and clip `pred` to it. Usually 1e-3.
         max_depth: Count only targets below this, and clip `pred` to it: 10 for NYU, 80 for KITTI.
         crop: Count only Eigen's crop of a 480 x 640 NYU map, or Garg's or Eigen's of a KITTI map.
@@ -76,13 +64,8 @@ def metrics(
     return dict(zip(NAMES, means.unbind(), strict=True))
 
 
-def protocol(
-    min_depth: float | None,
-    max_depth: float | None,
-    crop: Crop | None,
-    align: _alignment.Alignment | None,
-    space: Space,
-) -> Protocol:
+def protocol(min_depth: Any, max_depth: Any, crop: Any, align: Any, space: Any) -> tuple[Any, ...]:
+    """The options of `metrics`, checked."""
     low = -math.inf if min_depth is None else as_float(min_depth, "min_depth")
     high = math.inf if max_depth is None else as_float(max_depth, "max_depth")
     if not (low < high and high > 0):
@@ -90,18 +73,14 @@ def protocol(
             f"max_depth must be above 0 and above min_depth, got min_depth={min_depth} and "
             f"max_depth={max_depth}. Pass None for no limit."
         )
-    return Protocol(
-        low,
-        high,
-        one_of(crop, "crop", (None, "nyu", *_KITTI_CROPS)),
-        one_of(align, "align", (None, *_alignment.ALIGNMENTS)),
-        one_of(space, "space", ("depth", "disparity")),
-    )
+    one_of(crop, "crop", (None, "nyu", *_KITTI_CROPS))
+    one_of(align, "align", (None, *_alignment.ALIGNMENTS))
+    return low, high, crop, align, one_of(space, "space", ("depth", "disparity"))
 
 
 @torch.no_grad()
 def image_scores(
-    pred: Tensor, target: Tensor, mask: Tensor | None, options: Protocol
+    pred: Tensor, target: Tensor, mask: Tensor | None, options: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
     """A row for each of `NAMES`, with 0 for an image with no valid pixel; and 1 for each other."""
     low, high, crop, align, space = options

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from setpoint.depth._pixels import check_maps, select_pixels
+from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.constants import constant, on_device
-from setpoint.losses._core.geometry import angles
+from setpoint.losses._core.constants import on_device
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import spread
 
 Intrinsics = Tensor | Sequence[float | Tensor]
+_IN_MATRIX = (0, 0), (1, 1), (0, 2), (1, 2), (0, 1)  # fx, fy, cx, cy and the skew
 
 
 def normal_loss(
@@ -33,14 +34,11 @@ def normal_loss(
 
     Args:
         pred: Depth along the optical axis, `(B, 1, H, W)` or `(B, H, W)`.
-        target: The same shape. A pixel counts where it is finite and positive.
         intrinsics: The camera matrix in pixels, `(3, 3)` or `(B, 3, 3)`; or `(fx, fy, cx, cy)`,
             each a number or one for each sample, or all as a tensor of shape `(4,)` or `(B, 4)`.
             The first pixel's centre is at `(0, 0)`.
-        mask: Boolean. It narrows the valid pixels.
         weight: A normal's weight is that of its own pixel.
-        reduction: As for `setpoint.losses.mse_loss`, over normals. `"none"` gives a map with one
-            row and one column fewer.
+        reduction: Over normals. `"none"` gives a map with one row and one column fewer.
     """
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     check_maps("pred", pred)
@@ -50,7 +48,7 @@ def normal_loss(
     weight = None if pixels.weight is None else _corners(pixels.weight)[0]
     triangles = pixels.over(_corners(pred)[0], here & right & below, weight)
     normals = _normals(pixels.keep(pred), pixels.keep(target), camera)
-    return triangles.reduce(triangles.times_valid(angles(*normals, 0, None)))
+    return triangles.reduce(triangles.times_valid(safe.angle(*normals, 0)))
 
 
 def _corners(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,15 +80,14 @@ def _normals(pred: Tensor, target: Tensor, camera: Sequence[Any]) -> tuple[Tenso
 
 def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Any]:
     """`fx`, `fy`, `cx`, `cy` and any skew, as numbers or shaped to broadcast against `depth`."""
+    if intrinsics is None:
+        raise ValueError("intrinsics is missing. Pass it when you build or call the module.")
     if _is_four_entries(intrinsics, len(depth)):
         return [
             spread(on_device(x, depth), depth) if isinstance(x, Tensor) else float(x)
             for x in intrinsics
         ]
-    if isinstance(intrinsics, Tensor):
-        values = on_device(intrinsics, depth)
-    else:
-        values = constant(intrinsics, depth)
+    values = on_device(intrinsics, depth)
     is_matrix = values.shape[-2:] == (3, 3)
     if isinstance(intrinsics, (tuple, list)) and not is_matrix:
         raise ValueError(
@@ -103,12 +100,7 @@ def _camera(intrinsics: Intrinsics, depth: Tensor) -> list[Any]:
             f"intrinsics must have shape (3, 3), (B, 3, 3), (4,) or (B, 4) with B = "
             f"{depth.shape[0]}, got {tuple(values.shape)}. For a 4 x 4 matrix, pass K[..., :3, :3]."
         )
-    if is_matrix:
-        entries = [
-            values[..., row, column] for row, column in ((0, 0), (1, 1), (0, 2), (1, 2), (0, 1))
-        ]
-    else:
-        entries = list(values.unbind(-1))
+    entries = [values[..., i, j] for i, j in _IN_MATRIX] if is_matrix else list(values.unbind(-1))
     if values.shape == (3, 4) or values.shape == (4, 4):
         # With a batch of 3 or 4, this may be a padded matrix. That has 0 where rows of
         # `(fx, fy, cx, cy)` have a focal length.
@@ -128,32 +120,8 @@ def _is_four_entries(intrinsics: Intrinsics, batch: int) -> bool:
     )
 
 
-class NormalLoss(Loss):
+class NormalLoss(Loss, function=normal_loss):
     """`normal_loss` as a module. Give it `intrinsics` when you build it or when you call it."""
 
-    function = staticmethod(normal_loss)
-
-    def __init__(
-        self,
-        *,
-        intrinsics: Intrinsics | None = None,
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(intrinsics=intrinsics)
-
-    def forward(
-        self,
-        pred: Tensor,
-        target: Tensor,
-        *,
-        intrinsics: Intrinsics | None = None,
-        mask: Tensor | None = None,
-        weight: Weight = None,
-    ) -> Tensor:
-        """Compute the loss. `intrinsics` or a `weight` given here replace the module's own."""
-        options = self._options(intrinsics=intrinsics, weight=weight)
-        if options["intrinsics"] is None:
-            raise ValueError("intrinsics is missing. Pass it when you build or call the module.")
-        return self.function(pred, target, mask=mask, **options)
+    def __init__(self, *, intrinsics: Intrinsics | None = None, **options: Any) -> None:
+        super().__init__(intrinsics=intrinsics, **options)

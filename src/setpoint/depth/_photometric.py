@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint._validate import positive_number, unit_interval
+from setpoint._validate import one_of, positive_number, unit_interval
 from setpoint.losses._core.arguments import Reduction, Weight, check_images, matched
 from setpoint.losses._core.masks import as_numbers, keep
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import expanded_mask, select
-from setpoint.losses._ssim.backends import Backend, check_backend, dissimilarity
+from setpoint.losses._ssim.backends import BACKENDS, Backend, dissimilarity
 from setpoint.losses._ssim.window import Window
 
 Views = Tensor | Sequence[Tensor]
@@ -48,11 +48,11 @@ def photometric_loss(
         mask: One mask, or a list with one for each view. A pixel counts where all its channels
             are valid in some view. A window's moments are over its valid pixels.
         weight: Broadcasts to `image`, and is averaged over channels.
-        reduction: As for `setpoint.losses.mse_loss`, over pixels. `"none"` gives a map with one
-            channel.
+        reduction: Over pixels. `"none"` gives a map with one channel.
     """
-    ssim_weight, window = _options(ssim_weight, data_range)
-    check_backend(backend)
+    ssim_weight = unit_interval(ssim_weight, "ssim_weight")
+    window = Window(3, None, positive_number(data_range, "data_range"), padding="reflect")
+    one_of(backend, "backend", BACKENDS)
     views: list[Any] = list(warped) if isinstance(warped, (list, tuple)) else [warped]
     masks: list[Any] = list(mask) if isinstance(mask, (list, tuple)) else [mask] * len(views)
     if not views or len(masks) != len(views):
@@ -97,31 +97,4 @@ def _over_channels(combine: Any, maps: Tensor) -> Tensor:
     return combine(maps, 1, keepdim=True) if maps.ndim == 4 and maps.shape[1] != 1 else maps
 
 
-def _options(ssim_weight: float, data_range: float) -> tuple[float, Window]:
-    window = Window(3, None, positive_number(data_range, "data_range"), padding="reflect")
-    return unit_interval(ssim_weight, "ssim_weight"), window
-
-
-class PhotometricLoss(Loss):
-    """`photometric_loss` as a module."""
-
-    function = staticmethod(photometric_loss)
-
-    def __init__(
-        self,
-        *,
-        ssim_weight: float = 0.85,
-        data_range: float = 1.0,
-        backend: Backend = "auto",
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        _options(ssim_weight, data_range)
-        self._hold(ssim_weight=ssim_weight, data_range=data_range, backend=check_backend(backend))
-
-    def forward(
-        self, warped: Views, image: Tensor, *, mask: Views | None = None, weight: Weight = None
-    ) -> Tensor:
-        """Compute the loss. A `weight` given here replaces the module's own."""
-        return self.function(warped, image, mask=mask, **self._options(weight=weight))
+class PhotometricLoss(Loss, function=photometric_loss): ...

@@ -11,16 +11,11 @@ from setpoint.losses._core.masks import keep
 from setpoint.losses._core.selection import Selection, expanded_mask, select
 
 Validity = Literal["auto", "positive", "finite"]
-VALIDITIES = get_args(Validity)
+_VALIDITIES = get_args(Validity)
 
 
 def valid(target: Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """The boolean mask of the pixels that the losses for metric depth count.
-
-    Args:
-        target: Depth in any real dtype. A pixel is valid where it is finite and positive.
-        mask: Narrows the result. It broadcasts to the shape of `target`.
-    """
+    """The boolean mask of where `target` is finite and positive, and `mask` is True."""
     (target,) = upcast(target=target)
     return _measured(target.detach(), mask, "positive")
 
@@ -31,13 +26,13 @@ def select_pixels(
     mask: Tensor | None,
     weight: Weight,
     reduction: str,
-    *,
     validity: str = "positive",
     pooled: bool = False,
 ) -> tuple[Tensor, Tensor, Selection]:
     """The upcast inputs, and the pixels that have a measured depth and are not masked out."""
+    one_of(validity, "valid", _VALIDITIES)
     pred, target = matched(pred=pred, target=target)
-    measured = _measured(target.detach(), mask, one_of(validity, "valid", VALIDITIES))
+    measured = _measured(target.detach(), mask, validity)
     pixels = select(pred, None, weight, reduction, valid=measured, pooled=pooled, maps=True)
     return pred, target, pixels
 

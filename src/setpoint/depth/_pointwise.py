@@ -6,9 +6,9 @@ from torch.nn import functional
 from setpoint._validate import positive_number
 from setpoint.depth._pixels import select_pixels
 from setpoint.losses._core.arguments import Reduction, Weight, matched
-from setpoint.losses._core.confidence import LossWithConfidence, reduce_with_confidence
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._regression import by_torch
+from setpoint.losses._vectors import reduce_with_confidence
 
 # berHu's threshold is a divisor, and is 0 for a perfect prediction.
 _LEAST_THRESHOLD = 1e-30
@@ -23,17 +23,10 @@ def l1_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Absolute error, `abs(pred - target)`, in the target's units.
+    """Absolute error, `abs(pred - target)`. The other depth losses share its arguments.
 
-    Args:
-        pred: Predicted depth, usually `(B, 1, H, W)` or `(B, H, W)`.
-        target: True depth, of the same shape. A pixel counts where it is finite and positive.
-        mask: Boolean. It narrows the valid pixels, and broadcasts to that shape.
-        weight: A number, or a tensor that broadcasts to that shape.
-        reduction: As for `setpoint.losses.mse_loss`.
-
-    Returns:
-        The loss in float32, or in float64 if an input is. It is 0 if no pixel is valid.
+    `pred` and `target` have one shape, usually `(B, 1, H, W)` or `(B, H, W)`. A pixel counts where
+    its target is finite and positive, and `mask` narrows that. See `setpoint.losses.mse_loss`.
     """
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     return pixels.reduce(pixels.keep(pred - target).abs())
@@ -47,7 +40,7 @@ def l2_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Squared error, `(pred - target)^2`. The arguments are those of `l1_loss`."""
+    """Squared error, `(pred - target)^2`."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     return by_torch(functional.mse_loss, pixels, pred, target)
 
@@ -60,7 +53,7 @@ def relative_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Relative error, `abs(pred - target) / target`. The arguments are those of `l1_loss`."""
+    """Relative error, `abs(pred - target) / target`."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     return pixels.reduce(pixels.keep(pred - target).abs() / pixels.keep(target, 1))
 
@@ -73,10 +66,7 @@ def inverse_depth_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`abs(pred - 1 / target)`: `pred` is inverse depth and `target` is depth.
-
-    The other arguments are those of `l1_loss`.
-    """
+    """`abs(pred - 1 / target)`: `pred` is inverse depth and `target` is depth."""
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     # Holes are dropped from the residuals, so only a gradient for the target needs them filled.
     target = pixels.keep(target, 1) if target.requires_grad else target
@@ -97,13 +87,17 @@ def berhu_loss(
 
     `e` is `abs(pred - target)`. Under every reduction, `c` is `fraction` (by default 0.2) of the
     largest valid error in the batch, and has no gradient. A `threshold` fixes `c` instead, which
-    makes the loss independent of how the batch is split. The other arguments are those of
-    `l1_loss`.
+    makes the loss independent of how the batch is split.
     """
-    fraction, threshold = _berhu_options(fraction, threshold)
+    if fraction is not None and threshold is not None:
+        raise ValueError(
+            f"fraction and threshold both set berHu's `c`, got fraction={fraction} and "
+            f"threshold={threshold}. Pass only one of them."
+        )
+    fraction = _DEFAULT_FRACTION if fraction is None else positive_number(fraction, "fraction")
+    knee: Tensor | float = 1.0 if threshold is None else positive_number(threshold, "threshold")
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction)
     errors = pixels.keep(pred - target).abs()
-    knee: Tensor | float = 1.0 if threshold is None else threshold
     if threshold is None and errors.numel():
         # In the graph, the threshold would reward the worst pixel for getting worse.
         knee = (fraction * errors.detach().amax()).clamp_min(_LEAST_THRESHOLD)
@@ -124,8 +118,7 @@ def confidence_loss(
 
     `confidence` has the shape of `pred` and is positive, usually `1 + exp(x)` for a network output
     `x`. Its best value is `alpha / abs(pred - target)`, so **this loss can be negative**, and is
-    not 0 at a perfect prediction. The other arguments are those of `l1_loss`. For point maps, as
-    in DUSt3R, use `setpoint.losses.confidence_loss`.
+    not 0 at a perfect prediction. For point maps, use `setpoint.losses.confidence_loss`.
     """
     alpha = positive_number(alpha, "alpha")
     pred, target, confidence = matched(pred=pred, target=target, confidence=confidence)
@@ -133,61 +126,19 @@ def confidence_loss(
     return reduce_with_confidence(pixels, pixels.keep(pred - target).abs(), confidence, alpha)
 
 
-def _berhu_options(fraction: float | None, threshold: float | None) -> tuple[float, float | None]:
-    if fraction is not None and threshold is not None:
-        raise ValueError(
-            f"fraction and threshold both set berHu's `c`, got fraction={fraction} and "
-            f"threshold={threshold}. Pass only one of them."
-        )
-    return (
-        _DEFAULT_FRACTION if fraction is None else positive_number(fraction, "fraction"),
-        None if threshold is None else positive_number(threshold, "threshold"),
-    )
+class L1Loss(Loss, function=l1_loss): ...
 
 
-class L1Loss(Loss):
-    """`l1_loss` as a module."""
-
-    function = staticmethod(l1_loss)
+class L2Loss(Loss, function=l2_loss): ...
 
 
-class L2Loss(Loss):
-    """`l2_loss` as a module."""
-
-    function = staticmethod(l2_loss)
+class RelativeLoss(Loss, function=relative_loss): ...
 
 
-class RelativeLoss(Loss):
-    """`relative_loss` as a module."""
-
-    function = staticmethod(relative_loss)
+class InverseDepthLoss(Loss, function=inverse_depth_loss): ...
 
 
-class InverseDepthLoss(Loss):
-    """`inverse_depth_loss` as a module."""
-
-    function = staticmethod(inverse_depth_loss)
+class BerHuLoss(Loss, function=berhu_loss): ...
 
 
-class BerHuLoss(Loss):
-    """`berhu_loss` as a module."""
-
-    function = staticmethod(berhu_loss)
-
-    def __init__(
-        self,
-        *,
-        fraction: float | None = None,
-        threshold: float | None = None,
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        _berhu_options(fraction, threshold)
-        self._hold(fraction=fraction, threshold=threshold)
-
-
-class ConfidenceLoss(LossWithConfidence):
-    """`confidence_loss` as a module."""
-
-    function = staticmethod(confidence_loss)
+class ConfidenceLoss(Loss, function=confidence_loss): ...

@@ -22,15 +22,12 @@ def smoothness_loss(
     """`mean(abs(dx q) * exp(-abs(dx image)))` plus the same in y, as in Monodepth2.
 
     `q` is each predicted map divided by its mean size, so shrinking the prediction gains nothing.
-    The image's differences are averaged over its channels.
+    The image's differences are averaged over its channels. Pairs count as in `total_variation`.
 
     Args:
         pred: Depth or disparity, `(B, 1, H, W)` or `(B, H, W)`.
         image: `(B, C, H, W)`, or grey `(B, H, W)` if `pred` has that shape, with values from 0
             to 1. It is not rescaled.
-        mask: Broadcasts to `pred`. A pair of neighbours counts only where both are valid.
-        weight: A pair's weight is the mean of its two pixels'.
-        reduction: `"sum"` adds up all the pairs, and `"none"` gives each sample's value.
     """
     pred, image = upcast(pred=pred, image=image)
     check_maps("pred", pred)
@@ -59,13 +56,4 @@ def _with_channels(maps: Tensor) -> Tensor:
     return maps if maps.ndim == 4 else maps.unsqueeze(1)
 
 
-class SmoothnessLoss(Loss):
-    """`smoothness_loss` as a module."""
-
-    function = staticmethod(smoothness_loss)
-
-    def forward(
-        self, pred: Tensor, image: Tensor, *, mask: Tensor | None = None, weight: Weight = None
-    ) -> Tensor:
-        """Compute the loss. A `weight` given here replaces the module's own."""
-        return self.function(pred, image, mask=mask, **self._options(weight=weight))
+class SmoothnessLoss(Loss, function=smoothness_loss): ...

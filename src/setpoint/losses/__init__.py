@@ -30,7 +30,7 @@ from setpoint.losses._robust import (
     log_cosh_loss,
     welsch_loss,
 )
-from setpoint.losses._ssim import MSSSIMLoss, SSIMLoss, ms_ssim_loss, ssim_loss
+from setpoint.losses._ssim.losses import MSSSIMLoss, SSIMLoss, ms_ssim_loss, ssim_loss
 from setpoint.losses._variation import TotalVariation, total_variation
 from setpoint.losses._vectors import (
     AngularLoss,

@@ -4,16 +4,10 @@ from torch import Tensor
 
 from setpoint._validate import non_negative_number, unit_interval
 from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.selection import nonzero, spread
-from setpoint.losses._entropies import of_binary, of_indices, of_probabilities, of_weighted_binary
-from setpoint.losses._labels import (
-    ClassWeight,
-    Labelled,
-    LabelLoss,
-    LabelRange,
-    class_weights,
-    labelled,
-)
+from setpoint.losses._core.modules import Loss
+from setpoint.losses._core.selection import nonzero
+from setpoint.losses._entropies import of_binary, of_indices, of_soft
+from setpoint.losses._labels import ClassWeight, Labelled, explaining_range, labelled
 
 
 def cross_entropy(
@@ -45,14 +39,13 @@ def cross_entropy(
         mask: Boolean, True where a pixel counts. It broadcasts to `(B, ...)` or `(B, 1, ...)`.
         weight: A number, or a tensor that broadcasts as `mask` does. For one per sample of
             logits `(B, C)`, pass `(B, 1)`: a single axis is refused, since torch means classes.
-        reduction: As for `mse_loss`, over pixels. `"none"` gives shape `(B, ...)`.
-
-    Returns:
-        The loss in float32, or in float64 if an input is. It is 0 if nothing is labelled.
+        reduction: Over pixels. `"none"` gives shape `(B, ...)`.
     """
     smoothing = unit_interval(label_smoothing, "label_smoothing")
-    batch = labelled(logits, labels, multilabel, ignore_index, mask, weight, reduction)
-    return _classification(batch, multilabel, class_weight, smoothing, 0.0, None)
+    batch = labelled(
+        logits, labels, multilabel, ignore_index, class_weight, mask, weight, reduction
+    )
+    return _classification(batch, multilabel, smoothing, 0.0, None)
 
 
 def focal_loss(
@@ -74,49 +67,25 @@ def focal_loss(
     that of label 0. RetinaNet has 0.25. The other arguments are those of `cross_entropy`, which is
     `gamma=0`.
     """
-    gamma, alpha = _focal_options(gamma, alpha)
-    batch = labelled(logits, labels, multilabel, ignore_index, mask, weight, reduction)
+    gamma = non_negative_number(gamma, "gamma")
+    alpha = None if alpha is None else unit_interval(alpha, "alpha")
+    batch = labelled(
+        logits, labels, multilabel, ignore_index, class_weight, mask, weight, reduction
+    )
     if alpha is not None and not batch.is_binary:
         raise ValueError(
             f"alpha is for logits with one channel or multilabel=True, got {logits.shape[1]} "
             "classes. Use `class_weight`."
         )
-    return _classification(batch, multilabel, class_weight, 0.0, gamma, alpha)
-
-
-def _focal_options(gamma: float, alpha: float | None) -> tuple[float, float | None]:
-    gamma = non_negative_number(gamma, "gamma")
-    return gamma, None if alpha is None else unit_interval(alpha, "alpha")
+    return _classification(batch, multilabel, 0.0, gamma, alpha)
 
 
 def _classification(
-    batch: Labelled,
-    multilabel: bool,
-    class_weight: ClassWeight,
-    smoothing: float,
-    gamma: float,
-    alpha: float | None,
+    batch: Labelled, multilabel: bool, smoothing: float, gamma: float, alpha: float | None
 ) -> Tensor:
-    logits, labels, pixels, is_binary, _ = batch
-    classes = logits.shape[1] if multilabel else max(logits.shape[1], 2)
-    weights = class_weights(class_weight, classes, logits)
-    shares = None  # The class weight of each label, whose sum a mean divides by.
-    if is_binary and (weights is None or multilabel):
-        losses = of_binary(pixels, logits, labels, smoothing, gamma)
-        if weights is not None:
-            shares = spread(weights[None], logits).expand_as(logits)
-            losses = losses * shares
-    elif is_binary:
-        assert weights is not None
-        shares = weights[0].lerp(weights[1], labels)
-        losses = of_weighted_binary(pixels, logits, labels, weights, smoothing, gamma)
-    elif labels.is_floating_point():
-        losses = of_probabilities(pixels, logits, labels, weights, smoothing, gamma)
-    else:
-        with LabelRange(classes):
-            if weights is not None:
-                shares = weights.index_select(0, pixels.keep(labels).flatten()).view(labels.shape)
-            losses = of_indices(batch, weights, shares, smoothing, gamma)
+    _, labels, pixels, is_binary, *_ = batch
+    entropy = of_binary if is_binary else of_soft if labels.is_floating_point() else of_indices
+    losses, shares = explaining_range(batch, entropy, batch, smoothing, gamma)
     if alpha is not None:
         losses = losses * (labels * (2 * alpha - 1) + (1 - alpha))
 
@@ -130,43 +99,7 @@ def _classification(
     return pixels.collect(pixels.total(losses) / nonzero(mass), mass)
 
 
-class CrossEntropyLoss(LabelLoss):
-    """`cross_entropy` as a module."""
-
-    function = staticmethod(cross_entropy)
-
-    def __init__(
-        self,
-        *,
-        multilabel: bool = False,
-        ignore_index: int = -100,
-        class_weight: ClassWeight = None,
-        label_smoothing: float = 0.0,
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold_labels(multilabel, ignore_index, class_weight)
-        self._hold(label_smoothing=unit_interval(label_smoothing, "label_smoothing"))
+class CrossEntropyLoss(Loss, function=cross_entropy): ...
 
 
-class FocalLoss(LabelLoss):
-    """`focal_loss` as a module."""
-
-    function = staticmethod(focal_loss)
-
-    def __init__(
-        self,
-        gamma: float = 2.0,
-        *,
-        alpha: float | None = None,
-        multilabel: bool = False,
-        ignore_index: int = -100,
-        class_weight: ClassWeight = None,
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        gamma, alpha = _focal_options(gamma, alpha)
-        self._hold(gamma=gamma, alpha=alpha)
-        self._hold_labels(multilabel, ignore_index, class_weight)
+class FocalLoss(Loss, function=focal_loss): ...

@@ -10,15 +10,9 @@ from setpoint.losses._core.arguments import Reduction, Weight
 from setpoint.losses._core.execution import is_plain_backward, is_plain_eager
 from setpoint.losses._core.fusing import can_fuse, plain_gradients
 from setpoint.losses._core.masks import as_numbers, keep, keep_, times
+from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import nonzero, spread
-from setpoint.losses._labels import (
-    ClassWeight,
-    Labelled,
-    LabelLoss,
-    LabelRange,
-    class_weights,
-    labelled,
-)
+from setpoint.losses._labels import ClassWeight, Labelled, explaining_range, labelled
 
 # Makes the loss 0, with a finite gradient, for a class that is neither labelled nor predicted.
 _LEAST_SMOOTHING = 1e-18
@@ -43,13 +37,10 @@ def dice_loss(
 
     `p` is the softmax of the logits, and `y` the label's probability. On hard labels this is the
     usual `1 - 2 sum(p y) / sum(p + y)`, and on soft ones it is 0 where `p` equals `y` (Wang et al.,
-    2023). With one channel, `p` is the sigmoid and only label 1 is scored.
-
-    The other arguments are those of `cross_entropy`.
+    2023). With one channel, `p` is the sigmoid and only label 1 is scored. The arguments that are
+    not listed here are those of `cross_entropy`.
 
     Args:
-        logits: `(B, C, ...)`, with classes on axis 1.
-        labels: Class indices, or probabilities in the shape of `logits`.
         alpha: The cost of false positives in Tversky's form, `1 - TP / (TP + alpha FP + beta FN)`.
         beta: The cost of false negatives. With both at 1, the loss is 1 minus the IoU.
         smooth: Added above and below the line of the Dice fraction.
@@ -61,17 +52,17 @@ def dice_loss(
             of the average.
         class_weight: One weight for each channel, in the average. 0 leaves a class out.
         weight: Weighs the sums, and multiplies the loss by its own mean.
-        reduction: `"mean"` pools the batch. `"sample_mean"` and `"none"` take the loss per
-            sample. There is no `"sum"`.
+        reduction: As for `rmse_loss`.
     """
-    alpha, beta, smooth, skip_absent = _checked(alpha, beta, smooth, skip_absent).values()
-    batch = labelled(logits, labels, multilabel, ignore_index, mask, weight, reduction, pooled=True)
-    logits, labels, pixels, is_binary, _ = batch
-    shares = times(class_weights(class_weight, logits.shape[1], logits), _scored_classes(batch))
+    alpha, beta = non_negative_number(alpha, "alpha"), non_negative_number(beta, "beta")
+    smooth, skip_absent = non_negative_number(smooth, "smooth"), flag(skip_absent, "skip_absent")
+    arguments = logits, labels, multilabel, ignore_index, class_weight, mask, weight, reduction
+    batch = labelled(*arguments, pooled=True)
+    logits, labels, pixels, is_binary, *_ = batch
+    shares = times(batch.class_weight, _scored_classes(batch))
     inputs = logits, labels, pixels.valid, pixels.weight, is_binary, pixels.per_sample
-    is_fused = pixels.weight is None and can_fuse(logits, labels)
-    with LabelRange(logits.shape[1]):
-        gap, predicted, true = (_FusedSums.apply if is_fused else _sums)(*inputs)
+    sums = _FusedSums.apply if pixels.weight is None and can_fuse(logits, labels) else _sums
+    gap, predicted, true = explaining_range(batch, sums, *inputs)
 
     # With `gap = FP + FN`, `predicted = TP + FP` and `true = TP + FN`, both lines are doubled.
     errors, sizes = gap, predicted + (true + (smooth + _LEAST_SMOOTHING))
@@ -93,7 +84,7 @@ def dice_loss(
 
 def _scored_classes(batch: Labelled) -> Tensor | None:
     """0 for the class that is ignored, or for a channel with no valid label, and 1 for the rest."""
-    logits, _, pixels, is_binary, ignore_index = batch
+    logits, _, pixels, is_binary, ignore_index, _ = batch
     classes = logits.shape[1]
     if not is_binary and 0 <= ignore_index < classes:
         return (torch.arange(classes, device=logits.device) != ignore_index).to(logits.dtype)
@@ -136,15 +127,8 @@ class _FusedSums(torch.autograd.Function):
     setpoint_repeatable = True  # an objective may run this backward to measure a gradient
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        labels: Tensor,
-        valid: Tensor | None,
-        weight: None,
-        is_binary: bool,
-        per_sample: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        logits, labels, valid, _, is_binary, per_sample = inputs
         p = keep_(logits.sigmoid() if is_binary else logits.softmax(1), valid)
         y = labels if labels.is_floating_point() else _one_hot(labels, valid, logits)
         predicted, true = _over_pixels(p, per_sample), _over_pixels(y, per_sample)
@@ -181,34 +165,4 @@ class _FusedSums(torch.autograd.Function):
         return gradient.addcmul_(p, gradient.sum(1, keepdim=True), value=-1), *[None] * 5
 
 
-def _checked(alpha: float, beta: float, smooth: float, skip_absent: bool) -> dict[str, Any]:
-    return {
-        "alpha": non_negative_number(alpha, "alpha"),
-        "beta": non_negative_number(beta, "beta"),
-        "smooth": non_negative_number(smooth, "smooth"),
-        "skip_absent": flag(skip_absent, "skip_absent"),
-    }
-
-
-class DiceLoss(LabelLoss):
-    """`dice_loss` as a module."""
-
-    function = staticmethod(dice_loss)
-    pooled = True
-
-    def __init__(
-        self,
-        *,
-        alpha: float = 0.5,
-        beta: float = 0.5,
-        smooth: float = 0.0,
-        skip_absent: bool = False,
-        multilabel: bool = False,
-        ignore_index: int = -100,
-        class_weight: ClassWeight = None,
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(**_checked(alpha, beta, smooth, skip_absent))
-        self._hold_labels(multilabel, ignore_index, class_weight)
+class DiceLoss(Loss, function=dice_loss, pooled=True): ...

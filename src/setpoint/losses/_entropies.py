@@ -1,4 +1,8 @@
-"""Each pixel's cross-entropy, times the focal discount `(1 - p)^gamma`, for each kind of label."""
+"""Each pixel's cross-entropy, times the focal discount `(1 - p)^gamma`, for each kind of label.
+
+Each `of_` function returns those losses with their class weights applied. It also returns the class
+weight of each pixel's label, if a mean is to divide by their sum.
+"""
 
 import math
 
@@ -7,9 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from setpoint.losses._core.fusing import fast_path
-from setpoint.losses._core.masks import keep_, keep_gradient
+from setpoint.losses._core.masks import keep_
 from setpoint.losses._core.selection import Selection, spread
 from setpoint.losses._labels import Labelled
+
+Losses = tuple[Tensor, Tensor | None]
 
 # A power below 1 has an infinite slope at 0.
 _LEAST_DOUBT = 1e-12
@@ -17,16 +23,13 @@ _LEAST_DOUBT = 1e-12
 _STRAIGHT_FROM = 40.0
 
 
-def of_indices(
-    batch: Labelled, weights: Tensor | None, shares: Tensor | None, smoothing: float, gamma: float
-) -> Tensor:
-    """`weights` has one value for each class, and `shares` that of each pixel's label."""
-    logits, labels, pixels, _, ignore_index = batch
+def of_indices(batch: Labelled, smoothing: float, gamma: float) -> Losses:
+    logits, labels, pixels, _, ignore_index, weights = batch
 
     def by_torch(pixels: Selection, logits: Tensor, labels: Tensor) -> Tensor:
         # torch skips an ignored pixel, but if that holds a NaN, so does its gradient.
         losses = functional.cross_entropy(
-            keep_gradient(logits, pixels.valid),
+            pixels.keep(logits),
             labels.squeeze(1),
             weights if smoothing else None,
             ignore_index=ignore_index,
@@ -47,29 +50,26 @@ def of_indices(
         steepness = torch.addcmul(doubt, p, losses, value=gamma).mul_(power)
         return losses.mul_(doubt).mul_(power), slope, steepness.reciprocal_()
 
-    if smoothing:  # Each class's part of a smoothed label has that class's weight.
-        return by_torch(pixels, logits, labels)
-    # On a GPU, torch's own backward has the fewer launches.
+    shares = None
+    if weights is not None:
+        shares = weights.index_select(0, pixels.keep(labels).flatten()).view(labels.shape)
     inputs = pixels, logits, labels
+    if smoothing:  # Each class's part of a smoothed label has that class's weight.
+        return by_torch(*inputs), shares
+    # On a GPU, torch's own backward has the fewer launches.
     losses = fast_path(by_torch, fused, *inputs) if logits.is_cpu else by_torch(*inputs)
-    return losses if shares is None else losses * shares
+    return losses if shares is None else losses * shares, shares
 
 
-def of_probabilities(
-    pixels: Selection,
-    logits: Tensor,
-    labels: Tensor,
-    weights: Tensor | None,
-    smoothing: float,
-    gamma: float,
-) -> Tensor:
+def of_soft(batch: Labelled, smoothing: float, gamma: float) -> Losses:
+    logits, labels, pixels, *_, weights = batch
     if smoothing:
         labels = labels * (1 - smoothing) + smoothing / logits.shape[1]
     if weights is not None:
         labels = labels * spread(weights[None], labels)
     if gamma:
-        return _soft(pixels, logits, labels, gamma)
-    return fast_path(_soft, _soft_fused, pixels, logits, labels)
+        return _soft(pixels, logits, labels, gamma), None
+    return fast_path(_soft, _soft_fused, pixels, logits, labels), None
 
 
 def _soft(pixels: Selection, logits: Tensor, labels: Tensor, gamma: float = 0.0) -> Tensor:
@@ -86,26 +86,19 @@ def _soft_fused(pixels: Selection, logits: Tensor, labels: Tensor) -> tuple[Tens
     return keep_(losses, pixels.valid), keep_(slope, pixels.valid)
 
 
-def of_binary(
-    pixels: Selection, logits: Tensor, labels: Tensor, smoothing: float, gamma: float
-) -> Tensor:
+def of_binary(batch: Labelled, smoothing: float, gamma: float) -> Losses:
+    logits, labels, pixels, *_, weights = batch
+    if weights is not None and len(weights) > logits.shape[1]:
+        # One weight for each label: as two classes, of which the first has a logit of 0.
+        logits = _finite(pixels.keep(logits))
+        both = torch.cat([torch.zeros_like(logits), logits], 1), torch.cat([1 - labels, labels], 1)
+        losses, _ = of_soft(Labelled(*both, *batch[2:]), smoothing, 0)
+        losses = losses * _binary_discount(logits, labels, gamma) if gamma else losses
+        return losses, weights[0].lerp(weights[1], labels)
     labels = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
-    return fast_path(_binary, _binary_fused, pixels, logits, labels, gamma=gamma)
-
-
-def of_weighted_binary(
-    pixels: Selection,
-    logits: Tensor,
-    labels: Tensor,
-    weights: Tensor,
-    smoothing: float,
-    gamma: float,
-) -> Tensor:
-    """As two classes, of which the first has a logit of 0."""
-    logits = _finite(pixels.keep(logits))
-    both = torch.cat([torch.zeros_like(logits), logits], 1), torch.cat([1 - labels, labels], 1)
-    losses = of_probabilities(pixels, *both, weights, smoothing, 0)
-    return losses * _binary_discount(logits, labels, gamma) if gamma else losses
+    losses = fast_path(_binary, _binary_fused, pixels, logits, labels, gamma=gamma)
+    shares = None if weights is None else spread(weights[None], logits).expand_as(logits)
+    return losses if shares is None else losses * shares, shares
 
 
 def _binary(pixels: Selection, logits: Tensor, labels: Tensor, *, gamma: float) -> Tensor:

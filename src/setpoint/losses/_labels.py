@@ -2,18 +2,17 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from setpoint._validate import flag, non_negative_number, whole_number
-from setpoint.losses._core.arguments import Weight, cast, check_tensor, upcast
-from setpoint.losses._core.constants import constant, on_device
+from setpoint.losses._core.arguments import Weight, cast, working_dtype
+from setpoint.losses._core.constants import on_device
 from setpoint.losses._core.execution import is_plain_eager, savable
 from setpoint.losses._core.masks import keep, times
-from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
 ClassWeight = Tensor | Sequence[float] | None
@@ -25,22 +24,16 @@ _ROUNDING = 0.02
 
 
 class Labelled(NamedTuple):
-    """A batch whose arguments have been checked.
+    """A batch whose arguments have been checked."""
 
-    Attributes:
-        logits: `(B, C, ...)`, upcast. The ignored pixels still hold whatever they held.
-        labels: Class indices `(B, 1, ...)`, with `ignore_index` at the ignored pixels. Or
-            probabilities in the shape of `logits`, as binary labels always are, with 0 there.
-        pixels: What counts: each logit if `is_binary`, and otherwise each pixel `(B, 1, ...)`.
-        is_binary: Whether each channel is a binary problem of its own.
-        ignore_index: The caller's.
-    """
-
-    logits: Tensor
+    logits: Tensor  # `(B, C, ...)`, upcast. The ignored pixels still hold whatever they held.
+    # Class indices `(B, 1, ...)`, with `ignore_index` at the ignored pixels. Or probabilities in
+    # the shape of `logits`, as binary labels always are, with 0 there.
     labels: Tensor
-    pixels: Selection
-    is_binary: bool
+    pixels: Selection  # each logit if `is_binary`, and otherwise each pixel `(B, 1, ...)`
+    is_binary: bool  # whether each channel is a binary problem of its own
     ignore_index: int
+    class_weight: Tensor | None
 
 
 def labelled(
@@ -48,21 +41,18 @@ def labelled(
     labels: Tensor,
     multilabel: bool,
     ignore_index: int,
+    class_weight: ClassWeight,
     mask: Tensor | None,
     weight: Weight,
     reduction: str,
-    *,
     pooled: bool = False,
 ) -> Labelled:
     """Check the arguments that the classification losses share."""
     ignore_index = whole_number(ignore_index, "ignore_index")
-    check_tensor("labels", labels)
-    check_not_class_weight(weight)
-    if labels.is_floating_point():
-        logits, labels = upcast(logits=logits, labels=labels)
-    else:
-        (logits,) = upcast(logits=logits)
-    labels = _with_class_axis(savable(labels), logits, flag(multilabel, "multilabel"), ignore_index)
+    multilabel = flag(multilabel, "multilabel")
+    class_weight = _checked_class_weight(class_weight, weight)
+    logits = cast(logits, working_dtype(logits=logits, labels=labels))
+    labels = _with_class_axis(savable(labels), logits, multilabel, ignore_index)
 
     if multilabel:
         pixels = select(logits, mask, weight, reduction, pooled=pooled)
@@ -76,7 +66,16 @@ def labelled(
         labels = keep(cast(labels, torch.int64), valid, ignore_index)
         valid = labels != ignore_index
     pixels = pixels.over(pixels.like, valid, pixels.given_weight)
-    return Labelled(logits, labels, pixels, is_binary, ignore_index)
+
+    weights = None if class_weight is None else savable(on_device(class_weight, logits))
+    # A binary entropy weighs both labels, and a binary Dice has only one class.
+    classes = logits.shape[1] if multilabel or pooled else max(logits.shape[1], 2)
+    if weights is not None and weights.shape != (classes,):
+        raise ValueError(
+            f"class_weight must have one value for each of the {classes} classes, got shape "
+            f"{tuple(weights.shape)}. For a weight per pixel or sample, use `weight`."
+        )
+    return Labelled(logits, labels, pixels, is_binary, ignore_index, weights)
 
 
 def _select_pixels(
@@ -93,15 +92,6 @@ def _select_pixels(
         x if x is None else x.unsqueeze(1) for x in (pixels.valid, pixels.given_weight)
     ]
     return pixels.over(like, valid, weight)
-
-
-def check_not_class_weight(weight: Weight) -> None:
-    if isinstance(weight, Tensor) and weight.ndim == 1:
-        raise ValueError(
-            f"weight must not have one axis, got shape {tuple(weight.shape)}: here it weighs "
-            "pixels or samples, and in torch classes. Pass one value for each class as "
-            "`class_weight`. For one per sample, add an axis of size 1 for each other of logits."
-        )
 
 
 def _with_class_axis(labels: Tensor, logits: Tensor, multilabel: bool, ignore_index: int) -> Tensor:
@@ -204,62 +194,31 @@ def _passes(assertion: Tensor) -> bool:
     return True
 
 
-class LabelRange:
-    """Explains a class index that torch refuses. A GPU reports it later, by an assertion."""
-
-    def __init__(self, classes: int) -> None:
-        self.classes = classes
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and re.search("(index|Target).* out of", str(error)):
-            binary = " If it marks the foreground, pass `labels > 0`." * (self.classes == 2)
-            raise ValueError(
-                f"labels must be from 0 to {self.classes - 1}, got one outside that range "
-                f"({error}). If it marks unlabelled pixels, pass it as `ignore_index`.{binary}"
-            ) from None
-
-
-def class_weights(class_weight: ClassWeight, classes: int, like: Tensor) -> Tensor | None:
-    """`class_weight` as a vector with the dtype and device of `like`."""
-    if class_weight is None:
-        return None
-    if not isinstance(class_weight, Tensor):
-        class_weight = constant(_numbers(class_weight), like)
-    if class_weight.shape != (classes,):
+def explaining_range(batch: Labelled, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it, and explain a class index that torch refuses. A GPU asserts later instead."""
+    try:
+        return function(*arguments)
+    except (IndexError, RuntimeError) as error:
+        if not re.search("(index|Target).* out of", str(error)):
+            raise
         raise ValueError(
-            f"class_weight must have one value for each of the {classes} classes, got shape "
-            f"{tuple(class_weight.shape)}. For a weight per pixel or sample, use `weight`."
+            f"labels must be from 0 to {batch.logits.shape[1] - 1}, got one outside that range "
+            f"({error}). If it marks unlabelled pixels, pass it as `ignore_index`."
+        ) from None
+
+
+def _checked_class_weight(class_weight: ClassWeight, weight: Weight) -> ClassWeight:
+    if isinstance(weight, Tensor) and weight.ndim == 1:
+        raise ValueError(
+            f"weight must not have one axis, got shape {tuple(weight.shape)}: here it weighs "
+            "pixels or samples, and in torch classes. Pass one value for each class as "
+            "`class_weight`. For one per sample, add an axis of size 1 for each other of logits."
         )
-    return savable(on_device(class_weight, like))
-
-
-def _numbers(class_weight: Sequence[float]) -> list[float]:
+    if class_weight is None or isinstance(class_weight, Tensor):
+        return class_weight
     if not hasattr(class_weight, "__len__"):
         raise TypeError(
             f"class_weight must be a tensor or a sequence, got {class_weight!r}. Pass one number "
             "for each class."
         )
     return [non_negative_number(value, "class_weight") for value in class_weight]
-
-
-class LabelLoss(Loss):
-    """A classification loss with its options."""
-
-    def _hold_labels(self, multilabel: bool, ignore_index: int, class_weight: ClassWeight) -> None:
-        check_not_class_weight(self._options()["weight"])
-        if class_weight is not None and not isinstance(class_weight, Tensor):
-            class_weight = torch.tensor(_numbers(class_weight), dtype=torch.float32)
-        self._hold(
-            multilabel=flag(multilabel, "multilabel"),
-            ignore_index=whole_number(ignore_index, "ignore_index"),
-            class_weight=class_weight,
-        )
-
-    def forward(
-        self, logits: Tensor, labels: Tensor, *, mask: Tensor | None = None, weight: Weight = None
-    ) -> Tensor:
-        """Compute the loss. A `weight` given here replaces the module's own."""
-        return self.function(logits, labels, mask=mask, **self._options(weight=weight))

@@ -10,16 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from setpoint._torch import has_fsdp1_shard
 from setpoint._validate import flag
 from setpoint.losses import safe
-from setpoint.losses._core.arguments import (
-    Weight,
-    at_least_float32,
-    broadcast,
-    cast,
-    check_tensor,
-    check_weight,
-)
+from setpoint.losses._core.arguments import Weight, broadcast, check_tensor, check_weight, upcast
 from setpoint.losses._core.execution import is_ordinary, is_plain_eager
-from setpoint.losses._core.modules import HoldsOptions
+from setpoint.losses._core.modules import Loss
 
 Parameters = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 _Kind = Literal["absolute", "squared", "norm"]
@@ -35,12 +28,10 @@ def l2_penalty(
 
     Args:
         model_or_parameters: A module, a tensor, or an iterable or dict of tensors. Frozen
-            parameters are left out. Sharded ones count in full, so every rank must make the call.
+            parameters are left out. FSDP2's count in full, so every rank must make the call.
+            Those that ZeRO-3 or FSDP1 has partitioned are refused.
         squared: If False, sum each tensor's Euclidean norm instead (the group lasso).
         weight: A number or scalar tensor to multiply by.
-
-    Raises:
-        ValueError: If ZeRO-3 or FSDP1 has partitioned a parameter. FSDP2 is supported.
     """
     return _penalty(model_or_parameters, "squared" if flag(squared, "squared") else "norm", weight)
 
@@ -59,19 +50,18 @@ def _penalty(source: Parameters, kind: _Kind, weight: Weight) -> Tensor:
     # `vmap` and `jvp`.
     counted = [x for x in given if x.requires_grad or not isinstance(x, nn.Parameter)]
     _check_not_partitioned(counted)
-    tensors = [_prepared(x) for x in counted]
-    if not tensors:
-        total = torch.zeros((), dtype=torch.float32, device=given[0].device if given else None)
+    if counted:
+        total = _total(kind, [_prepared(x) for x in counted])
     else:
-        total = _total(kind, tensors)
+        total = torch.zeros((), dtype=torch.float32, device=given[0].device if given else None)
     return total if weight is None else total * weight
 
 
 def _tensors(source: Parameters) -> Sequence[Tensor]:
     if isinstance(source, nn.Module):
         return list(source.parameters())
-    if isinstance(source, Tensor):
-        return [source]
+    if isinstance(source, Tensor) or not isinstance(source, Iterable):
+        source = [source]
     tensors = list(source.values() if isinstance(source, Mapping) else source)
     if not tensors:
         raise ValueError(
@@ -99,18 +89,13 @@ def _check_not_partitioned(tensors: Sequence[Any]) -> None:
 
 
 def _prepared(tensor: Any) -> Tensor:
-    if not is_ordinary(tensor) and _mesh(tensor) is not None:
+    if not is_ordinary(tensor) and hasattr(tensor, "device_mesh"):
         # This moves nothing, but its backward shards the gradient as the parameter is. Otherwise
         # one with fewer rows than there are ranks gets a replicated gradient, which FSDP2 rejects.
         tensor = tensor.redistribute(placements=tensor.placements)
     if tensor.dtype.is_floating_point:
         return tensor
     return tensor.abs() if tensor.dtype.is_complex else tensor.float()
-
-
-def _mesh(tensor: Tensor) -> object:
-    """The device mesh of a distributed tensor, or None."""
-    return getattr(tensor, "device_mesh", None)
 
 
 def _total(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
@@ -130,7 +115,7 @@ def _total(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
             part = checkpoint(_sum, kind, piece, use_reentrant=False, preserve_rng_state=False)
         else:
             part = _sum(kind, piece)
-        by_mesh.setdefault(_mesh(piece), []).append(part.to(device))
+        by_mesh.setdefault(getattr(piece, "device_mesh", None), []).append(part.to(device))
     totals = []
     for mesh, group in by_mesh.items():
         sums: Any = torch.stack(group)
@@ -140,51 +125,30 @@ def _total(kind: _Kind, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _sum(kind: _Kind, tensor: Tensor) -> Tensor:
-    tensor = cast(tensor, at_least_float32(tensor.dtype))
+    (tensor,) = upcast(tensor=tensor)
     return (tensor.abs() if kind == "absolute" else tensor.square()).sum()
 
 
-class _Penalty(HoldsOptions):
-    def __init__(
-        self, model_or_parameters: Parameters | None = None, *, weight: Weight = None
-    ) -> None:
-        super().__init__()
-        check_weight(weight)
-        self._hold(weight=weight)
+class _Penalty(Loss):
+    def __init__(self, model_or_parameters: Parameters | None = None, **options: Any) -> None:
+        super().__init__(**options)
         if model_or_parameters is not None and not isinstance(model_or_parameters, nn.Module):
             model_or_parameters = _tensors(model_or_parameters)
         # In a tuple, the model does not become a submodule and enter `state_dict` twice.
         self._source = (model_or_parameters,)
 
-    def forward(
-        self, model_or_parameters: Parameters | None = None, *, weight: Weight = None
-    ) -> Tensor:
-        """Compute the penalty. What is given here replaces what the module was built with."""
+    def forward(self, model_or_parameters: Parameters | None = None, **given: Any) -> Tensor:
         source = self._source[0] if model_or_parameters is None else model_or_parameters
         if source is None:
             raise ValueError(
                 "model_or_parameters is missing. Pass it when you build or call the penalty."
             )
-        return self.function(source, **self._options(weight=weight))
+        return self.function(source, **self._options(given))
 
 
-class L2Penalty(_Penalty):
+class L2Penalty(_Penalty, function=l2_penalty):
     """`l2_penalty` as a module. Give it the model when you build it or when you call it."""
 
-    function = staticmethod(l2_penalty)
 
-    def __init__(
-        self,
-        model_or_parameters: Parameters | None = None,
-        *,
-        squared: bool = True,
-        weight: Weight = None,
-    ) -> None:
-        super().__init__(model_or_parameters, weight=weight)
-        self._hold(squared=flag(squared, "squared"))
-
-
-class L1Penalty(_Penalty):
+class L1Penalty(_Penalty, function=l1_penalty):
     """`l1_penalty` as a module. Give it the model when you build it or when you call it."""
-
-    function = staticmethod(l1_penalty)

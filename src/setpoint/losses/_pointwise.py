@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from setpoint.losses._core.arguments import Reduction, Weight, cast, fits, matched
 from setpoint.losses._core.execution import without_autocast
@@ -25,6 +25,10 @@ class PointwiseLoss(Loss):
 
     formula: Callable[..., Tensor]
 
+    def __init__(self, *, weight: Weight = None, reduction: Reduction = "mean") -> None:
+        nn.Module.__init__(self)
+        self._hold(weight=weight, reduction=reduction)
+
     def forward(
         self,
         pred: Tensor,
@@ -36,7 +40,7 @@ class PointwiseLoss(Loss):
         **options: Any,
     ) -> Tensor:
         """Compute the loss. What is given here replaces what `module` was given."""
-        options = {**self._options(weight=weight, reduction=reduction), **options}
+        options = {**self._options({"weight": weight, "reduction": reduction}), **options}
         pred, target = matched(pred=pred, target=target)
         selection = select(pred, mask, options.pop("weight"), options.pop("reduction"))
         with without_autocast(pred):

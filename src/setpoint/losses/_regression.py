@@ -1,7 +1,8 @@
 """Squared, absolute, Huber and quantile error."""
 
 import math
-from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,23 +14,14 @@ from setpoint.losses._core.execution import savable
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select
 
-# The operator itself, since the checks in `functional` show beside so short a kernel.
-_torchs_mse = torch.ops.aten.mse_loss.default
 
-
-def by_torch(
-    loss: Callable[..., Tensor],
-    selection: Selection,
-    pred: Tensor,
-    target: Tensor,
-    **options: float,
-) -> Tensor:
+def by_torch(loss: Any, pixels: Selection, pred: Tensor, target: Tensor) -> Tensor:
     """One of torch's losses of `pred - target`, which is 0 where that is, over a selection."""
-    if selection.is_plain_mean():
-        return selection.collect(loss(pred, savable(target), **options))
-    residuals = selection.keep(pred - target)
+    if pixels.is_plain_mean():
+        return pixels.collect(loss(pred, savable(target)))
+    residuals = pixels.keep(pred - target)
     zeros = residuals.new_zeros(()).expand_as(residuals)
-    return selection.reduce(loss(residuals, zeros, reduction="none", **options))
+    return pixels.reduce(loss(residuals, zeros, reduction="none"))
 
 
 def mse_loss(
@@ -40,7 +32,7 @@ def mse_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Squared error, `(pred - target)^2`.
+    """Squared error, `(pred - target)^2`. The other losses share its arguments and its result.
 
     Args:
         pred: The prediction, of any shape.
@@ -67,7 +59,7 @@ def l1_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Absolute error, `abs(pred - target)`. The arguments are those of `mse_loss`."""
+    """Absolute error, `abs(pred - target)`."""
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction)
     return selection.reduce(selection.keep(pred - target).abs())
@@ -82,14 +74,10 @@ def huber_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Huber's loss, as in torch: `r^2 / 2` up to `delta`, then `delta * (abs(r) - delta / 2)`.
-
-    `r` is `pred - target`. The other arguments are those of `mse_loss`.
-    """
-    delta = positive_number(delta, "delta")
+    """For `r = pred - target`: `r^2 / 2` up to `delta`, then `delta * (abs(r) - delta / 2)`."""
+    huber = partial(functional.huber_loss, delta=positive_number(delta, "delta"))
     pred, target = matched(pred=pred, target=target)
-    selection = select(pred, mask, weight, reduction)
-    return by_torch(functional.huber_loss, selection, pred, target, delta=delta)
+    return by_torch(huber, select(pred, mask, weight, reduction), pred, target)
 
 
 def quantile_loss(
@@ -104,7 +92,7 @@ def quantile_loss(
     """The pinball loss, which is least when `pred` is that quantile of `target`.
 
     An error costs `quantile` times its size when `pred` is too low, and `1 - quantile` times
-    when it is too high. The other arguments are those of `mse_loss`.
+    when it is too high.
     """
     quantile = unit_interval(quantile, "quantile")
     pred, target = matched(pred=pred, target=target)
@@ -124,12 +112,12 @@ def rmse_loss(
     """The root of the mean squared error, with gradient 0 at a perfect prediction.
 
     It pools the batch under `"mean"`, is taken per sample under `"sample_mean"` and `"none"`,
-    and has no `"sum"`. The other arguments are those of `mse_loss`.
+    and has no `"sum"`.
     """
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction, pooled=True)
     if selection.is_plain_mean():
-        square = _torchs_mse(pred, savable(target))
+        square = functional.mse_loss(pred, savable(target))
     else:
         square = selection.average(selection.keep(pred - target).square())
     # The least normal number keeps the root's slope finite, in fewer operations than `safe.sqrt`.
@@ -137,44 +125,16 @@ def rmse_loss(
     return selection.pool((square + least).sqrt() - math.sqrt(least))
 
 
-class MSELoss(Loss):
-    """`mse_loss` as a module."""
-
-    function = staticmethod(mse_loss)
+class MSELoss(Loss, function=mse_loss): ...
 
 
-class L1Loss(Loss):
-    """`l1_loss` as a module."""
-
-    function = staticmethod(l1_loss)
+class L1Loss(Loss, function=l1_loss): ...
 
 
-class HuberLoss(Loss):
-    """`huber_loss` as a module."""
-
-    function = staticmethod(huber_loss)
-
-    def __init__(
-        self, *, delta: float = 1.0, weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(delta=positive_number(delta, "delta"))
+class HuberLoss(Loss, function=huber_loss): ...
 
 
-class QuantileLoss(Loss):
-    """`quantile_loss` as a module."""
-
-    function = staticmethod(quantile_loss)
-
-    def __init__(
-        self, *, quantile: float = 0.5, weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(quantile=unit_interval(quantile, "quantile"))
+class QuantileLoss(Loss, function=quantile_loss): ...
 
 
-class RMSELoss(Loss):
-    """`rmse_loss` as a module."""
-
-    function = staticmethod(rmse_loss)
-    pooled = True
+class RMSELoss(Loss, function=rmse_loss, pooled=True): ...

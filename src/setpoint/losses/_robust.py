@@ -6,6 +6,7 @@ keep their precision from the smallest errors to the largest.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,27 +25,22 @@ _FAR = 1e18
 
 
 def _robust_loss(
-    formula: Callable[..., Tensor],
-    fused: Fused | None,
-    pred: Tensor,
-    target: Tensor,
-    mask: Tensor | None,
-    weight: Weight,
-    reduction: str,
-    *scale: float,
+    formula: Callable[..., Tensor], fused: Fused | None, *arguments: Any, **options: float
 ) -> Tensor:
-    """Reduce `formula(pred - target, *scale)`. `fused` also gives its slope, in place."""
+    """Reduce `formula(pred - target, **options)`. `fused` also gives its slope, in place."""
+    pred, target, mask, weight, reduction = arguments
+    options = {name: positive_number(value, name) for name, value in options.items()}
     pred, target = matched(pred=pred, target=target)
     selection = select(pred, mask, weight, reduction)
 
     def plain(selection: Selection, pred: Tensor, target: Tensor) -> Tensor:
-        return formula(selection.keep(pred - target), *scale)
+        return formula(selection.keep(pred - target), **options)
 
     if fused is None:
         return selection.reduce(plain(selection, pred, target))
 
     def with_slope(selection: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, ...]:
-        return fused(keep_(pred - target, selection.valid), *scale)
+        return fused(keep_(pred - target, selection.valid), **options)
 
     return selection.reduce(fast_path(plain, with_slope, selection, pred, target))
 
@@ -117,13 +113,8 @@ def charbonnier_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """A smooth absolute error, `sqrt((pred - target)^2 + scale^2) - scale`.
-
-    The default matches kornia; image restoration usually sets `scale=1e-3`. The other arguments
-    are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
-    return _robust_loss(_charbonnier, None, pred, target, mask, weight, reduction, scale)
+    """`sqrt((pred - target)^2 + scale^2) - scale`. kornia has `scale=1`, and restoration 1e-3."""
+    return _robust_loss(_charbonnier, None, pred, target, mask, weight, reduction, scale=scale)
 
 
 def log_cosh_loss(
@@ -134,7 +125,7 @@ def log_cosh_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`log(cosh(pred - target))`, without overflow. The arguments are those of `mse_loss`."""
+    """`log(cosh(pred - target))`, without overflow."""
     return _robust_loss(_log_cosh, _log_cosh_fused, pred, target, mask, weight, reduction)
 
 
@@ -147,12 +138,8 @@ def cauchy_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`log(1 + z^2 / 2)` with `z = (pred - target) / scale`.
-
-    The default matches kornia. The other arguments are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
-    return _robust_loss(_cauchy, _cauchy_fused, pred, target, mask, weight, reduction, scale)
+    """`log(1 + z^2 / 2)` with `z = (pred - target) / scale`, as in kornia."""
+    return _robust_loss(_cauchy, _cauchy_fused, pred, target, mask, weight, reduction, scale=scale)
 
 
 def welsch_loss(
@@ -164,12 +151,8 @@ def welsch_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`1 - exp(-z^2 / 2)` with `z = (pred - target) / scale`.
-
-    The default matches kornia. The other arguments are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
-    return _robust_loss(_welsch, None, pred, target, mask, weight, reduction, scale)
+    """`1 - exp(-z^2 / 2)` with `z = (pred - target) / scale`, as in kornia."""
+    return _robust_loss(_welsch, None, pred, target, mask, weight, reduction, scale=scale)
 
 
 def geman_mcclure_loss(
@@ -181,49 +164,22 @@ def geman_mcclure_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`2 z^2 / (z^2 + 4)` with `z = (pred - target) / scale`.
-
-    The default matches kornia. The other arguments are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
+    """`2 z^2 / (z^2 + 4)` with `z = (pred - target) / scale`, as in kornia."""
     return _robust_loss(
-        _geman_mcclure, _geman_mcclure_fused, pred, target, mask, weight, reduction, scale
+        _geman_mcclure, _geman_mcclure_fused, pred, target, mask, weight, reduction, scale=scale
     )
 
 
-class _ScaledLoss(Loss):
-    def __init__(
-        self, *, scale: float = 1.0, weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(scale=positive_number(scale, "scale"))
+class CharbonnierLoss(Loss, function=charbonnier_loss): ...
 
 
-class CharbonnierLoss(_ScaledLoss):
-    """`charbonnier_loss` as a module."""
-
-    function = staticmethod(charbonnier_loss)
+class LogCoshLoss(Loss, function=log_cosh_loss): ...
 
 
-class LogCoshLoss(Loss):
-    """`log_cosh_loss` as a module."""
-
-    function = staticmethod(log_cosh_loss)
+class CauchyLoss(Loss, function=cauchy_loss): ...
 
 
-class CauchyLoss(_ScaledLoss):
-    """`cauchy_loss` as a module."""
-
-    function = staticmethod(cauchy_loss)
+class WelschLoss(Loss, function=welsch_loss): ...
 
 
-class WelschLoss(_ScaledLoss):
-    """`welsch_loss` as a module."""
-
-    function = staticmethod(welsch_loss)
-
-
-class GemanMcClureLoss(_ScaledLoss):
-    """`geman_mcclure_loss` as a module."""
-
-    function = staticmethod(geman_mcclure_loss)
+class GemanMcClureLoss(Loss, function=geman_mcclure_loss): ...

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from setpoint._validate import positive_number, whole_number
+from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight, check_mask, matched, upcast
-from setpoint.losses._core.confidence import LossWithConfidence, reduce_with_confidence
-from setpoint.losses._core.geometry import angles, distances
+from setpoint.losses._core.masks import keep
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
 # An axis 1 this long, before a last axis of 2 or 3, holds rows or points and not components.
 _MANY = 16
+# Up to this many components, a length is quickest taken one component at a time.
+_FEW = 4
+_TINY = 2.0**-100
 
 
 def distance_loss(
@@ -37,13 +41,10 @@ def distance_loss(
         mask: Boolean, True where a vector counts. It may lack `dim` or have size 1 there. If it
             has a value for each component, all must be True.
         weight: A number, or a tensor that lacks `dim` or has size 1 there.
-        reduction: As for `mse_loss`, over vectors. `"none"` gives the shape without `dim`.
-
-    Returns:
-        The loss in float32, or in float64 if an input is. It is 0 if nothing is valid.
+        reduction: Over vectors. `"none"` gives the shape without `dim`.
     """
     pred, target, dim, vectors = _pairs(pred, target, dim, mask, weight, reduction)
-    return vectors.reduce(distances(pred, target, dim, vectors.valid))
+    return vectors.reduce(_distances(pred, target, dim, vectors.valid))
 
 
 def angular_loss(
@@ -62,7 +63,8 @@ def angular_loss(
     those of `distance_loss`.
     """
     pred, target, dim, vectors = _pairs(pred, target, dim, mask, weight, reduction, _is_nonzero)
-    return vectors.reduce(angles(pred, target, dim, vectors.valid))
+    valid = None if vectors.valid is None else vectors.valid.unsqueeze(dim)
+    return vectors.reduce(safe.angle(keep(pred, valid), keep(target, valid), dim))
 
 
 def confidence_loss(
@@ -82,7 +84,7 @@ def confidence_loss(
     usually `1 + exp(x)` for a network output `x`. Its best value is `alpha / distance`, so **this
     loss can be negative**. The other arguments are those of `distance_loss`.
     """
-    alpha = positive_number(alpha, "alpha")
+    alpha, dim = positive_number(alpha, "alpha"), whole_number(dim, "dim")
     pred, target, confidence = upcast(pred=pred, target=target, confidence=confidence)
     pred, target, axis, points = _pairs(pred, target, dim, mask, weight, reduction, _is_finite)
     shape = confidence.shape
@@ -93,8 +95,27 @@ def confidence_loss(
             f"confidence must have one value for each point, shape {tuple(points.like.shape)}, got "
             f"{tuple(shape)}. Check that dim={dim} is the axis of the coordinates."
         )
-    errors = distances(pred, target, axis, points.valid)
+    errors = _distances(pred, target, axis, points.valid)
     return reduce_with_confidence(points, errors, confidence, alpha)
+
+
+def reduce_with_confidence(
+    selection: Selection, errors: Tensor, confidence: Tensor, alpha: float
+) -> Tensor:
+    """Reduce `confidence * errors - alpha * log(confidence)`. `errors` are 0 where invalid."""
+    confidence = selection.keep(confidence, 1)
+    # A negative confidence must not turn the error into a reward.
+    return selection.reduce((confidence.relu() * errors).sub(safe.log(confidence), alpha=alpha))
+
+
+def _distances(pred: Tensor, target: Tensor, dim: int, valid: Tensor | None) -> Tensor:
+    """The distance of each pair of vectors, and 0 where it is not `valid`."""
+    residuals = keep(pred - target, None if valid is None else valid.unsqueeze(dim))
+    if residuals.shape[dim] > _FEW:
+        return safe.norm(residuals, dim)
+    # `hypot` neither overflows nor vanishes, and a tiny extra side keeps its slope finite at 0.
+    sides = residuals.movedim(dim, 0).contiguous().unbind()
+    return reduce(torch.hypot, sides, residuals.new_full((), _TINY)) - _TINY
 
 
 def _is_nonzero(vectors: Tensor, dim: int) -> Tensor:
@@ -115,6 +136,7 @@ def _pairs(
     is_valid: Callable[[Tensor, int], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, int, Selection]:
     """Check the arguments. `is_valid` says which targets count, given their components' axis."""
+    dim = whole_number(dim, "dim")
     pred, target = matched(pred=pred, target=target)
     dim = _axis(dim, pred.shape)
     like = pred.detach().select(dim, 0)
@@ -129,7 +151,6 @@ def _pairs(
 
 
 def _axis(dim: int, shape: torch.Size) -> int:
-    dim = whole_number(dim, "dim")
     if not -len(shape) <= dim < len(shape) or shape[dim] == 0:
         raise ValueError(
             f"dim must be the axis of the vectors' components, got {dim} for shape {tuple(shape)}."
@@ -144,38 +165,10 @@ def _axis(dim: int, shape: torch.Size) -> int:
     return dim % len(shape)
 
 
-class _VectorLoss(Loss):
-    def __init__(
-        self, dim: int = 1, *, weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(dim=whole_number(dim, "dim"))
+class DistanceLoss(Loss, function=distance_loss): ...
 
 
-class DistanceLoss(_VectorLoss):
-    """`distance_loss` as a module."""
-
-    function = staticmethod(distance_loss)
+class AngularLoss(Loss, function=angular_loss): ...
 
 
-class AngularLoss(_VectorLoss):
-    """`angular_loss` as a module."""
-
-    function = staticmethod(angular_loss)
-
-
-class ConfidenceLoss(LossWithConfidence):
-    """`confidence_loss` as a module."""
-
-    function = staticmethod(confidence_loss)
-
-    def __init__(
-        self,
-        dim: int = 1,
-        *,
-        alpha: float = 0.2,
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(alpha=alpha, weight=weight, reduction=reduction)
-        self._hold(dim=whole_number(dim, "dim"))
+class ConfidenceLoss(Loss, function=confidence_loss): ...

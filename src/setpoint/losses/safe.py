@@ -7,18 +7,13 @@ import torch
 from torch import Tensor
 
 from setpoint._validate import positive_number
-from setpoint.losses._core.arguments import (
-    at_least_float32,
-    check_tensor,
-    matched,
-    upcast,
-)
+from setpoint.losses._core.arguments import at_least_float32, check_tensor, matched, upcast
 from setpoint.losses._core.masks import as_numbers, keep
 
 __all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
 
 # A vector with no entry above this counts as zero.
-NEGLIGIBLE = 1e-30
+_NEGLIGIBLE = 1e-30
 
 
 def sqrt(x: Tensor) -> Tensor:
@@ -36,7 +31,7 @@ def log(x: Tensor, *, eps: float = 1e-8) -> Tensor:
     """
     eps = positive_number(eps, "eps")
     (x,) = upcast(x=x)
-    return keep(x, _above(x, eps), eps).log() - (eps - x).relu()
+    return x.clamp_min(eps).log() - (eps - x).relu()
 
 
 def norm(x: Tensor, dim: int | tuple[int, ...] | None = -1, *, keepdim: bool = False) -> Tensor:
@@ -80,11 +75,6 @@ def straight_through(hard: Tensor, soft: Tensor) -> Tensor:
     return hard.detach().to(soft.dtype) + (soft - soft.detach())
 
 
-def as_divisor(sizes: Tensor) -> Tensor:
-    """`sizes` with infinity for the negligible ones, so that the quotient is 0 there."""
-    return sizes.clamp_min(NEGLIGIBLE) / as_numbers(sizes > NEGLIGIBLE)
-
-
 def _above(x: Tensor, bound: float) -> Tensor:
     """`x > bound`, but True at a NaN, which must pass on."""
     return ~(x <= bound)
@@ -112,4 +102,5 @@ def _scaled(x: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return x, x.new_ones(())
     size = x.detach().abs().amax(dim, keepdim=True)
-    return x / as_divisor(size), size
+    # The divisor of a negligible vector is infinite, so the quotient is 0.
+    return x / (size.clamp_min(_NEGLIGIBLE) / as_numbers(size > _NEGLIGIBLE)), size

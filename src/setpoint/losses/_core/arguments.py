@@ -19,9 +19,13 @@ POOLED_REDUCTIONS = ("mean", "weighted_mean", "sample_mean", "none")
 _LEAST_SIDE = 8
 
 
+class NotATensorError(TypeError):
+    """An input is something else."""
+
+
 def check_tensor(name: str, value: Tensor) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(
+        raise NotATensorError(
             f"{name} must be a tensor, got {type(value).__name__}. Convert it with torch.as_tensor."
         )
     if value.dtype.is_complex:

@@ -14,11 +14,15 @@ from torch import Tensor
 from setpoint.losses._core.execution import is_plain_eager
 
 
-def constant(values: Any, like: Tensor) -> Tensor:
-    """Numbers, in sequences of any depth, in the dtype and on the device of `like`.
+def on_device(values: Any, like: Tensor) -> Tensor:
+    """A few numbers, as a tensor or in sequences, in the dtype and on the device of `like`.
 
     The result may be shared, so never change it in place.
     """
+    if isinstance(values, Tensor):
+        if like.is_cpu or not values.is_cpu or values.requires_grad or not is_plain_eager(values):
+            return values.to(like)
+        values = values.tolist()
     if torch.compiler.is_compiling():
         return torch.tensor(values, dtype=like.dtype, device=like.device)
     table = np.asarray(values, dtype=np.float64)
@@ -27,13 +31,6 @@ def constant(values: Any, like: Tensor) -> Tensor:
     lasts = is_plain_eager(like) and not is_captured and not torch.is_inference_mode_enabled()
     fill = _kept if lasts else _filled
     return fill(tuple(table.ravel().tolist()), like.dtype, like.device).view(table.shape)
-
-
-def on_device(tensor: Tensor, like: Tensor) -> Tensor:
-    """A few numbers that were given as a tensor, in the dtype and on the device of `like`."""
-    if tensor.is_cpu and not like.is_cpu and not tensor.requires_grad and is_plain_eager(tensor):
-        return constant(tensor.tolist(), like)
-    return tensor.to(like)
 
 
 def _filled(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -35,16 +35,6 @@ def keep_(values: Tensor, valid: Tensor | None) -> Tensor:
     return values
 
 
-def keep_gradient(values: Tensor, valid: Tensor | None) -> Tensor:
-    """`keep` without its copy, for one operation that skips the invalid elements by itself.
-
-    Only the gradient is masked, and in place, so the result must go to nothing else.
-    """
-    if valid is not None and is_plain_eager(values) and not torch.is_anomaly_enabled():
-        return _KeepGradient.apply(values, valid)
-    return keep(values, valid)
-
-
 def as_numbers(mask: Tensor) -> Tensor:
     """A mask to multiply by or to sum. On a CPU, bytes convert 6 times as fast as booleans."""
     return mask.view(torch.uint8) if mask.is_cpu and is_plain_eager(mask) else mask
@@ -87,17 +77,3 @@ class _Keep(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (valid,) = ctx.saved_tensors
         return keep(grad, valid) if is_plain_backward(grad) else grad.where(valid, 0), None, None
-
-
-class _KeepGradient(torch.autograd.Function):
-    setpoint_repeatable = True  # an objective may run this backward to measure a gradient
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, valid: Tensor) -> Tensor:
-        ctx.save_for_backward(valid)
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (valid,) = ctx.saved_tensors
-        return keep_(grad, valid) if is_plain_backward(grad) else grad.where(valid, 0), None

@@ -1,31 +1,69 @@
-"""The bases of the loss modules."""
+"""The base of the loss modules, which take their arguments from their function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from inspect import Parameter, Signature, signature
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from setpoint.losses._core.arguments import Reduction, Weight, check_reduction, check_weight
+from setpoint.losses._core.arguments import NotATensorError, check_reduction, check_weight
+
+_MAY_BE_TENSORS = ("weight", "class_weight", "intrinsics", "data_range", "scale_weights")
 
 
-class HoldsOptions(nn.Module):
-    """Holds a function's options as attributes. Tensors among them become buffers."""
+class Loss(nn.Module):
+    """Holds a function's options as attributes. Tensors among them become buffers.
+
+    `class HuberLoss(Loss, function=huber_loss)` is built with the function's arguments, less its
+    inputs and `mask`. `pooled=True` rules out `"sum"`.
+    """
 
     function: Callable[..., Tensor]
+    pooled = False
+    _input_count: int
+    _signature: Signature
     _option_names: tuple[str, ...] = ()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
+    def __init_subclass__(cls, function: Any = None, pooled: bool = False) -> None:
+        super().__init_subclass__()
         # torch.compile allows eight variants of each code object, so losses that inherited one
         # `forward` would use up each other's allowance.
         if "forward" not in vars(cls) and isinstance(cls.forward, FunctionType):
-            cls.forward = _with_own_code(cls.forward, f"{cls.__name__}_forward")
+            _give_own_copy(cls, "forward")
+        if function is None:
+            return
+        cls.function, cls.pooled = staticmethod(function), pooled
+        arguments = signature(function).parameters.values()
+        inputs = [x for x in arguments if x.default is x.empty and x.kind is not x.KEYWORD_ONLY]
+        others = [x for x in arguments if x not in inputs]
+        cls._input_count = len(inputs)
+        cls._signature = Signature([x for x in others if x.name != "mask"])
+        # The rest is for `help`, the checker and configuration parsers.
+        cls.__doc__ = cls.__doc__ or f"`{function.__name__}` as a module."
+        overrides = [x.replace(kind=x.KEYWORD_ONLY, default=None) for x in others]
+        _show(vars(cls)["forward"], [*inputs, *overrides])
+        _show(_give_own_copy(cls, "__init__"), cls._signature.parameters.values())
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        given = self._signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        # Each function checks its options before its inputs, so a call with none checks them now.
+        with suppress(NotATensorError):
+            self.function(*[None] * self._input_count, **given.arguments)
+        self._hold(**{name: _as_held(name, value) for name, value in given.arguments.items()})
+
+    def forward(self, *inputs: Any, **given: Any) -> Tensor:
+        """Compute the loss. An option given here replaces the module's own, unless it is None."""
+        return self.function(*inputs, **self._options(given))
 
     def extra_repr(self) -> str:
         shown = {
             name: f"<tensor {tuple(value.shape)}>" if isinstance(value, Tensor) else repr(value)
-            for name, value in self._options().items()
+            for name, value in self._options({}).items()
             if value is not None
         }
         return ", ".join(f"{name}={text}" for name, text in shown.items())
@@ -41,14 +79,17 @@ class HoldsOptions(nn.Module):
         return self
 
     def _hold(self, **options: Any) -> None:
-        for name, value in options.items():
+        check_weight(options.get("weight"))
+        check_reduction(options.get("reduction", "mean"), self.pooled)
+        for name in sorted(options, key=lambda name: name not in ("weight", "reduction")):
+            value = options[name]
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)
-        self._option_names += tuple(options)
+            self._option_names += (name,)
 
-    def _options(self, **given: Any) -> dict[str, Any]:
+    def _options(self, given: dict[str, Any]) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in self._option_names}
         for name, value in given.items():
             if value is not None:
@@ -56,27 +97,26 @@ class HoldsOptions(nn.Module):
         return options
 
 
-class Loss(HoldsOptions):
-    """A loss function with its weight, its reduction and its options."""
-
-    pooled = False
-
-    def __init__(self, *, weight: Weight = None, reduction: Reduction = "mean") -> None:
-        super().__init__()
-        check_weight(weight)
-        check_reduction(reduction, self.pooled)
-        self._hold(weight=weight, reduction=reduction)
-
-    def forward(
-        self, pred: Tensor, target: Tensor, *, mask: Tensor | None = None, weight: Weight = None
-    ) -> Tensor:
-        """Compute the loss. A `weight` given here replaces the module's own."""
-        return self.function(pred, target, mask=mask, **self._options(weight=weight))
+def _as_held(name: str, value: Any) -> Any:
+    if name == "class_weight" and value is not None and not isinstance(value, Tensor):
+        return torch.tensor([float(x) for x in value], dtype=torch.float32)
+    return value.item() if hasattr(value, "item") and name not in _MAY_BE_TENSORS else value
 
 
-def _with_own_code(function: FunctionType, name: str) -> FunctionType:
-    code = function.__code__.replace(co_name=name)
-    copy = FunctionType(code, function.__globals__, closure=function.__closure__)
-    for attribute in ("__name__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"):
-        setattr(copy, attribute, getattr(function, attribute))
+def _give_own_copy(cls: type, name: str) -> Any:
+    method = getattr(cls, name)
+    code = method.__code__.replace(co_name=f"{cls.__name__}_{name}")
+    copy = FunctionType(code, method.__globals__, name, method.__defaults__, method.__closure__)
+    for attribute in ("__doc__", "__kwdefaults__", "__annotations__"):
+        setattr(copy, attribute, getattr(method, attribute))
+    vars(copy).update(vars(method))
+    setattr(cls, name, copy)
     return copy
+
+
+def _show(method: Any, parameters: Iterable[Parameter]) -> None:
+    """Let the signature of `method` have `parameters` in place of its `*args` and `**kwargs`."""
+    own = signature(method).parameters.values()
+    named = {x.name: x for x in own if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+    added = [x for x in parameters if x.name not in named]
+    method.__signature__ = Signature([*named.values(), *added])

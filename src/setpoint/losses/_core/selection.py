@@ -1,6 +1,7 @@
 """The path that every loss shares: which elements count, how much, and how they are reduced."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -33,44 +34,34 @@ def nonzero(divisor: Tensor) -> Tensor:
     return divisor + (divisor == 0)
 
 
+@dataclass(eq=False)
 class Selection:
     """The valid elements of a tensor, their weights, and the reduction asked for.
 
     Totals are scalars, or have one value per sample under `"sample_mean"` and `"none"`.
-
-    Attributes:
-        like: A tensor with the elements' shape, dtype and device. Its values are never read.
-        valid: True where an element counts, or None if all do.
-        given_weight: Each element's weight in any dtype, or None. It may be NaN where not valid.
-        factor: A weight given as a number, which is applied after reducing.
-        reduction: The name of the reduction.
     """
 
-    def __init__(
-        self,
-        like: Tensor,
-        valid: Tensor | None,
-        weight: Tensor | None = None,
-        factor: float = 1.0,
-        reduction: str = "none",
-    ) -> None:
-        self.like = like
-        self.valid = valid
-        self.given_weight = weight
-        self.factor = factor
-        self.reduction = reduction
-        self.per_sample = reduction == "sample_mean" or reduction == "none"
-        # Each is computed when it is first needed, and must then not be changed in place.
-        self._weight: Tensor | None = None
-        self._count: Tensor | None = None
-        self._weight_sum: Tensor | None = None
+    like: Tensor  # has the elements' shape, dtype and device, and is never read
+    valid: Tensor | None  # True where an element counts, or None if all do
+    given_weight: Tensor | None = None  # in any dtype, and perhaps NaN where not valid
+    factor: float = 1.0  # a weight given as a number, which is applied after reducing
+    reduction: str = "none"
+    # Each is computed when it is first needed, unless a kernel has added it up along its way. It
+    # must then not be changed in place.
+    known_weight: Tensor | None = None
+    known_count: Tensor | None = None
+    known_weight_sum: Tensor | None = None
+
+    @property
+    def per_sample(self) -> bool:
+        return self.reduction == "sample_mean" or self.reduction == "none"
 
     @property
     def weight(self) -> Tensor | None:
         """Each element's weight, 0 where it is not valid, or None."""
-        if self._weight is None and self.given_weight is not None:
-            self._weight = self.keep(cast(self.given_weight, self.like.dtype))
-        return self._weight
+        if self.known_weight is None and self.given_weight is not None:
+            self.known_weight = self.keep(cast(self.given_weight, self.like.dtype))
+        return self.known_weight
 
     def over(self, like: Tensor, valid: Tensor | None, weight: Tensor | None) -> "Selection":
         """The same reduction over other elements, such as windows or pairs of these."""
@@ -111,19 +102,15 @@ class Selection:
         if self.valid is None:
             shape, kept = self.like.shape, 1 if self.per_sample else 0
             return self.like.new_full(shape[:kept], shape[kept:].numel())
-        if self._count is None:
-            self._count = self.sum(as_numbers(self.valid))
-        return self._count
+        if self.known_count is None:
+            self.known_count = self.sum(as_numbers(self.valid))
+        return self.known_count
 
     def weight_sum(self) -> Tensor:
         """The summed weights of the valid elements."""
-        if self._weight_sum is None:
-            self._weight_sum = self.count() if self.weight is None else self.sum(self.weight)
-        return self._weight_sum
-
-    def take_sums(self, count: Tensor, weight_sum: Tensor) -> None:
-        """Use the `count` and the `weight_sum` that a kernel has added up along its way."""
-        self._count, self._weight_sum = count, weight_sum
+        if self.known_weight_sum is None:
+            self.known_weight_sum = self.count() if self.weight is None else self.sum(self.weight)
+        return self.known_weight_sum
 
     def average(self, values: Tensor) -> Tensor:
         """The weighted average of values that are 0 where invalid."""
@@ -175,7 +162,10 @@ class Selection:
     def collect(self, values: Tensor, mass: Tensor | None = None) -> Tensor:
         """The result for totals that have been divided: by `mass`, if not by the `divisor`."""
         if self.reduction == "none":
-            return self._with_own_counts(self._scaled(values))
+            if self.valid is None or self.valid.numel() != values.numel():
+                return self._scaled(values)
+            # So that a vector goal does not take an invalid element's 0 for a measurement.
+            return with_count(self._scaled(values), as_numbers(self.valid).to(values.dtype))
         if self.reduction == "sample_mean":
             samples = (self.count() if mass is None else mass.detach()).sign().sum()
             return with_count(self._scaled(values.sum() / samples.clamp_min(1)), samples)
@@ -187,12 +177,6 @@ class Selection:
         if self.valid is None:
             return max(self.like.shape[1 if self.per_sample else 0 :].numel(), 1)
         return self.count().clamp_min(1)
-
-    def _with_own_counts(self, values: Tensor) -> Tensor:
-        """So that a vector goal does not take an invalid element's 0 for a measurement."""
-        if self.valid is None or self.valid.numel() != values.numel():
-            return values
-        return with_count(values, as_numbers(self.valid).to(values.dtype))
 
     def _scaled(self, values: Tensor) -> Tensor:
         return values if self.factor == 1 else values * self.factor
@@ -216,16 +200,10 @@ def select(
     pooled: bool = False,
     maps: bool = False,
 ) -> Selection:
-    """Check the arguments that all losses share.
+    """Check the arguments that all losses share. `mask` and `weight` broadcast to `like`.
 
-    Args:
-        like: The upcast input that `mask` and `weight` broadcast to.
-        mask: The caller's mask.
-        weight: The caller's weight.
-        reduction: The caller's reduction.
-        valid: The loss's own validity, which `mask` narrows.
-        pooled: Whether the loss is other than a mean of elements, and so has no sum.
-        maps: Whether three axes are known to be `(B, H, W)`.
+    `valid` is the loss's own validity, which `mask` narrows. A `pooled` loss is other than a mean
+    of elements, and so has no sum. `maps` says that three axes are `(B, H, W)`.
     """
     if reduction != "mean":
         check_reduction(reduction, pooled)

@@ -9,19 +9,14 @@ from typing import Any, Literal, get_args
 
 from torch import Tensor
 
-from setpoint._validate import one_of
-from setpoint.losses._core.arguments import cast, upcast
+from setpoint.losses._core.arguments import upcast
 from setpoint.losses._core.execution import is_plain_eager
 from setpoint.losses._core.selection import Selection
 from setpoint.losses._ssim import by_torch
 from setpoint.losses._ssim.window import Window
 
 Backend = Literal["auto", "torch", "triton"]
-_BACKENDS = get_args(Backend)
-
-
-def check_backend(backend: str) -> str:
-    return one_of(backend, "backend", _BACKENDS)
+BACKENDS = get_args(Backend)
 
 
 def dissimilarity(
@@ -35,51 +30,19 @@ def dissimilarity(
     return kernels.compare(pred, target, valid, None, window, None)
 
 
-def plane_totals(
+def total(
     pred: Tensor, target: Tensor, pixels: Selection, window: Window, backend: str
-) -> Tensor:
-    """The weighted sum of `dissimilarity` over each plane, which is one channel of one sample."""
-    kernels, weight = _kernels(backend, window, pred, target), pixels.given_weight
-    if kernels is not None and _is_constant(weight):
-        kept = pred.ndim - len(window.axes)
-        return kernels.compare(pred, target, pixels.valid, weight, window, kept)[0]
-    windows, dtype = select_windows(pixels, window), pixels.like.dtype
-    if kernels is not None:
-        losses = dissimilarity(pred, target, pixels.valid, window, backend)
-        return windows.weighted(losses).sum(window.axes)
-    return by_torch.plane_totals(
-        windows, cast(pred, dtype), cast(target, dtype), pixels.valid, window
-    )
-
-
-def reduced(
-    pred: Tensor, target: Tensor, pixels: Selection, window: Window, backend: str
-) -> Tensor:
-    """`dissimilarity`, reduced over the windows as `pixels` asks."""
-    windows, weight = select_windows(pixels, window), pixels.given_weight
-    if pixels.reduction == "none":
-        return windows.reduce(dissimilarity(pred, target, pixels.valid, window, backend))
+) -> tuple[Tensor, Selection]:
+    """The `Selection.total` of `dissimilarity` over the windows, and those windows."""
+    windows, weight = window.select(pixels), pixels.given_weight
     kernels = _kernels(backend, window, pred, target)
-    if kernels is None or not _is_constant(weight):
-        return windows.finish(windows.sum(plane_totals(pred, target, pixels, window, backend)))
-    total, *sums = kernels.compare(
-        pred, target, pixels.valid, weight, window, int(pixels.per_sample)
-    )
-    windows.take_sums(*sums)
-    return windows.finish(total)
-
-
-def select_windows(pixels: Selection, window: Window) -> Selection:
-    """The windows, each with the validity and the weight of its centre."""
-    if window.padding != "valid":
-        return pixels
-    given = pixels.valid, pixels.given_weight
-    valid, weight = [x if x is None else window.centres(x) for x in given]
-    return pixels.over(window.centres(pixels.like), valid, weight)
-
-
-def _is_constant(weight: Tensor | None) -> bool:
-    return weight is None or (not weight.requires_grad and is_plain_eager(weight))
+    is_learned = weight is not None and (weight.requires_grad or not is_plain_eager(weight))
+    if kernels is None or is_learned:
+        return windows.total(dissimilarity(pred, target, pixels.valid, window, backend)), windows
+    kept = int(pixels.per_sample)
+    loss, *sums = kernels.compare(pred, target, pixels.valid, weight, window, kept)
+    windows.known_count, windows.known_weight_sum = sums
+    return loss, windows
 
 
 def _kernels(backend: str, window: Window, pred: Tensor, target: Tensor) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from setpoint._torch import are_transforms_active, is_legacy_batched
-from setpoint.losses._core.constants import constant
+from setpoint.losses._core.constants import on_device
 from setpoint.losses._core.execution import is_plain_eager, without_autocast
 from setpoint.losses._ssim.window import Window
 
@@ -39,7 +39,7 @@ def convolve(maps: Tensor, window: Window, padding: int) -> Tensor:
         return shifted_sums(maps, window, padding)
     with without_autocast(maps):
         method = by_columns if maps.is_cpu else by_rows
-        blurred = method(maps.flatten(0, len(planes) - 1), constant(window.taps(), maps), padding)
+        blurred = method(maps.flatten(0, len(planes) - 1), on_device(window.taps(), maps), padding)
     return blurred.unflatten(0, planes)
 
 

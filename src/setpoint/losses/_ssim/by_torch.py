@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._core import fusing
 from setpoint.losses._core.execution import is_plain_backward, is_plain_eager, savable
+from setpoint.losses._core.fusing import plain_gradients
 from setpoint.losses._core.masks import as_numbers, keep
-from setpoint.losses._core.selection import Selection
-from setpoint.losses._ssim import in_place
-from setpoint.losses._ssim.blur import blur
+from setpoint.losses._ssim.blur import blur, convolve
 from setpoint.losses._ssim.window import Window
 
 # On a CPU, planes are taken about this many pixels at a time, so that they stay in the cache.
@@ -25,26 +23,8 @@ _CHUNK = 200_000
 
 def dissimilarity(pred: Tensor, target: Tensor, valid: Tensor | None, window: Window) -> Tensor:
     """`1 - SSIM` for each window, and 0 if its centre is invalid."""
-    return _each_window(*_padded(pred, target, valid, window), window)
-
-
-def plane_totals(
-    windows: Selection, pred: Tensor, target: Tensor, valid: Tensor | None, window: Window
-) -> Tensor:
-    """The weighted sum of `dissimilarity` over the valid windows of each plane."""
-    padded = _padded(pred, target, valid, window)
-    return fusing.fast_path(_totals, _fused_totals, windows, *padded, window=window)
-
-
-def _padded(
-    pred: Tensor, target: Tensor, valid: Tensor | None, window: Window
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The images with their border and with 0 where invalid, and `valid` as ones and zeros."""
     pred, target = window.pad(keep(pred, valid)), window.pad(keep(target, valid))
-    return pred, target, None if valid is None else window.pad(as_numbers(valid).to(pred.dtype), 1)
-
-
-def _each_window(pred: Tensor, target: Tensor, valid: Tensor | None, window: Window) -> Tensor:
+    valid = None if valid is None else window.pad(as_numbers(valid).to(pred.dtype), 1)
     needs_formula = torch.is_grad_enabled() and target.requires_grad
     if is_plain_eager(pred, target) and not needs_formula and pred.numel():
         return _Fused.apply(savable(pred), savable(target), valid, window)
@@ -86,55 +66,79 @@ def _agreement(of_sum: Tensor, of_difference: Tensor, stabiliser: float) -> Tens
     return 1 - 2 * of_difference / (of_sum + of_difference + stabiliser)
 
 
-def _totals(
-    windows: Selection, pred: Tensor, target: Tensor, valid: Tensor | None, *, window: Window
-) -> Tensor:
-    return windows.weighted(_each_window(pred, target, valid, window)).sum(window.axes)
-
-
-def _fused_totals(
-    windows: Selection, pred: Tensor, target: Tensor, valid: Tensor | None, *, window: Window
-) -> tuple[Tensor, Tensor]:
-    totals, slopes = [], []
-    gates = windows.weight
-    if gates is None and windows.valid is not None:
-        gates = as_numbers(windows.valid)
-    for *inputs, gate in _chunks(window, pred, target, valid, gates):
-        losses, saved = in_place.compare(window, *inputs)
-        if gate is not None:
-            gate = gate.to(losses.dtype)
-            losses.mul_(gate)
-        totals.append(losses.sum(window.axes))
-        slopes.append(in_place.pull_back(window, saved, gate))
-    return _joined(totals, pred, window), _joined(slopes, pred, window)
-
-
 class _Fused(torch.autograd.Function):
+    """`_formula` and its gradient for `pred` by hand, in place."""
+
     setpoint_repeatable = True  # an objective may run this backward to measure a gradient
 
     @staticmethod
     def forward(
         ctx: Any, pred: Tensor, target: Tensor, valid: Tensor | None, window: Window
     ) -> Tensor:
+        losses = pred.new_empty(window.centres(pred).shape)
+        chunks = _chunks(window, pred, target, valid, losses)
+        saved = [x for chunk in chunks for x in _compare(window, *chunk)]
         ctx.window = window
-        parts = [in_place.compare(window, *x) for x in _chunks(window, pred, target, valid)]
-        ctx.save_for_backward(pred, target, valid, *[x for _, saved in parts for x in saved])
-        ctx.saved_per_chunk = len(parts[0][1])
-        losses = _joined([losses for losses, _ in parts], pred, window)
-        return _counted(losses.contiguous(), valid, window)
+        ctx.save_for_backward(pred, target, valid, *saved)
+        return losses if valid is None else losses.mul_(window.centres(valid))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pred, target, valid, *saved = ctx.saved_tensors
         if not is_plain_backward(grad):
             formula = partial(_formula, target=target, valid=valid, window=ctx.window)
-            return *fusing.plain_gradients(formula, [pred], grad), None, None, None
-        size, grad = ctx.saved_per_chunk, _counted(grad, valid, ctx.window)
-        slopes = [
-            in_place.pull_back(ctx.window, saved[i * size : (i + 1) * size], part)
-            for i, (_, part) in enumerate(_chunks(ctx.window, pred, grad))
-        ]
-        return _joined(slopes, pred, ctx.window), None, None, None
+            return *plain_gradients(formula, [pred], grad), None, None, None
+        window, slope = ctx.window, pred.new_empty(pred.shape)
+        chunks = _chunks(window, slope, _counted(grad, valid, window))
+        for (out, upstream), partials, centred in zip(chunks, saved[::2], saved[1::2], strict=True):
+            back = convolve(partials * upstream, window, window.size - 1)
+            torch.addcmul(back[0], back[1], centred[0], value=-1, out=out)
+            out.addcmul_(back[2], centred[1], value=-1)
+        return slope if valid is None else slope.mul_(valid), None, None, None
+
+
+def _compare(
+    window: Window, pred: Tensor, target: Tensor, valid: Tensor | None, out: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Write the losses to `out`, and return their derivatives and the centred input maps."""
+    maps = pred.new_empty(4 if valid is None else 5, *pred.shape)
+    linear = maps[:2]
+    torch.add(pred, target, out=maps[0])
+    torch.sub(pred, target, out=maps[1])
+    levels = window.level(linear, valid)
+    linear.sub_(levels)
+    if valid is not None:
+        linear.mul_(maps[4].copy_(valid))
+    torch.square(linear, out=maps[2:4])
+    moments = convolve(maps, window, 0)
+    if valid is not None:
+        coverage = moments[4].clamp_min_(window.least_coverage())
+        moments[:4].div_(coverage)
+
+    for_means, for_variances = window.stabilisers()
+    means, (total, gap) = moments[:2], moments[2:4].unbind()
+    moments[2:4].addcmul_(means, means, value=-1).abs_()
+    structure = torch.rsub(gap.div_(total.add_(gap).add_(for_variances)), 1, alpha=2)
+    if window.luminance:
+        of_sum, of_difference = (means + levels).unbind()
+        shade = of_difference.square()
+        brightness = torch.addcmul(shade, of_sum, of_sum).add_(for_means)
+        luminance = torch.rsub(shade.div_(brightness), 4, alpha=8)  # 4 times the luminance
+        torch.addcmul(pred.new_ones(()), luminance, structure, value=-0.25, out=out)
+        pull = luminance.div_(total)
+    else:
+        torch.mul(gap, 2, out=out)
+        pull = total.reciprocal().mul_(4)
+
+    # `moments[1:4]` become the derivatives: a part that is the same for all of a window's pixels,
+    # and minus the factors of a pixel's centred sum and difference.
+    torch.mul(pull, gap, out=total)
+    torch.sub(total, pull, out=gap)
+    shared = means[1].mul_(gap).addcmul_(means[0], total)
+    if window.luminance:
+        tilt = of_sum.add_(of_difference).mul_(shade).sub_(of_difference)
+        shared.addcmul_(tilt, structure.div_(brightness), value=-4)
+    return moments[1:4] if valid is None else moments[1:4].div_(coverage), linear
 
 
 def _chunks(window: Window, pred: Tensor, *others: Tensor | None) -> Iterator[list[Any]]:
@@ -142,14 +146,5 @@ def _chunks(window: Window, pred: Tensor, *others: Tensor | None) -> Iterator[li
     planes = [x if x is None else x.flatten(0, window.axes[0] - 1) for x in (pred, *others)]
     count, pixels = pred.shape[: window.axes[0]].numel(), pred.shape[window.axes[0] :].numel()
     step = max(_CHUNK // pixels, 1) if pred.is_cpu else count
-    if step >= count:
-        yield planes
-        return
     for start in range(0, count, step):
         yield [x if x is None else x[start : start + step] for x in planes]
-
-
-def _joined(chunks: list[Tensor], pred: Tensor, window: Window) -> Tensor:
-    joined = chunks[0] if len(chunks) == 1 else torch.cat(chunks)
-    # Autograd forbids changing in place a view that a custom function returns.
-    return joined.unflatten(0, pred.shape[: window.axes[0]]).detach()

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from setpoint.losses._core.arguments import working_dtype
 from setpoint.losses._core.execution import is_plain_backward, savable
 from setpoint.losses._core.fusing import plain_gradients
-from setpoint.losses._core.masks import keep
-from setpoint.losses._core.selection import spread
+from setpoint.losses._core.selection import Selection, spread
 from setpoint.losses._ssim import by_torch, kernels
 from setpoint.losses._ssim.window import Window
 
@@ -18,26 +18,19 @@ OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
 
 
 class Plan(NamedTuple):
-    """What the kernels are compiled for.
-
-    Attributes:
-        margin: How far a window reaches from its centre.
-        border: How far the padding reaches from the image: as far, or 0.
-        moments: The number of blurred maps. The fifth is the mask's.
-        derivatives: The number of maps kept for backward. The fourth is for the target.
-    """
+    """What the kernels are compiled for."""
 
     taps: tuple[float, ...]
     falloff: float
     least_coverage: float
-    margin: int
-    border: int
+    margin: int  # how far a window reaches from its centre
+    border: int  # how far the padding reaches from the image: as far, or 0
     depth_border: int
     reflects: bool
     is_volume: bool
     luminance: bool
-    moments: int
-    derivatives: int
+    moments: int  # the number of blurred maps, of which the fifth is the mask's
+    derivatives: int  # the number of maps kept for backward, of which the fourth is for the target
 
 
 def compare(
@@ -105,17 +98,9 @@ class _Kernels(torch.autograd.Function):
     setpoint_repeatable = True  # backward only reads what forward saved
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        pred: Tensor,
-        target: Tensor,
-        valid: Tensor | None,
-        weight: Tensor | None,
-        window: Window,
-        plan: Plan,
-        kept: int | None,
-    ) -> Any:
-        dtype = torch.float64 if torch.float64 in (pred.dtype, target.dtype) else torch.float32
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        pred, target, valid, weight, window, plan, kept = arguments
+        dtype = working_dtype(pred=pred, target=target)
         leading, size = pred.shape[: window.axes[0]], _size(pred)
         planes, lost = leading.numel(), 2 * (plan.margin - plan.border)
         windows = size[1] - lost * plan.is_volume, size[2] - lost, size[3] - lost
@@ -132,15 +117,15 @@ class _Kernels(torch.autograd.Function):
             images = _strided(pred), _strided(target), _strided(valid)
             launch(kernels.blur_rows, planes, shape, plan, *images, size, levels, moments)
             if plan.is_volume:
-                shape = windows[0], *shape[1:]
+                shape = 1, windows[0], shape[1] * shape[2]
                 by_rows, moments = moments, new(planes, plan.moments, *shape)
-                launch(kernels.blur_depth, planes * plan.moments, shape, plan, by_rows, moments)
+                launch(kernels.blur_columns, planes * plan.moments, shape, plan, by_rows, moments)
             inputs = moments, images[2], _strided(weight), size, levels, window.data_range
             launch(kernels.score, planes, windows, plan, *inputs, losses, sums, derivatives)
 
         ctx.settings = window, plan, kept
         ctx.save_for_backward(pred, target, valid, weight, levels, derivatives)
-        if sums is None or kept is None:
+        if sums is None:
             return losses
         # Autograd forbids changing in place a view that a custom function returns.
         total, count, mass = [
@@ -159,7 +144,10 @@ class _Kernels(torch.autograd.Function):
         if not is_plain_backward(grad):
 
             def plain(pred: Tensor, target: Tensor) -> Tensor:
-                return _by_formula(pred, target, valid, weight, window, kept, levels.dtype)
+                pred, target = pred.to(levels.dtype), target.to(levels.dtype)
+                losses = by_torch.dissimilarity(pred, target, valid, window)
+                losses = window.select(Selection(pred, valid, weight)).weighted(losses)
+                return losses if kept is None else losses.sum(tuple(range(kept, losses.ndim)))
 
             return *plain_gradients(plain, [pred, target], grad), *[None] * 5
 
@@ -176,29 +164,12 @@ class _Kernels(torch.autograd.Function):
             inputs = derivatives, _strided(of_windows), size
             launch(kernels.spread_columns, planes, shape, plan, *inputs, shares)
             if plan.is_volume:
-                shape = size[1], *shape[1:]
+                shape = 1, size[1], shape[1] * shape[2]
                 by_columns, shares = shares, shares.new_empty(planes, maps, *shape)
-                launch(kernels.spread_depth, planes * maps, shape, plan, by_columns, shares)
+                launch(kernels.spread_columns, planes, shape, plan, by_columns, None, size, shares)
             images = map(_strided, (pred, target, valid, of_planes))
             outputs = map(_strided, slopes)
             launch(
                 kernels.spread_rows, planes, size[1:], plan, shares, *images, size, levels, *outputs
             )
         return *slopes, *[None] * 5
-
-
-def _by_formula(
-    pred: Tensor,
-    target: Tensor,
-    valid: Tensor | None,
-    weight: Tensor | None,
-    window: Window,
-    kept: int | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    """The first result of `compare` in torch's operations, for second and batched derivatives."""
-    losses = by_torch.dissimilarity(pred.to(dtype), target.to(dtype), valid, window)
-    if weight is not None:
-        weight = keep(weight.to(dtype), valid)
-        losses = losses * (window.centres(weight) if window.padding == "valid" else weight)
-    return losses if kept is None else losses.sum(tuple(range(kept, losses.ndim)))

@@ -1,8 +1,8 @@
 """SSIM in Triton: one launch for each axis, forward and backward, with no atomics.
 
-Forward, `blur_rows` takes the moments of `s = x + y` and `d = x - y` along the rows, `blur_depth`
-takes a volume's along its depth, and `score` along the columns. That also stores three or four maps
-of derivatives. Backward spreads those over the pixels of each window, in the opposite order.
+Forward, `blur_rows` takes the moments of `s = x + y` and `d = x - y` along the rows, and `score`
+along the columns. That also stores three or four maps of derivatives. Backward spreads those over
+the pixels of each window, in the opposite order. For its depth, a volume is `(1, D, H * W)`.
 
 Arguments that several kernels take:
     pred, target, valid, weight, grad: `(pointer, *strides)` as `(B, C, D, H, W)`, or None.
@@ -111,28 +111,23 @@ def blur_rows(pred, target, valid, size, levels, out, shape, PLAN: tl.constexpr)
 
 
 @triton.jit
-def _blurred(first, step, inside, PLAN: tl.constexpr):
-    total = tl.zeros((ROWS, COLUMNS), first.dtype.element_ty)
+def _moment(source, shape, index, z, rows, columns, inside, PLAN: tl.constexpr):
+    """The blur along the columns of a map that has a margin above and below `shape`."""
+    padded = shape[0], shape[1] + 2 * PLAN.margin, shape[2]
+    first = _in_buffer(source, padded, index, z, rows, columns)
+    total = tl.zeros((ROWS, COLUMNS), source.dtype.element_ty)
     for i in tl.static_range(2 * PLAN.margin + 1):
         total += PLAN.taps[i] * tl.load(first, inside, 0)
-        first += step
+        first += shape[2]
     return total
 
 
 @triton.jit
-def blur_depth(source, out, shape, PLAN: tl.constexpr):
+def blur_columns(source, out, shape, PLAN: tl.constexpr):
     """Here each map of each plane counts as a plane."""
     index, z, rows, columns, inside = _tile(shape)
-    padded = shape[0] + 2 * PLAN.margin, shape[1], shape[2]
-    first = _in_buffer(source, padded, index, z, rows, columns)
-    blurred = _blurred(first, shape[1] * shape[2], inside, PLAN)
+    blurred = _moment(source, shape, index, z, rows, columns, inside, PLAN)
     tl.store(_in_buffer(out, shape, index, z, rows, columns), blurred, inside)
-
-
-@triton.jit
-def _moment(source, shape, index, z, rows, columns, inside, PLAN: tl.constexpr):
-    padded = shape[0], shape[1] + 2 * PLAN.margin, shape[2]
-    return _blurred(_in_buffer(source, padded, index, z, rows, columns), shape[2], inside, PLAN)
 
 
 @triton.jit
@@ -240,16 +235,6 @@ def spread_columns(source, grad, size, out, shape, PLAN: tl.constexpr):
             upstream = _in_image(grad, size, plane, z, 0 * rows, columns)
             spread = _spread(first, shape[2], upstream, grad[4], rows, shape[1], inside, PLAN)
         tl.store(_in_buffer(out, shape, index, z, rows, columns), spread, inside)
-
-
-@triton.jit
-def spread_depth(source, out, shape, PLAN: tl.constexpr):
-    """Here each map of each plane counts as a plane."""
-    index, z, rows, columns, inside = _tile(shape)
-    windows = shape[0] - 2 * (PLAN.margin - PLAN.border), shape[1], shape[2]
-    first = _in_buffer(source, windows, index, 0, rows, columns)
-    spread = _spread(first, shape[1] * shape[2], None, 0, z, shape[0], inside, PLAN)
-    tl.store(_in_buffer(out, shape, index, z, rows, columns), spread, inside)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The SSIM losses and their modules."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -13,20 +13,15 @@ from setpoint.losses._core.arguments import (
     Weight,
     check_channels_first,
     check_equal_shapes,
+    check_tensor,
     matched,
     working_dtype,
 )
-from setpoint.losses._core.constants import constant
+from setpoint.losses._core.constants import on_device
 from setpoint.losses._core.masks import as_numbers
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, nonzero, select
-from setpoint.losses._ssim.backends import (
-    Backend,
-    check_backend,
-    plane_totals,
-    reduced,
-    select_windows,
-)
+from setpoint.losses._ssim.backends import BACKENDS, Backend, dissimilarity, total
 from setpoint.losses._ssim.window import Window
 
 Padding = Literal["valid", "reflect", "zeros"]
@@ -55,7 +50,6 @@ def ssim_loss(
 
     Args:
         pred: Images `(B, C, H, W)` or `(B, H, W)`, or volumes `(B, C, D, H, W)`.
-        target: The same shape.
         data_range: The span of possible values: 1 for images in [0, 1], 255 for bytes.
         window_size: The window's side, an odd number.
         sigma: The Gaussian window's width, or None for a box.
@@ -66,17 +60,22 @@ def ssim_loss(
             torch's operations.
         mask: A window counts where its centre is valid, and its moments are over its valid pixels.
         weight: A window's weight is that of its centre.
-        reduction: As for `mse_loss`, over windows. `"none"` gives the map of windows.
+        reduction: Over windows. `"none"` gives the map of windows.
     """
-    check_backend(backend)
+    one_of(backend, "backend", BACKENDS)
+    window = _window(pred, data_range, window_size, sigma, padding)
     # No input is converted here, since the kernels read any dtype.
     dtype = working_dtype(pred=pred, target=target)
     check_equal_shapes(pred=pred, target=target)
-    window = _window(data_range, window_size, sigma, _spatial_axes(pred), padding)
-    if padding == "valid":
-        _check_size(pred, window, window.size, "Pass a smaller window_size, or padding='reflect'.")
+    least = window.size if padding == "valid" else 0
+    _check_shape(pred, window, least, "Pass a smaller window_size, or padding='reflect'.")
     like = pred.new_empty((), dtype=dtype).expand(pred.shape)
-    return reduced(pred, target, select(like, mask, weight, reduction, maps=True), window, backend)
+    pixels = select(like, mask, weight, reduction, maps=True)
+    if reduction == "none":
+        losses = dissimilarity(pred, target, pixels.valid, window, backend)
+        return window.select(pixels).reduce(losses)
+    loss, windows = total(pred, target, pixels, window, backend)
+    return windows.finish(loss)
 
 
 def ms_ssim_loss(
@@ -92,7 +91,7 @@ def ms_ssim_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`1 - MS-SSIM` (Wang et al., 2003), as in pytorch-msssim.
+    """`1 - MS-SSIM` (Wang et al., 2003), as in pytorch-msssim. It shares `ssim_loss`'s arguments.
 
     It is taken for each channel of each sample, and those that have a valid window are averaged.
     A scale with no valid window is left out of the product.
@@ -101,53 +100,44 @@ def ms_ssim_loss(
     one rises above 1 by that similarity's size times its exponent, so that it keeps a gradient.
 
     Args:
-        pred: As for `ssim_loss`. By default every side must exceed 160.
-        target: The same shape.
-        data_range: The span of possible values: 1 for images in [0, 1], 255 for bytes.
-        window_size: The window's side, an odd number.
-        sigma: The Gaussian window's width, or None for a box.
+        pred: By default every side must exceed 160.
         scale_weights: The exponent of each scale, finest first. Each scale halves the image.
-        backend: As for `ssim_loss`.
-        mask: As for `ssim_loss`. A coarser pixel is the mean of its valid ones, if it has any.
+        mask: A coarser pixel is the mean of its valid ones, if it has any.
         weight: Weighs the windows at each scale, and multiplies the loss by its mean.
         reduction: `"none"` gives each sample's value. There is no `"sum"`.
     """
-    exponents = _exponents(scale_weights)
-    check_backend(backend)
+    whole_number(len(scale_weights), "The length of scale_weights", least=1)
+    exponents = [positive_number(x, "Each of scale_weights") for x in scale_weights]
+    one_of(backend, "backend", BACKENDS)
+    window = _window(pred, data_range, window_size, sigma, "valid")
     pred, target = matched(pred=pred, target=target)
-    window = _window(data_range, window_size, sigma, _spatial_axes(pred))
     last = len(exponents) - 1
     least = (window.size - 1) * 2**last + 1
-    _check_size(pred, window, least, "Pass fewer scale_weights or a smaller window_size.")
+    _check_shape(pred, window, least, "Pass fewer scale_weights or a smaller window_size.")
     pixels = select(pred, mask, weight, reduction, pooled=True, maps=True)
-    pred, target = pixels.keep(pred), pixels.keep(target)
 
-    counts = _plane_sums(select_windows(pixels.images(), window), window)
-    totals, masses = [], []
+    # From here on, each channel of each sample is a sample of its own.
+    leading = pred.shape[: window.axes[0]]
+    given = pixels.keep(pred), pixels.keep(target), pixels.valid, pixels.given_weight
+    flat: list[Any] = [x if x is None else x.flatten(0, len(leading) - 1)[:, None] for x in given]
+    pred, target, valid, shares = flat
+    planes, means = Selection(pred, valid, shares), []
     for scale in range(last + 1):
         if scale:
-            pred, target, pixels = _coarser(pred, target, pixels, window)
+            pred, target, planes = _coarser(pred, target, planes, window)
         compared = Window(*window[:-1], luminance=scale == last)
-        totals.append(plane_totals(pred, target, pixels, compared, backend))
-        masses.append(_plane_sums(select_windows(pixels, window), window))
-    similarities = 1 - torch.stack(totals, -1) / nonzero(torch.stack(masses, -1))
-    powers = constant(exponents, pred)
+        loss, windows = total(pred, target, planes, compared, backend)
+        means.append(loss / nonzero(windows.weight_sum()))
+        if not scale:
+            counts, masses = windows.count().view(leading), windows.weight_sum().view(leading)
+    similarities = 1 - torch.stack(means, -1).unflatten(0, leading)
+    powers = on_device(exponents, pred)
     # A power of 0 or less has no finite gradient.
     product = (similarities.masked_fill(similarities <= 0, 1).log() * powers).sum(-1).exp()
     shortfall = (similarities.clamp_max(0) * powers).sum(-1)
     losses = 1 - product * (similarities > 0).all(-1) - shortfall
-    planes = pixels.over(losses, counts > 0, masses[0] / counts.clamp_min(1))
+    planes = pixels.over(losses, counts > 0, masses / counts.clamp_min(1))
     return planes.finish(planes.total(losses))
-
-
-def _plane_sums(windows: Selection, window: Window) -> Tensor:
-    """The summed weights of each plane's valid windows."""
-    if windows.weight is not None:
-        return windows.weight.sum(window.axes)
-    if windows.valid is not None:
-        return as_numbers(windows.valid).sum(window.axes, dtype=windows.like.dtype)
-    shape, first = windows.like.shape, window.axes[0]
-    return windows.like.new_full(shape[:first], shape[first:].numel())
 
 
 def _coarser(
@@ -174,37 +164,24 @@ def _coarser(
     return pred, target, pixels.over(pred, valid, weight)
 
 
-def _window(
-    data_range: float,
-    size: int,
-    sigma: float | None,
-    axes: tuple[int, ...] = (-2, -1),
-    padding: str = "valid",
-) -> Window:
+def _window(pred: Tensor, data_range: float, size: int, sigma: float | None, pad: str) -> Window:
     data_range = positive_number(data_range, "data_range")
     size = whole_number(size, "window_size", least=1)
     if size % 2 == 0:
         raise ValueError(f"window_size must be odd, so that it has a centre, got {size}.")
     sigma = None if sigma is None else positive_number(sigma, "sigma")
-    return Window(size, sigma, data_range, axes, one_of(padding, "padding", _PADDINGS))
+    one_of(pad, "padding", _PADDINGS)
+    check_tensor("pred", pred)
+    return Window(size, sigma, data_range, (-3, -2, -1) if pred.ndim == 5 else (-2, -1), pad)
 
 
-def _exponents(scale_weights: Sequence[float]) -> list[float]:
-    whole_number(len(scale_weights), "The length of scale_weights", least=1)
-    return [positive_number(exponent, "Each of scale_weights") for exponent in scale_weights]
-
-
-def _spatial_axes(pred: Tensor) -> tuple[int, ...]:
+def _check_shape(pred: Tensor, window: Window, least: int, remedy: str) -> None:
     if not 3 <= pred.ndim <= 5:
         raise ValueError(
             "pred must have shape (B, C, H, W), (B, H, W) or (B, C, D, H, W), got "
             f"{tuple(pred.shape)}. For a single (H, W) image, use `[None, None]`."
         )
     check_channels_first("pred", pred)
-    return (-3, -2, -1) if pred.ndim == 5 else (-2, -1)
-
-
-def _check_size(pred: Tensor, window: Window, least: int, remedy: str) -> None:
     if min([pred.shape[axis] for axis in window.axes]) < least:
         if pred.shape[-1] <= _MOST_CHANNELS:
             remedy = "If its last axis holds channels, move them to axis 1, after a batch axis."
@@ -216,49 +193,7 @@ def _check_size(pred: Tensor, window: Window, least: int, remedy: str) -> None:
         )
 
 
-class SSIMLoss(Loss):
-    """`ssim_loss` as a module."""
-
-    function = staticmethod(ssim_loss)
-
-    def __init__(
-        self,
-        *,
-        data_range: float,
-        window_size: int = 11,
-        sigma: float | None = 1.5,
-        padding: Padding = "valid",
-        backend: Backend = "auto",
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        _window(data_range, window_size, sigma, padding=padding)
-        self._hold(data_range=data_range, window_size=window_size, sigma=sigma, padding=padding)
-        self._hold(backend=check_backend(backend))
+class SSIMLoss(Loss, function=ssim_loss): ...
 
 
-class MSSSIMLoss(Loss):
-    """`ms_ssim_loss` as a module."""
-
-    function = staticmethod(ms_ssim_loss)
-    pooled = True
-
-    def __init__(
-        self,
-        *,
-        data_range: float,
-        window_size: int = 11,
-        sigma: float | None = 1.5,
-        scale_weights: Sequence[float] = _SCALE_WEIGHTS,
-        backend: Backend = "auto",
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        _window(data_range, window_size, sigma)
-        _exponents(scale_weights)
-        self._hold(
-            data_range=data_range, window_size=window_size, sigma=sigma, scale_weights=scale_weights
-        )
-        self._hold(backend=check_backend(backend))
+class MSSSIMLoss(Loss, function=ms_ssim_loss, pooled=True): ...

@@ -7,19 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from setpoint.losses._core.selection import Selection
+
 
 class Window(NamedTuple):
-    """A Gaussian, or a box if `sigma` is None.
-
-    Without `luminance`, SSIM compares contrast and structure alone.
-    """
-
     size: int
-    sigma: float | None
+    sigma: float | None  # of a Gaussian, or None for a box
     data_range: float
     axes: tuple[int, ...] = (-2, -1)
     padding: str = "valid"
-    luminance: bool = True
+    luminance: bool = True  # without it, SSIM compares contrast and structure alone
 
     def taps(self) -> list[float]:
         """The weights along one axis, which sum to 1."""
@@ -44,6 +41,14 @@ class Window(NamedTuple):
         for axis in self.axes:
             maps = maps.narrow(axis, margin, maps.shape[axis] - 2 * margin)
         return maps
+
+    def select(self, pixels: Selection) -> Selection:
+        """The windows, each with the validity and the weight of its centre."""
+        if self.padding != "valid":
+            return pixels
+        given = pixels.valid, pixels.given_weight
+        valid, weight = [x if x is None else self.centres(x) for x in given]
+        return pixels.over(self.centres(pixels.like), valid, weight)
 
     def level(self, maps: Tensor, valid: Tensor | None) -> Tensor:
         """Each plane's mean over the valid centres, for maps that are 0 where invalid.
