@@ -120,11 +120,11 @@ def _classification():
 def _vectors():
     distance = {"by hand, norm": published.distance, "by hand": published.end_point_error}
     shared = {"group": INDEXED, "reason": FINITE, "holes": (0.2, 0.8), "masked": True}
-    shared["is_fused"] = True
+    fused = shared | {"is_fused": True}
     flow = {"large": (8, 2, 240, 320), "small": (2, 2, 37, 53)}
     normals = {"large": (8, 3, 240, 320), "small": (2, 3, 37, 53)}
     points = {"large": (8, 240, 320, 3), "small": (2, 37, 53, 3)}
-    yield from _at(flow, losses.DistanceLoss, distance, inputs.vectors, **shared)
+    yield from _at(flow, losses.DistanceLoss, distance, inputs.vectors, **fused)
     yield from _at(
         normals, losses.AngularLoss, {"by hand": published.angle}, inputs.vectors, **shared
     )
@@ -134,7 +134,7 @@ def _vectors():
         {"by hand": published.point_confidence},
         inputs.confident_points,
         options={"dim": -1},
-        **shared,
+        **fused,
     )
 
 
@@ -152,11 +152,7 @@ def _depth():
         (depth.SILogLoss, published.silog, indexed | finite | fused),
         (depth.ConfidenceLoss, published.confidence, indexed | finite),
         (depth.PearsonLoss, published.pearson, {}),
-        (
-            depth.NormalLoss,
-            partial(published.normal, **camera),
-            {"options": camera} | finite | fused,
-        ),
+        (depth.NormalLoss, partial(published.normal, **camera), {"options": camera} | finite),
         (depth.GradientMatchingLoss, published.gradient_matching, {"reason": HOLES}),
         (depth.ScaleShiftInvariantLoss, published.least_squares_invariant, fused),
         (depth.ScaleShiftInvariantLoss, partial(published.median_invariant, trim=0.2), trimmed),

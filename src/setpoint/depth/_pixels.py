@@ -57,7 +57,7 @@ def _is_signed_depth(maps: Tensor) -> Tensor:
     lowest = negatives.amin((-2, -1), keepdim=True)
     # The product is negative only strictly between the lowest value and 0.
     has_many = (negatives - lowest).mul_(negatives).amin((-2, -1), keepdim=True) < 0
-    return maps.maximum(lowest * has_many) != 0
+    return maps.maximum(lowest * has_many).bool()
 
 
 def check_maps(name: str, maps: Tensor) -> None:

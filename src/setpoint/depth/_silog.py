@@ -8,6 +8,8 @@ from setpoint._validate import one_of, unit_interval
 from setpoint.depth._pixels import select_pixels
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import keep, keep_
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection
 
@@ -56,7 +58,7 @@ def silog_loss(
     form = _form(lam, convention)
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, pooled=True)
     # The centred form cannot cancel to a negative number, as `mean(d^2) - mean(d)^2` can.
-    centred, mean = pixels.centred(log_errors(pixels, pred, target))
+    centred, mean = pixels.centred(fast_path(log_errors, _log_errors_fused, pixels, pred, target))
     variance = pixels.average(centred * centred)
     if form.unbiased:
         variance = variance * pixels.count().clamp_min(1) / (pixels.count() - 1).clamp_min(1)
@@ -67,6 +69,14 @@ def silog_loss(
 def log_errors(pixels: Selection, pred: Tensor, target: Tensor) -> Tensor:
     """`log(pred / target)`, and 0 at the invalid pixels."""
     return safe.log(pixels.keep(pred, 1) / pixels.keep(target, 1), eps=_LEAST_RATIO)
+
+
+def _log_errors_fused(pixels: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+    ratios = pixels.keep(pred / target, 1)
+    errors = ratios.clamp_min(_LEAST_RATIO).log_()
+    below = (ratios - _LEAST_RATIO).clamp_max_(0)
+    divisors = keep(ratios, ~below.bool(), 1).mul_(target)
+    return errors.add_(below), keep_(divisors.reciprocal_(), pixels.valid)
 
 
 def _form(lam: float | None, convention: str | None) -> _Form:

@@ -10,15 +10,15 @@ from torch import Tensor
 from setpoint._validate import positive_number, whole_number
 from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight, check_mask, matched, upcast
-from setpoint.losses._core.masks import keep
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import keep, keep_
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
 # An axis 1 this long, before a last axis of 2 or 3, holds rows or points and not components.
 _MANY = 16
-# Up to this many components, a length is quickest taken one component at a time.
-_FEW = 4
-_TINY = 2.0**-100
+# The fused distance takes one step for each component, so longer vectors gain nothing.
+_FUSE_UP_TO = 4
 
 
 def distance_loss(
@@ -110,16 +110,26 @@ def reduce_with_confidence(
 
 def _distances(pred: Tensor, target: Tensor, dim: int, valid: Tensor | None) -> Tensor:
     """The distance of each pair of vectors, and 0 where it is not `valid`."""
-    residuals = keep(pred - target, None if valid is None else valid.unsqueeze(dim))
-    if residuals.shape[dim] > _FEW:
-        return safe.norm(residuals, dim)
-    # `hypot` neither overflows nor vanishes, and a tiny extra side keeps its slope finite at 0.
-    sides = residuals.movedim(dim, 0).contiguous().unbind()
-    return reduce(torch.hypot, sides, residuals.new_full((), _TINY)) - _TINY
+
+    def plain(components: Selection, pred: Tensor, target: Tensor) -> Tensor:
+        return safe.norm(components.keep(pred - target), dim, keepdim=True)
+
+    def fused(components: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        residuals = pred - target
+        # `hypot` neither overflows nor vanishes, but is vectorised only along a contiguous axis.
+        is_strided = pred.is_cpu and residuals.stride(dim) == 1
+        parts = [x.contiguous() if is_strided else x for x in residuals.split(1, dim)]
+        lengths = keep_(reduce(torch.hypot, parts), components.valid)
+        # The divisor is infinite at an invalid vector, and carries the NaN of a valid one.
+        return lengths, residuals.nan_to_num_(), safe.as_divisor(lengths)
+
+    inputs = Selection(pred, None if valid is None else valid.unsqueeze(dim)), pred, target
+    is_short = 2 <= pred.shape[dim] <= _FUSE_UP_TO
+    return (fast_path(plain, fused, *inputs) if is_short else plain(*inputs)).squeeze(dim)
 
 
 def _is_nonzero(vectors: Tensor, dim: int) -> Tensor:
-    return vectors.abs().amax(dim) != 0
+    return vectors.abs().amax(dim).bool()
 
 
 def _is_finite(vectors: Tensor, dim: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from setpoint._validate import positive_number
-from setpoint.losses._core.arguments import at_least_float32, check_tensor, matched, upcast
+from setpoint.losses._core.arguments import at_least_float32, matched, upcast, working_dtype
 from setpoint.losses._core.masks import as_numbers, keep
 
 __all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
@@ -19,7 +19,7 @@ _NEGLIGIBLE = 1e-30
 def sqrt(x: Tensor) -> Tensor:
     """The square root, with value and gradient 0 wherever `x <= 0`."""
     (x,) = upcast(x=x)
-    is_inside = _above(x, 0)
+    is_inside = x.detach().clamp_min(0).bool()  # also at a NaN
     return keep(keep(x, is_inside, 1).sqrt(), is_inside)
 
 
@@ -70,31 +70,28 @@ def straight_through(hard: Tensor, soft: Tensor) -> Tensor:
     For rounding and thresholds: `straight_through(x.round(), x)`, or
     `straight_through(logits > 0, logits.sigmoid())`. The result has the dtype of `soft`.
     """
-    check_tensor("soft", soft)
     hard, _ = matched(hard=hard, soft=soft)
     return hard.detach().to(soft.dtype) + (soft - soft.detach())
 
 
-def _above(x: Tensor, bound: float) -> Tensor:
-    """`x > bound`, but True at a NaN, which must pass on."""
-    return ~(x <= bound)
+def as_divisor(sizes: Tensor) -> Tensor:
+    """`sizes` with infinity for the negligible ones, so that the quotient is 0 there."""
+    return sizes.clamp_min(_NEGLIGIBLE) / as_numbers(sizes > _NEGLIGIBLE)
 
 
 def _tensor(value: Tensor | float, other: Tensor | float) -> Tensor:
     if not isinstance(value, (float, int)):
         return value
-    return (
-        upcast(other=other)[0].new_full((), value)
-        if isinstance(other, Tensor)
-        else torch.full((), value, dtype=at_least_float32(torch.get_default_dtype()))
-    )
+    if isinstance(other, Tensor):
+        return other.new_full((), value, dtype=working_dtype(other=other))
+    return torch.full((), value, dtype=at_least_float32(torch.get_default_dtype()))
 
 
 def _unit(x: Tensor, dim: int) -> Tensor:
     scaled, _ = _scaled(x, dim)
     # A scaled vector that is not zero has a square of at least 1.
     squares = scaled.square().sum(dim, keepdim=True)
-    return scaled * keep(squares, _above(squares, 0.5), 1).rsqrt()
+    return scaled * (squares + (squares == 0)).rsqrt()
 
 
 def _scaled(x: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -102,5 +99,4 @@ def _scaled(x: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return x, x.new_ones(())
     size = x.detach().abs().amax(dim, keepdim=True)
-    # The divisor of a negligible vector is infinite, so the quotient is 0.
-    return x / (size.clamp_min(_NEGLIGIBLE) / as_numbers(size > _NEGLIGIBLE)), size
+    return x / as_divisor(size), size
