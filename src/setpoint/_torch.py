@@ -32,10 +32,21 @@ def describe_missing(name: str) -> str:
     return f"torch {torch.__version__} has no `{name.replace(':', '.')}`"
 
 
-# For the losses. Each guards a fast path, and answering yes selects the plain formula.
+# For the losses.
+
+
+def holds(assertion: Tensor) -> bool:
+    """Whether torch's assertion on a tensor passes. Only a CPU makes it at once."""
+    try:
+        torch._assert_async(assertion)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _guard(name: str) -> Callable[..., bool]:
+    """A test that guards a fast path. If torch lacks it, a yes selects the plain formula."""
+
     def assume_yes(*_: Tensor) -> bool:
         message = f"{describe_missing(name)}, so the losses run more slowly. Upgrade setpoint."
         warnings.warn(message, SetpointWarning, stacklevel=1)

@@ -2,6 +2,7 @@ import copy
 import inspect
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -88,6 +89,43 @@ def test_a_bad_option_fails_early_and_by_name(module, options):
         module(**options)
     with pytest.raises(ValueError, match=next(iter(options))):
         module.function(torch.ones(SHAPE), torch.ones(SHAPE), **options)
+
+
+@each([case for case in CASES if case.function is not log_ratio])
+def test_nonsense_for_any_option_fails_when_the_module_is_built(case):
+    for name in set(inspect.signature(case.module).parameters) - {"intrinsics"}:
+        with pytest.raises((TypeError, ValueError), match=name):
+            case.module(**{**case.options, name: "nonsense"})
+    with pytest.raises(TypeError, match="wieght"):
+        case.module(**case.options, wieght=2)
+
+
+@each([case for case in CASES if case.function is not log_ratio])
+def test_inputs_keep_their_names_and_a_call_may_replace_any_option(case):
+    module, tensors = case.module(**case.options), case.tensors()
+    names = inspect.signature(module.forward).parameters
+    inputs = dict(zip(names, case.arguments(tensors), strict=False))
+    assert list(inputs) == list(inspect.signature(case.function).parameters)[: len(inputs)]
+    assert_close(module(**inputs, reduction="none"), case(*tensors, reduction="none"))
+
+
+def test_numbers_given_as_tensors_or_arrays_are_held_as_numbers():
+    module = losses.FocalLoss(torch.tensor(1.5), alpha=np.float32(0.25), ignore_index=np.int64(9))
+    assert [type(x) for x in (module.gamma, module.alpha, module.ignore_index)] == [
+        float,
+        float,
+        int,
+    ]
+    assert not module.state_dict()
+
+
+def test_a_subclass_keeps_its_own_signature():
+    class Scaled(losses.HuberLoss):
+        def __init__(self, factor):
+            super().__init__(delta=0.5, weight=factor)
+
+    assert list(inspect.signature(Scaled).parameters) == ["factor"]
+    assert Scaled(4)(torch.ones(1), torch.zeros(1)) == 1.5
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

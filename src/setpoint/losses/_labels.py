@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from setpoint._torch import holds
 from setpoint._validate import flag, non_negative_number, whole_number
 from setpoint.losses._core.arguments import Weight, cast, working_dtype
 from setpoint.losses._core.constants import on_device
@@ -146,7 +147,8 @@ def _probabilities(
         return labels, valid
     can_raise = labels.is_cpu and is_plain_eager()
     # Labels that pass this stricter check hold no ignore_index, and need no masking or clamping.
-    if can_raise and valid is None and not 0 <= ignore_index <= 1 and _are_within_0_and_1(labels):
+    may_be_plain = can_raise and valid is None and not 0 <= ignore_index <= 1
+    if may_be_plain and holds(labels.amin() >= 0) and holds(labels.amax() <= 1):
         probabilities = labels
     else:
         valid = times(valid, (labels if is_binary else labels[:, :1]) != ignore_index)
@@ -173,25 +175,12 @@ def _probabilities(
     ), valid
 
 
-def _are_within_0_and_1(labels: Tensor) -> bool:
-    return _passes(labels.amin() >= 0) and _passes(labels.amax() <= 1)
-
-
 def _checked(labels: Tensor, is_bad: Tensor, can_raise: bool, message: str) -> Tensor:
     if not can_raise:
         return labels.masked_fill(is_bad, math.nan)
-    if not _passes(~is_bad):
+    if not holds(~is_bad):
         raise ValueError(message)
     return labels
-
-
-def _passes(assertion: Tensor) -> bool:
-    """Whether torch's assertion on a tensor passes. Only a CPU makes it at once."""
-    try:
-        torch._assert_async(assertion)
-    except RuntimeError:
-        return False
-    return True
 
 
 def explaining_range(batch: Labelled, function: Callable[..., Any], *arguments: Any) -> Any:
