@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.losses.counts import count
 from setpoint.losses._core import fusing
+from setpoint.losses._ssim import by_torch
 
 # A peer that takes this many times as long as the best one is not timed further.
 HOPELESS = 1.5
@@ -49,9 +50,7 @@ def timed(workload, mode, timing):
     for holes in workload.holes:
         steps = _steps(workload, callables, holes, timing.device)
         if workload.is_fused and workload.size != "small" and mode == "eager":
-            steps["formula"] = mock.patch.object(fusing, "is_plain_eager", lambda *_: False)(
-                steps["function"]
-            )
+            steps["formula"] = _by_formula(steps["function"])
         times = race(steps, timing)
         best = min(rivals, key=times.get)
         yield _row(workload, mode, holes, best) | {
@@ -60,6 +59,13 @@ def timed(workload, mode, timing):
             "formula_seconds": times.get("formula"),
             "memory": [_peak_memory(steps[name], timing.device) for name in ("function", best)],
         }
+
+
+def _by_formula(step):
+    """The step without any hand-written gradient."""
+    for module in (fusing, by_torch):
+        step = mock.patch.object(module, "is_plain_eager", lambda *_: False)(step)
+    return step
 
 
 def counted(workload):

@@ -165,6 +165,7 @@ def ssim(sizes, rivals, backend="auto"):
     """SSIM on images, whole and over holes."""
     label = "Triton" if backend == "triton" else ""
     shared = {"options": {"data_range": 1.0, "backend": backend}, "group": SSIM, "reason": KERNELS}
+    shared["is_fused"] = backend == "auto"
     holes = {"label": f"{label} over holes".strip(), "holes": (0.2,), "masked": True}
     whole = _at(sizes, losses.SSIMLoss, rivals, inputs.images, label=label, **shared)
     return whole + _at(sizes, losses.SSIMLoss, rivals, inputs.images, **holes, **shared)

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from setpoint.losses._core import fusing
+from setpoint.losses._ssim import by_torch
 from tests.losses.cases import CASES, SHAPE, each, evaluate, some_mask
 
 # berHu's default threshold is detached on purpose, so finite differences disagree with it.
@@ -37,7 +38,8 @@ def test_the_fast_path_equals_the_formula(case, dtype, monkeypatch):
         for shared in ({}, {"mask": mask}, {"weight": weight}, {"mask": mask, "weight": weight})
     ]
     fast = [evaluate(case, tensors, **call) for call in calls]
-    monkeypatch.setattr(fusing, "is_plain_eager", lambda *_: False)
+    for module in (fusing, by_torch):
+        monkeypatch.setattr(module, "is_plain_eager", lambda *_: False)
     tolerance = (
         {"rtol": 1e-3, "atol": 1e-4} if dtype == torch.float32 else {"rtol": 1e-9, "atol": 1e-12}
     )

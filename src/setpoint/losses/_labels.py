@@ -22,6 +22,8 @@ ClassWeight = Tensor | Sequence[float] | None
 _OVERSHOOT = 0.45
 # How far a pixel's probabilities may sum from 1, as after rounding to bfloat16 or to bytes.
 _ROUNDING = 0.02
+_UNLABELLED = "If it marks unlabelled pixels, pass it as `ignore_index`."
+_FOREGROUND = " If it marks the foreground, pass `labels > 0`."
 
 
 class Labelled(NamedTuple):
@@ -158,8 +160,7 @@ def _probabilities(
             labels.clamp(0, 1),
             (least < -_OVERSHOOT) | (most > 1 + _OVERSHOOT),
             can_raise,
-            "labels must be from 0 to 1, got one outside that range. If it marks unlabelled "
-            "pixels, pass it as `ignore_index`. If it marks the foreground, pass `labels > 0`.",
+            f"labels must be from 0 to 1, got one outside that range. {_UNLABELLED}{_FOREGROUND}",
         )
     if is_binary:
         return probabilities, valid
@@ -190,9 +191,10 @@ def explaining_range(batch: Labelled, function: Callable[..., Any], *arguments: 
     except (IndexError, RuntimeError) as error:
         if not re.search("(index|Target).* out of", str(error)):
             raise
+        last = batch.logits.shape[1] - 1
         raise ValueError(
-            f"labels must be from 0 to {batch.logits.shape[1] - 1}, got one outside that range "
-            f"({error}). If it marks unlabelled pixels, pass it as `ignore_index`."
+            f"labels must be from 0 to {last}, got one outside that range ({error}). {_UNLABELLED}"
+            + _FOREGROUND * (last == 1)
         ) from None
 
 

@@ -2,8 +2,7 @@
 
 A fused form computes a loss and its gradient (the slope) together, in place and without a graph.
 Backward is then one multiplication. A loss has one only if it would otherwise be slower than its
-best peer, under twice as fast as indexing, or launch twice the operations of its usual form.
-`python -m benchmarks.losses` times it both ways.
+best peer, or under twice as fast as indexing. `python -m benchmarks.losses` times it both ways.
 """
 
 from collections.abc import Callable, Sequence
