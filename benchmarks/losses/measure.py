@@ -88,7 +88,7 @@ def _contenders(workload, timing, margin):
     if len(workload.peers) == 1:
         return workload.peers
     steps = _steps(workload, workload.peers, workload.holes[0], timing.device)
-    times = {name: min(_time(step, timing) for _ in range(2)) for name, step in steps.items()}
+    times = race(steps, timing._replace(rounds=1))
     limit = margin * min(times.values())
     return {name: workload.peers[name] for name in times if times[name] <= limit}
 

@@ -16,6 +16,7 @@ from setpoint.losses._labels import ClassWeight, Labelled, explaining_range, lab
 
 # Makes the loss 0, with a finite gradient, for a class that is neither labelled nor predicted.
 _LEAST_SMOOTHING = 1e-18
+_sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
 
 
 def dice_loss(
@@ -130,22 +131,21 @@ class _FusedSums(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         logits, labels, valid, _, is_binary, per_sample = inputs
         p = keep_(logits.sigmoid() if is_binary else logits.softmax(1), valid)
-        y = labels if labels.is_floating_point() else _one_hot(labels, valid, logits)
+        is_soft = labels.is_floating_point()
+        y = labels if is_soft else _one_hot(labels, valid, logits)
         predicted, true = _over_pixels(p, per_sample), _over_pixels(y, per_sample)
-        if labels.is_floating_point():
-            gaps = p - y
-            saved, gap = gaps.sign(), _over_pixels(gaps.abs_(), per_sample)
-        else:  # Here `abs(p - y)` is `p + y - 2 p y`.
-            saved = y.mul_(p)
-            gap = (predicted + true).sub_(_over_pixels(saved, per_sample), alpha=2).clamp_min_(0)
+        # `abs(p - y)` is `p + y - 2 min(p, y)`, and for a label of 0 or 1 that minimum is `p y`.
+        overlap = p.minimum(y) if is_soft else y.mul_(p)
+        gap = (predicted + true).sub_(_over_pixels(overlap, per_sample), alpha=2).clamp_min_(0)
         ctx.settings = is_binary, per_sample
-        ctx.save_for_backward(logits, labels, valid, p, saved)
+        ctx.save_for_backward(logits, labels, valid, p, None if is_soft else overlap)
         ctx.mark_non_differentiable(true)
         return gap, predicted, true
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (logits, labels, valid, p, saved), (is_binary, per_sample) = ctx.saved_tensors, ctx.settings
+        logits, labels, valid, p, overlap = ctx.saved_tensors
+        is_binary, per_sample = ctx.settings
         if not is_plain_backward(grads[0]):
             (gradient,) = plain_gradients(
                 lambda x: _sums(x, labels, valid, None, is_binary, per_sample)[:2],
@@ -154,14 +154,14 @@ class _FusedSums(torch.autograd.Function):
             )
             return gradient, *[None] * 5
         of_gap, of_predicted = [spread(x if per_sample else x[None], p) for x in grads[:2]]
-        if is_binary:
-            of_p = (saved * of_gap).add_(of_predicted)
-            return torch.ops.aten.sigmoid_backward.grad_input(of_p, p, grad_input=of_p), *[None] * 5
-        # `p` times the gradient of `p`, and then the rest of the softmax's derivative.
-        if labels.is_floating_point():
-            gradient = (saved * of_gap).add_(of_predicted).mul_(p)
+        if overlap is None:
+            of_p = (p - labels).sign_().mul_(of_gap).add_(of_predicted)
+            if is_binary:
+                return _sigmoid_backward(of_p, p, grad_input=of_p), *[None] * 5
+            gradient = of_p.mul_(p)
         else:
-            gradient = (p * (of_predicted + of_gap)).addcmul_(saved, of_gap, value=-2)
+            gradient = (p * (of_predicted + of_gap)).addcmul_(overlap, of_gap, value=-2)
+        # That was `p` times the gradient of `p`. This is the rest of the softmax's derivative.
         return gradient.addcmul_(p, gradient.sum(1, keepdim=True), value=-1), *[None] * 5
 
 
