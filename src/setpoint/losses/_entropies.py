@@ -91,8 +91,9 @@ def of_binary(batch: Labelled, smoothing: float, gamma: float) -> Losses:
     if weights is not None and len(weights) > logits.shape[1]:
         # One weight for each label: as two classes, of which the first has a logit of 0.
         logits = _finite(pixels.keep(logits))
-        both = torch.cat([torch.zeros_like(logits), logits], 1), torch.cat([1 - labels, labels], 1)
-        losses, _ = of_soft(Labelled(*both, *batch[2:]), smoothing, 0)
+        both = torch.cat([torch.zeros_like(logits), logits], 1)
+        soft = torch.cat([1 - labels, labels], 1)
+        losses, _ = of_soft(Labelled(both, soft, *batch[2:]), smoothing, 0)
         losses = losses * _binary_discount(logits, labels, gamma) if gamma else losses
         return losses, weights[0].lerp(weights[1], labels)
     labels = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
