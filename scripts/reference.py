@@ -4,7 +4,6 @@ The pages are plain Markdown, so that they read whole in a clone. Each has a han
 and a marked block that this script fills.
 """
 
-import inspect
 import re
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,6 @@ from pathlib import Path
 import griffe
 
 from benchmarks.pages import write_block
-from setpoint import depth, losses
 
 SOURCE = Path(__file__).parents[1] / "src"
 BLOCK = "reference"
@@ -41,27 +39,7 @@ SECTION_TITLES = {"parameters": "Arguments", "attributes": "Attributes", "raises
 
 @cache
 def package() -> griffe.Module:
-    loaded = griffe.load("setpoint", search_paths=[SOURCE], allow_inspection=False)
-    for area in (losses, depth):
-        for module in [getattr(area, name) for name in area.__all__]:
-            if hasattr(module, "function"):
-                describe_loss(loaded[module.__module__.partition(".")[2]][module.__name__], module)
-    return loaded
-
-
-def describe_loss(item: griffe.Class, module: type) -> None:
-    """A loss module takes its arguments from its function, which the source alone does not show."""
-    parameters = [
-        griffe.Parameter(
-            x.name,
-            kind=griffe.ParameterKind[x.kind.name.lower()],
-            default=None if x.default is x.empty else repr(x.default),
-        )
-        for x in inspect.signature(module).parameters.values()
-    ]
-    constructor = griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
-    item.set_member("__init__", constructor)
-    item.docstring = griffe.Docstring(module.__doc__)
+    return griffe.load("setpoint", search_paths=[SOURCE], allow_inspection=False)
 
 
 def names(page: str) -> list[str]:
