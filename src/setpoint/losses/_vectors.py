@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from setpoint._validate import positive_number, whole_number
+from setpoint.losses import safe
 from setpoint.losses._core.arguments import Reduction, Weight, check_mask, matched, upcast
-from setpoint.losses._core.confidence import LossWithConfidence, reduce_with_confidence
-from setpoint.losses._core.fusing import Fused, Plain, fast_path
-from setpoint.losses._core.geometry import angles, angles_fused, distances, distances_fused
-from setpoint.losses._core.masks import compared
+from setpoint.losses._core.fusing import fast_path
+from setpoint.losses._core.masks import keep, keep_
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select, without_axis
 
-# The fused kernels take one step for each component, so longer vectors gain nothing.
-_FUSE_UP_TO = 4
 # An axis 1 this long, before a last axis of 2 or 3, holds rows or points and not components.
 _MANY = 16
+# The fused distance takes one step for each component, so longer vectors gain nothing.
+_FUSE_UP_TO = 4
 
 
 def distance_loss(
@@ -42,13 +41,10 @@ def distance_loss(
         mask: Boolean, True where a vector counts. It may lack `dim` or have size 1 there. If it
             has a value for each component, all must be True.
         weight: A number, or a tensor that lacks `dim` or has size 1 there.
-        reduction: As for `mse_loss`, over vectors. `"none"` gives the shape without `dim`.
-
-    Returns:
-        The loss in float32, or in float64 if an input is. It is 0 if nothing is valid.
+        reduction: Over vectors. `"none"` gives the shape without `dim`.
     """
-    pairs = _pairs(pred, target, dim, mask, weight, reduction)
-    return pairs.vectors.reduce(pairs.each(distances, distances_fused))
+    pred, target, dim, vectors = _pairs(pred, target, dim, mask, weight, reduction)
+    return vectors.reduce(_distances(pred, target, dim, vectors.valid))
 
 
 def angular_loss(
@@ -66,8 +62,9 @@ def angular_loss(
     and does not count, and a zero prediction is at a right angle to its target. The arguments are
     those of `distance_loss`.
     """
-    pairs = _pairs(pred, target, dim, mask, weight, reduction, (torch.ne, 0))
-    return pairs.vectors.reduce(pairs.each(angles, angles_fused))
+    pred, target, dim, vectors = _pairs(pred, target, dim, mask, weight, reduction, _is_nonzero)
+    valid = None if vectors.valid is None else vectors.valid.unsqueeze(dim)
+    return vectors.reduce(safe.angle(keep(pred, valid), keep(target, valid), dim))
 
 
 def confidence_loss(
@@ -87,10 +84,10 @@ def confidence_loss(
     usually `1 + exp(x)` for a network output `x`. Its best value is `alpha / distance`, so **this
     loss can be negative**. The other arguments are those of `distance_loss`.
     """
-    alpha = positive_number(alpha, "alpha")
+    alpha, dim = positive_number(alpha, "alpha"), whole_number(dim, "dim")
     pred, target, confidence = upcast(pred=pred, target=target, confidence=confidence)
-    pairs = _pairs(pred, target, dim, mask, weight, reduction, (torch.lt, math.inf))
-    points, shape = pairs.vectors, confidence.shape
+    pred, target, axis, points = _pairs(pred, target, dim, mask, weight, reduction, _is_finite)
+    shape = confidence.shape
     if confidence.ndim == pred.ndim:
         confidence = confidence.squeeze(dim)
     if confidence.shape != points.like.shape:
@@ -98,23 +95,45 @@ def confidence_loss(
             f"confidence must have one value for each point, shape {tuple(points.like.shape)}, got "
             f"{tuple(shape)}. Check that dim={dim} is the axis of the coordinates."
         )
-    errors = pairs.each(distances, distances_fused)
+    errors = _distances(pred, target, axis, points.valid)
     return reduce_with_confidence(points, errors, confidence, alpha)
 
 
-class _Pairs(NamedTuple):
-    pred: Tensor
-    target: Tensor
-    dim: int
-    vectors: Selection
+def reduce_with_confidence(
+    selection: Selection, errors: Tensor, confidence: Tensor, alpha: float
+) -> Tensor:
+    """Reduce `confidence * errors - alpha * log(confidence)`. `errors` are 0 where invalid."""
+    confidence = selection.keep(confidence, 1)
+    # A negative confidence must not turn the error into a reward.
+    return selection.reduce((confidence.relu() * errors).sub(safe.log(confidence), alpha=alpha))
 
-    def each(self, plain: Plain, fused: Fused) -> Tensor:
-        """A formula's value for each pair of vectors, and 0 for those that do not count."""
-        pred, target, dim, vectors = self
-        components = vectors.along(pred, dim)
-        if pred.shape[dim] > _FUSE_UP_TO:
-            return plain(components, pred, target, dim=dim).squeeze(dim)
-        return fast_path(plain, fused, components, pred, target, dim=dim).squeeze(dim)
+
+def _distances(pred: Tensor, target: Tensor, dim: int, valid: Tensor | None) -> Tensor:
+    """The distance of each pair of vectors, and 0 where it is not `valid`."""
+
+    def plain(components: Selection, pred: Tensor, target: Tensor) -> Tensor:
+        return safe.norm(components.keep(pred - target), dim, keepdim=True)
+
+    def fused(components: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        residuals = pred - target
+        # `hypot` neither overflows nor vanishes, but is vectorised only along a contiguous axis.
+        is_strided = pred.is_cpu and residuals.stride(dim) == 1
+        parts = [x.contiguous() if is_strided else x for x in residuals.split(1, dim)]
+        lengths = keep_(reduce(torch.hypot, parts), components.valid)
+        # The divisor is infinite at an invalid vector, and carries the NaN of a valid one.
+        return lengths, residuals.nan_to_num_(), safe.as_divisor(lengths)
+
+    inputs = Selection(pred, None if valid is None else valid.unsqueeze(dim)), pred, target
+    is_short = 2 <= pred.shape[dim] <= _FUSE_UP_TO
+    return (fast_path(plain, fused, *inputs) if is_short else plain(*inputs)).squeeze(dim)
+
+
+def _is_nonzero(vectors: Tensor, dim: int) -> Tensor:
+    return vectors.abs().amax(dim).bool()
+
+
+def _is_finite(vectors: Tensor, dim: int) -> Tensor:
+    return vectors.abs().amax(dim) < math.inf
 
 
 def _pairs(
@@ -124,9 +143,10 @@ def _pairs(
     mask: Tensor | None,
     weight: Weight,
     reduction: str,
-    is_valid: tuple[Callable[..., Tensor], float] | None = None,
-) -> _Pairs:
-    """Check the arguments. `is_valid` compares each target's largest component with a bound."""
+    is_valid: Callable[[Tensor, int], Tensor] | None = None,
+) -> tuple[Tensor, Tensor, int, Selection]:
+    """Check the arguments. `is_valid` says which targets count, given their components' axis."""
+    dim = whole_number(dim, "dim")
     pred, target = matched(pred=pred, target=target)
     dim = _axis(dim, pred.shape)
     like = pred.detach().select(dim, 0)
@@ -134,17 +154,13 @@ def _pairs(
         check_mask(mask)
         if mask.ndim == pred.ndim and mask.shape[dim] == pred.shape[dim] > 1:
             mask = mask.all(dim)
-    valid = None
-    if is_valid is not None:
-        compare, bound = is_valid
-        valid = compared(compare, target.detach().abs().amax(dim), bound)
+    valid = None if is_valid is None else is_valid(target.detach(), dim)
     mask = without_axis("mask", mask, pred.shape, dim)
     weight = without_axis("weight", weight, pred.shape, dim)
-    return _Pairs(pred, target, dim, select(like, mask, weight, reduction, valid=valid))
+    return pred, target, dim, select(like, mask, weight, reduction, valid=valid)
 
 
 def _axis(dim: int, shape: torch.Size) -> int:
-    dim = whole_number(dim, "dim")
     if not -len(shape) <= dim < len(shape) or shape[dim] == 0:
         raise ValueError(
             f"dim must be the axis of the vectors' components, got {dim} for shape {tuple(shape)}."
@@ -159,38 +175,10 @@ def _axis(dim: int, shape: torch.Size) -> int:
     return dim % len(shape)
 
 
-class _VectorLoss(Loss):
-    def __init__(
-        self, dim: int = 1, *, weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(dim=whole_number(dim, "dim"))
+class DistanceLoss(Loss, function=distance_loss): ...
 
 
-class DistanceLoss(_VectorLoss):
-    """`distance_loss` as a module."""
-
-    function = staticmethod(distance_loss)
+class AngularLoss(Loss, function=angular_loss): ...
 
 
-class AngularLoss(_VectorLoss):
-    """`angular_loss` as a module."""
-
-    function = staticmethod(angular_loss)
-
-
-class ConfidenceLoss(LossWithConfidence):
-    """`confidence_loss` as a module."""
-
-    function = staticmethod(confidence_loss)
-
-    def __init__(
-        self,
-        dim: int = 1,
-        *,
-        alpha: float = 0.2,
-        weight: Weight = None,
-        reduction: Reduction = "mean",
-    ) -> None:
-        super().__init__(alpha=alpha, weight=weight, reduction=reduction)
-        self._hold(dim=whole_number(dim, "dim"))
+class ConfidenceLoss(Loss, function=confidence_loss): ...
