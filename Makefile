@@ -8,7 +8,7 @@ NEWER_VENV := $(VENV)/newer
 CORE_TESTS := tests/test_torch_names.py tests/measure tests/losses tests/rules/test_gradients.py \
 	tests/objective/test_objective.py tests/objective/test_migration.py tests/stacks/test_compile.py \
 	tests/checks/test_custom_functions.py tests/checks/test_devices.py \
-	tests/checks/test_findings.py tests/checks/test_state.py
+	tests/checks/test_corpus.py tests/checks/test_state.py
 PYTEST := pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-slow test-newer gpu lint docs reference
