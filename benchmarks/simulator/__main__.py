@@ -19,28 +19,19 @@ from . import scores
 POPULATION = 16
 PLANTS = [(100, 100), (160, 400)]  # how many, and their measurements
 FIRST_SEED = 3  # the benchmark judges on the seeds below it
-ABLATION_SEEDS = {"calm": 2, "warm_up": 1, "validation": 1}  # for each of these events
+ABLATION_SEEDS = {"calm": 1, "validation": 1}  # for each of these events
 PRIOR = 0.004  # the cost of moving a constant e-fold, which holds the idle ones still
 ABLATIONS: dict[str, dict[str, float]] = {
     "Nothing": {},
-    "The observer": {"unexplained": 0},
-    "The filter's lag": {"lag": 0, "skew_lag": 0},
-    "The filter's trend, and the lead": {"trend_gain": 0},
+    "The filter's averaging": {"lag": 0},
     "The time scale's shrinking": {"shrinkage": 0},
     "The band that follows the swing": {"swing_band": 0},
-    "The band that grows with the time scale": {"band": 1e-6, "noise_band": 0},
     "Urgency": {"horizon": 0},
     "The proportional part": {"proportional": 0},
-    "The unit that follows the weight": {"unit_memory": 1e9},
-    "Counting a rare measurement for more": {"longest_gap": 1},
-    "The allowance's giving way": {"give": 0},
+    "A missed bound's first weight": {"first_batch": 0, "first_allowance": 0},
+    "The gentle first ascent": {"first_ascent": 1},
     "Patience with a closing gap": {"patience": 0},
-    "The gentle first pull": {"pull": 1},
-    "Giving way faster to a widening gap": {"alarm": 1},
-    "Caution with a term that has not moved": {"unproven": 1e9},
-    "Restraint": {"restraint": 0},
-    "Restraint and rescue": {"steep": 1e9},
-    "The leeway": {"most_leeway": 1},
+    "The allowance's giving way": {"give": 0},
     "The whole limit": {"least_allowance": 1e9, "most_allowance": 1e9, "budget": 1e9},
 }
 

@@ -49,8 +49,8 @@ def test_a_goal_is_measured_before_it_is_switched_on_and_again_then(weight):
 
 def test_a_detached_goal_is_measured_again_when_it_is_attached_but_not_each_time(weight):
     attached, detached = [weight.sum()], [weight.sum().detach()]
-    goals = [detached, detached, attached, detached, attached]
-    assert term_norms(make_objective(), weight, goals) == [0, None, 2, None, None]
+    assert term_norms(make_objective(), weight, [detached, detached, attached]) == [0, None, 2]
+    assert term_norms(make_objective(), weight, [detached, attached, detached]) == [0, 2, None]
 
 
 def test_an_empty_batch_is_not_taken_for_a_lack_of_gradient(weight):

@@ -229,7 +229,7 @@ def norm_under_a_bound(x):
 
 @pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
 @pytest.mark.parametrize("bound", [0.75, 3.0, 9.0])
-def test_lbfgs_that_forgets_the_curvature_of_earlier_weights(bound, line_search):
+def test_lbfgs_lands(bound, line_search):
     x = torch.zeros(3, requires_grad=True)
     objective = sp.Objective({"fit": 1.0, "norm": sp.AtMost(bound)})
     optimizer = torch.optim.LBFGS([x], line_search_fn=line_search)
@@ -243,7 +243,6 @@ def test_lbfgs_that_forgets_the_curvature_of_earlier_weights(bound, line_search)
     for _ in range(300):
         optimizer.step(closure)
         objective.step()
-        optimizer.state.clear()
     assert x.square().sum().item() == pytest.approx(bound, rel=0.02)
 
 

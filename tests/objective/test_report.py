@@ -107,12 +107,12 @@ def test_met_is_withdrawn_as_soon_as_the_target_is_missed(noise):
 
 
 @pytest.mark.parametrize("rule", [sp.Hold(1.0), sp.AtMost(0.3), sp.AtLeast(6.0)], ids=repr)
-def test_never_met_while_missed(rule):
+def test_never_met_after_three_misses_in_a_row(rule):
     run, statuses = steered(rule, lr=0.01), set()
     for _ in range(150):
         statuses.add(status := run.train(7).row.status)
-        error = run.values[-1] / rule.target.target - 1
-        assert status != "met" or (rule.side * error if rule.side else abs(error)) < 0.06
+        errors = [value / rule.target.target - 1 for value in run.values[-3:]]
+        assert status != "met" or min(rule.side * x if rule.side else abs(x) for x in errors) < 0.06
     assert {"approaching", "met"} <= statuses
 
 

@@ -21,7 +21,9 @@ def solve(goal, terms, size, steps=800, lr=0.05):
     """`terms(x)` gives the main loss and the goal's term."""
     x = torch.zeros(size, dtype=torch.float64, requires_grad=True)
     objective, optimizer = sp.Objective({"goal": goal, "main": 1.0}), torch.optim.SGD([x], lr=lr)
-    for _ in range(steps):
+    for step in range(steps):
+        if step == steps * 0.9:
+            objective.metrics(averaged=True)  # so that the next mean is over the last tenth
         optimizer.zero_grad()
         objective(dict(zip(("main", "goal"), terms(x), strict=True))).backward()
         optimizer.step()
@@ -152,7 +154,7 @@ def test_elements_that_are_mostly_absent_land():
 
     objective = solve(sp.AtMost(1.0, shape=8), terms, 8, steps=1500, lr=0.01)
     assert objective.weights["goal"].mean().item() == pytest.approx(2 / 0.3, rel=0.25)
-    assert objective.metrics()["goal/mean_value"] == pytest.approx(1, rel=0.1)
+    assert objective.metrics(averaged=True)["goal/mean_value"] == pytest.approx(1, rel=0.1)
 
 
 @pytest.mark.parametrize("form", [torch.tensor, np.array, list])

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim import LBFGS
 
 from setpoint import _torch
 from setpoint.objective._layout import Layout, Rules
+from setpoint.objective._lbfgs import calling_lbfgs, forget_last_move
 from setpoint.objective._module import SteeredModule
 from setpoint.objective._requests import ASKED
 from setpoint.objective._steering import Steering
@@ -41,6 +43,8 @@ class Objective(SteeredModule):
         process_group: The ranks that `step()` pools over. By default all of them, if
             `torch.distributed` is initialised. It is shared by a deep copy and not pickled.
     """
+
+    _lbfgs: LBFGS | None = None  # the optimizer that has called it since the last step
 
     def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
         super().__init__()
@@ -82,6 +86,10 @@ class Objective(SteeredModule):
         plan = steering.plan()
         steering.advance(plan, self._accumulator.send(self.process_group))
         self._accumulator.set_weights(steering.weights)
+        if self._lbfgs:
+            if (steering.weights != steering.applied).any():
+                forget_last_move(self._lbfgs)
+            self._lbfgs = None
         fallbacks, steering.requests.warnings = steering.requests.warnings, []
         self._warn(fallbacks + self._usage.stepped(steering, plan.reading))
 
@@ -194,6 +202,7 @@ class Objective(SteeredModule):
                 accumulator.set_weights(steering.first_weights(accumulator.means()))
         if not torch.compiler.is_compiling():
             self._usage.called()
+            self._lbfgs = self._lbfgs or calling_lbfgs()
         return batch, accumulator.weights.to(summed, copy=True)
 
     def _record_replica(self, batch: Batch, at: At) -> None:
@@ -228,4 +237,4 @@ class Objective(SteeredModule):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["_accumulator"], state["_usage"]
-        return state
+        return state | {"_lbfgs": None}

@@ -74,13 +74,13 @@ class Constants:
 
 # A controller has few measurements, and must mend a poor initial weight within about a hundred.
 CONTROLLER = Constants(
-    unit=0.09,  # it may have to go far below its initial weight
-    quickest=14.6,
-    shrinkage=13.4,
-    proportional=10.0,  # a policy integrates its coefficient, and needs this damping
+    unit=0.13,  # it may have to go far below its initial weight
+    quickest=14.0,
+    shrinkage=17.0,
+    proportional=8.4,  # a policy integrates its coefficient, and needs this damping
     # Its value may answer at once, so these four keep the gains low near the target.
-    band=0.0085,
-    settled=7.0,
+    band=0.0077,
+    settled=7.1,
     span_scale=50.0,
-    first_noise=3.0,
+    first_noise=4.7,
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import maximum, minimum, where
 
-from setpoint.objective.law._constants import TINY, Constants
+from setpoint.objective.law._constants import ROUNDING, TINY, Constants
 from setpoint.objective.law._filter import Filter
 from setpoint.objective.law._pace import Move
 from setpoint.objective.law._signals import Array, Filtered, Mask
@@ -62,7 +62,8 @@ class Limit:
         self.stable = where(is_too_heavy, size / 2, self.stable * (1 + move.steps / self.recovery))
 
         may_fall = ~is_pushing | ((stall == 0) & (closed > seen.noise))
-        in_use = where(weight < 0, size / self.ascent, size) / c.pressed
+        # A weight that holds the ceiling up must count as being at it, however that is rounded.
+        in_use = where(weight < 0, size / self.ascent, size) / (c.pressed + ROUNDING)
         kept = minimum(self.ceiling, in_use) / (1 + c.haste * move.elapsed * may_fall)
         self.ceiling = minimum(maximum(wanted, kept), self.stable)
 
