@@ -24,6 +24,7 @@ nav:
       - Speed: loss-speed.md
   - Check:
       - Checking a loss: checker.md
+      - Rewriting a loss: recipes/rewriting.md
       - Evidence: checker-evidence.md
   - Stacks:
       - Overview: stacks/index.md
