@@ -1,7 +1,7 @@
 """Keep TRL's `GRPOTrainer` within a KL budget, beside Ziegler's adaptive KL and a constant beta.
 
-A tiny language model is rewarded for words that have no "e". The trainer owns its loss, so a
-`Controller` is told the KL after each step, and gives the next `beta`.
+A tiny language model is rewarded for words that have no "e". One call of `steer` has the
+trainer's `beta` follow the KL.
 
 The model first learns Python's language reference, which Python ships for `help()`.
 """
@@ -28,6 +28,7 @@ from transformers import (
 from trl import GRPOConfig, GRPOTrainer
 
 import setpoint as sp
+from setpoint.integrations.trl import steer
 
 STEPS = 600
 TARGET = 0.15  # nats a token
@@ -35,37 +36,49 @@ FIRST_BETA = 0.04  # DeepSeekMath's (Shao et al., 2024)
 WORDS, PROMPT, COMPLETION = 256, 2, 8
 
 
-class AdaptiveKL:
-    """The controller of Ziegler et al. (2019), at the paper's gain."""
+class Setpoint:
+    """Starts from the trainer's own `beta`."""
+
+    def attach(self, trainer):
+        self.steerer = steer(trainer, beta=sp.AtMost(TARGET))
+
+
+class AdaptiveKL(TrainerCallback):
+    """The controller of Ziegler et al. (2019), at the paper's gain. It needs `logging_steps=1`."""
 
     def __init__(self, gain=0.1):
         self.gain, self.weight = gain, FIRST_BETA
+
+    def attach(self, trainer):
+        self.trainer = trainer
+        trainer.add_callback(self)
 
     def update(self, kl):
         self.weight *= 1 + self.gain * min(max(kl / TARGET - 1, -0.2), 0.2)
         return self.weight
 
+    def on_log(self, args, state, control, logs, **kwargs):
+        if "kl" in logs:
+            self.trainer.beta = self.update(logs["kl"])
+
 
 ARMS = {
-    "setpoint": lambda steps: sp.Controller(
-        sp.AtMost(TARGET, initial_weight=FIRST_BETA), name="KL"
-    ),
+    "setpoint": lambda steps: Setpoint(),
     "adaptive KL": lambda steps: AdaptiveKL(),
     "constant": lambda steps: AdaptiveKL(gain=0),
 }
 
 
-class SteerBeta(TrainerCallback):
-    """Needs `logging_steps=1`, so that it sees each step's KL."""
+class Curves(TrainerCallback):
+    """Keeps what the picture shows, and moves the progress bar."""
 
-    def __init__(self, trainer, controller, progress):
-        self.trainer, self.controller, self.progress = trainer, controller, progress
-        self.log = []
+    def __init__(self, trainer, progress):
+        self.trainer, self.progress, self.rows = trainer, progress, []
 
     def on_log(self, args, state, control, logs, **kwargs):
         if "kl" in logs:
-            self.log.append({"KL": logs["kl"], "beta": self.trainer.beta, "reward": logs["reward"]})
-            self.trainer.beta = self.controller.update(logs["kl"])
+            row = {"KL": logs["kl"], "beta": self.trainer.beta, "reward": logs["reward"]}
+            self.rows.append(row)
             self.progress.update()
 
 
@@ -122,9 +135,10 @@ def train(arm, controller, prepared, steps, seed):
         )
         trainer = GRPOTrainer(folder, without_e, config, prompts, processing_class=tokenizer)
         trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(steer := SteerBeta(trainer, controller, progress))
+        trainer.add_callback(curves := Curves(trainer, progress))
+        controller.attach(trainer)
         trainer.train()
-    return {key: torch.tensor([row[key] for row in steer.log]) for key in steer.log[0]}
+    return {key: torch.tensor([row[key] for row in curves.rows]) for key in curves.rows[0]}
 
 
 def draw(logs):
@@ -154,12 +168,12 @@ def main(argv=None):
     for arm, log in logs.items():
         kl, reward = (log[key][-args.steps // 10 :].mean() for key in ("KL", "reward"))
         print(f"{arm}: KL {kl:.3f} (budget {TARGET}), reward {reward:.3f}")
-    print(arms["setpoint"].report())
+    print(arms["setpoint"].steerer.report())
 
     args.output.parent.mkdir(parents=True, exist_ok=True)
     draw(logs).savefig(args.output, dpi=80)
     print(f"Saved {args.output}")
-    return arms["setpoint"]
+    return arms["setpoint"].steerer
 
 
 if __name__ == "__main__":
