@@ -1,0 +1,1 @@
+"""Four recipes, each beside its field's usual method."""
