@@ -1,8 +1,9 @@
-"""Run the recipes on three seeds, and write their tables into docs/recipes/compared.md."""
+"""Run the recipes on three seeds, and write their tables into results.md."""
 
 import argparse
 import logging
 from importlib import import_module
+from pathlib import Path
 
 from benchmarks.pages import write_block
 
@@ -27,7 +28,7 @@ def main() -> None:
         recipe = import_module(f"benchmarks.recipes.{name}")
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         text = table({arm: [recipe.run(arm, seed) for seed in SEEDS] for arm in recipe.ARMS})
-        write_block("recipes/compared.md", name, text)
+        write_block(Path(__file__).with_name("results.md"), name, text)
         print(text, flush=True)
 
 

@@ -29,7 +29,7 @@ class Bonus:
 
 
 class AdaptiveBonus(Bonus):
-    """Skywork-OR1's (He et al., 2025) at TRL's defaults: fixed steps, and on only below the floor."""
+    """Skywork-OR1's (He et al., 2025), at TRL's defaults. It is on only below the floor."""
 
     def __call__(self, terms):
         self.entropy = terms["entropy"].item()
@@ -46,7 +46,6 @@ def steered(floor):
 ARMS = {
     "Constant bonus, 0.1": lambda: Bonus(0.1),
     "Constant bonus, 0.5": lambda: Bonus(0.5),
-    "Constant bonus, 0.7": lambda: Bonus(0.7),
     "TRL's adaptive bonus": lambda: AdaptiveBonus(0.0),
     "`AtLeast(0.5)`": lambda: steered(FLOOR),
     "**`AtLeast`, on a ramp**": lambda: steered(sp.LinearTrajectoryTarget(2.3, FLOOR, 500)),

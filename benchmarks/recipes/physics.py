@@ -6,7 +6,7 @@ equation's is thousands of times larger, as in Wang, Teng and Perdikaris (2021).
 
 import copy
 import math
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from torch.nn.utils import get_total_norm
 import setpoint as sp
 
 STEPS = 1000  # of Adam, and then as many iterations of L-BFGS
-TARGET = 1e-4  # on the boundary's mean squared error
+TARGET = 1e-3  # on the boundary's mean squared error, which Adam can reach
 
 
 def derivative(values, points):
@@ -73,11 +73,11 @@ class Helmholtz(Problem):
         return laplacian + values - (1 - 10 * math.pi**2) * self.exact(points.detach())
 
 
-class Constant:
-    """A weight on the boundary's error, called as an `Objective` is."""
+class EqualWeights:
+    """Called as an `Objective` is. `weight` is that of the boundary's error."""
 
-    def __init__(self, model, weight=1.0):
-        self.model, self.weight, self.steps = model, weight, 0
+    def __init__(self, model):
+        self.model, self.weight, self.steps = model, 1.0, 0
 
     def __call__(self, terms):
         return terms["residual"] + self.weight * terms["boundary"]
@@ -86,7 +86,7 @@ class Constant:
         pass
 
 
-class EqualNorms(Constant):
+class EqualNorms(EqualWeights):
     """Balances the two gradients' norms, as Wang et al. (2023) advise, at every tenth step."""
 
     def step(self):
@@ -101,13 +101,12 @@ class EqualNorms(Constant):
 
 
 def steered(model):
-    return sp.Objective({"residual": 1.0, "boundary": sp.AtMost(TARGET)})
+    return sp.Objective({"residual": 1.0, "boundary": sp.AtMost(TARGET, min_weight=1.0)})
 
 
 # The weighting, whether it goes on under L-BFGS, and the iterations in a step of that.
 ARMS = {
-    "Equal weights": (Constant, False, 20),
-    "Constant weight, 1,000": (partial(Constant, weight=1000.0), False, 20),
+    "Equal weights": (EqualWeights, False, 20),
     "Equal gradient norms, then frozen": (EqualNorms, False, 20),
     "`AtMost`, steered every iteration": (steered, True, 1),
     "`AtMost`, steered every 20": (steered, True, 20),

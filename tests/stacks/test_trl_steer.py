@@ -1,6 +1,7 @@
 """`steer` on TRL's GRPO and RLOO trainers, against controllers that are fed TRL's own logs."""
 
 import math
+import re
 from statistics import fmean
 
 import pytest
@@ -12,6 +13,7 @@ import setpoint as sp
 from setpoint.integrations.trl import steer
 from tests.stacks.ranks import assert_ranks_agree, on_two_ranks
 from tests.stacks.test_trl import language_model, make_trainer, reward, text, tokenizer
+from tests.test_docs import BLOCK, ROOT
 
 KINDS = ["GRPO", "RLOO"]
 
@@ -204,6 +206,13 @@ def test_each_error_has_its_remedy_and_leaves_the_trainer_alone(tmp_path, monkey
     monkeypatch.setattr(trl, "__version__", "1.14.0")
     with pytest.raises(ImportError, match=r"1\.21, got 1\.14\.0.*pip install -U trl"):
         steer(trainer, beta=goal)
+
+
+def test_the_manual_trains_and_reports(tmp_path, capsys):
+    blocks = BLOCK.findall((ROOT / "docs" / "stacks" / "transformers.md").read_text("utf-8"))
+    exec(next(block for block in blocks if "steer(" in block), page := {"sp": sp})
+    page["train"](policy_trainer("GRPO", tmp_path, (reward, page["length"]), max_steps=2))
+    assert re.search(r"After 2 steps\n.*\nkl +AtMost.*\nlength +AtMost", capsys.readouterr().out)
 
 
 @pytest.mark.slow
