@@ -194,6 +194,7 @@ def test_each_error_has_its_remedy_and_leaves_the_trainer_alone(tmp_path, monkey
         ({"rewards": {"reward": goal}}, ValueError, "trainer's is 0.*initial_weight"),
         ({"rewards": {"reward": 800}}, TypeError, r"rewards\['reward'\].*got 800.*AtMost"),
         ({"rewards": {"reward": sp.AtMost(1.0, shape=2)}}, TypeError, "scalar goal"),
+        ({"rewards": goal}, TypeError, "must be a dict"),
         ({}, ValueError, "no goal"),
     ]:
         with pytest.raises(error, match=message):

@@ -42,6 +42,10 @@ def steer(
         raise TypeError(f"trainer must be a GRPOTrainer or RLOOTrainer, got {type(trainer)}.")
     if any(isinstance(x, Steerer) for x in trainer.callback_handler.callbacks):
         raise ValueError("trainer is already steered. Give a new one all its goals in one call.")
+    if not isinstance(rewards or {}, Mapping):
+        raise TypeError(f"rewards must be a dict, got {rewards!r}. Pass {{name: goal}}.")
+    if beta is None and not rewards:
+        raise ValueError("steer got no goal. Pass beta=AtMost(0.05), rewards={name: goal} or both.")
     if beta is not None and not trainer.args.beta:
         raise ValueError(
             "beta needs a reference model, but the trainer was built with beta=0.0 and has none. "
@@ -57,8 +61,6 @@ def steer(
             )
         penalty = -trainer.reward_weights[names.index(name)].item()
         goals[name] = _starting_at(penalty, goal, f"rewards[{name!r}]")
-    if not goals:
-        raise ValueError("steer got no goal. Pass beta=AtMost(0.05), rewards={name: goal} or both.")
     return Steerer(trainer, goals)
 
 
