@@ -28,11 +28,11 @@ PAGES = {
     "depth": "depth.*",
     "checker": "checks.*",
     "integrations": "integrations.lightning.* integrations.transformers.* "
-    "integrations.torchmetrics.*",
+    "integrations.trl.* integrations.torchmetrics.*",
 }
 # Private members, and hooks that only a framework calls.
 UNLISTED = re.compile(
-    r"\w+\._|\w+\.\w+_extra_state|ObjectiveCallback\.|ObjectiveTrainer\.(?!loss_objective)"
+    r"\w+\.(_|on_)|\w+\.\w+_extra_state|ObjectiveCallback\.|ObjectiveTrainer\.(?!loss_objective)"
 )
 SECTION_TITLES = {"parameters": "Arguments", "attributes": "Attributes", "raises": "Raises"}
 

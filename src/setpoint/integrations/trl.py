@@ -46,7 +46,7 @@ def steer(
         raise TypeError(f"rewards must be a dict, got {rewards!r}. Pass {{name: goal}}.")
     if beta is None and not rewards:
         raise ValueError("steer got no goal. Pass beta=AtMost(0.05), rewards={name: goal} or both.")
-    if beta is not None and not trainer.args.beta:
+    if beta is not None and not trainer.beta:
         raise ValueError(
             "beta needs a reference model, but the trainer was built with beta=0.0 and has none. "
             "Give its config a value to start from, such as beta=0.04."
