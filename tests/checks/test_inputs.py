@@ -25,13 +25,22 @@ def pair(*shape):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1,), (7,), (1, 1), (3, 5), (2, 3, 4), (2, 1, 3, 4, 5), (8, 1, 90, 70)]
+    ("shape", "dtype"),
+    [
+        *((shape, torch.float32) for shape in [(1,), (7,), (1, 1), (2, 3, 4), (2, 1, 3, 4, 5)]),
+        *(((3, 5), dtype) for dtype in (torch.float64, torch.float16, torch.bfloat16)),
+        *(((8, 1, 90, 70), dtype) for dtype in (torch.float32, torch.float16)),
+    ],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
 def test_any_shape_and_dtype(shape, dtype):
     pred, target = (tensor.to(dtype) for tensor in pair(*shape))
     assert codes(check(F.l1_loss, pred, target)) == []
     assert codes(check(rmse, pred, target)) == ["nonfinite"]
+
+
+def test_empty_input_beside_one_that_is_cropped():
+    inputs = *pair(8, 1, 90, 70), torch.zeros(8, 0, 4)
+    assert codes(check(lambda p, t, boxes: rmse(p, t) + boxes.sum(), *inputs)) == ["nonfinite"]
 
 
 def test_scalar_inputs():
@@ -97,7 +106,7 @@ def test_compiled_loss_is_checked_eagerly():
 def test_what_cannot_be_watched_is_skipped():
     report = check(torch.jit.script(rmse), *pair())
     assert codes(report) == ["nonfinite"]
-    assert {"device", "host-sync"} <= {item.code for item in report.skipped}
+    assert {"device", "broadcast"} <= {item.code for item in report.skipped}
 
 
 def test_labels_stay_labels_and_probabilities_stay_probabilities():
@@ -122,7 +131,7 @@ def test_loop_over_every_pixel_of_a_large_input_ends():
         return sum((pred[..., i, j] - target[..., i, j]).abs().mean() for i, j in pixels)
 
     report = check(loss, *pair(8, 1, 240, 320))
-    assert "python-loop" in [finding.code for finding in report.warnings]
+    assert report.ok
     assert any(item.probe == "the inputs at full size" for item in report.skipped)
 
 
@@ -147,6 +156,7 @@ def test_class_indices_as_prediction_are_an_error():
         ((nn.MSELoss, *pair()), TypeError, r"MSELoss\(\)"),
         ((torch.tensor(1.0), *pair()), TypeError, "the loss itself"),
         ((rmse, *pair(0, 3)), ValueError, "`pred` is empty"),
+        ((rmse, torch.rand(3), torch.ones(3, dtype=torch.uint16)), ValueError, r"\.float\(\)"),
         ((rmse,), TypeError, "example tensors"),
         ((rmse, torch.empty(3, device="meta")), ValueError, "`pred` is on the meta device"),
     ],

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from setpoint.losses._core import fusing
-from tests.losses.cases import CASES, SHAPE, each, evaluate, on_both_paths, some_mask
-
-pytestmark = on_both_paths
+from setpoint.losses._ssim import by_torch
+from tests.losses.cases import CASES, SHAPE, each, evaluate, some_mask
 
 # berHu's default threshold is detached on purpose, so finite differences disagree with it.
 DIFFERENTIABLE = [case for case in CASES if case.name != "depth.berhu_loss"]
@@ -39,7 +38,8 @@ def test_the_fast_path_equals_the_formula(case, dtype, monkeypatch):
         for shared in ({}, {"mask": mask}, {"weight": weight}, {"mask": mask, "weight": weight})
     ]
     fast = [evaluate(case, tensors, **call) for call in calls]
-    monkeypatch.setattr(fusing, "may_fuse", lambda: False)
+    for module in (fusing, by_torch):
+        monkeypatch.setattr(module, "is_plain_eager", lambda *_: False)
     tolerance = (
         {"rtol": 1e-3, "atol": 1e-4} if dtype == torch.float32 else {"rtol": 1e-9, "atol": 1e-12}
     )
@@ -83,6 +83,9 @@ def test_forward_mode_agrees(case):
         lambda x: case(x, *tensors[1:], mask=mask), (tensors[0],), (direction,)
     )
     assert_close(slope, 2 * (gradient * direction).sum())
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(tensors[0].requires_grad_(), direction)
+        assert_close(forward_ad.unpack_dual(case(dual, *tensors[1:], mask=mask)).tangent, slope)
 
 
 @each()

@@ -15,8 +15,6 @@ from benchmarks.losses import published
 from setpoint import depth, losses
 from tests.losses.cases import evaluate, on_both_paths
 
-pytestmark = on_both_paths
-
 CAMERA = (50.0, 45.0, 14.0, 9.0)
 DEPTH = {
     "l1": (depth.l1_loss, published.depth_l1),
@@ -76,6 +74,7 @@ def assert_matches(actual, reference, tensors, tolerance=1e-4):
 
 
 @SHAPES
+@on_both_paths
 @pytest.mark.parametrize("name", DEPTH)
 def test_depth_losses(name, shape):
     (ours, reference), (pred, target, marked) = DEPTH[name], scene(shape)
@@ -93,6 +92,7 @@ def test_depth_losses(name, shape):
 
 
 @SHAPES
+@on_both_paths
 @pytest.mark.parametrize("name", GENERAL)
 def test_general_losses(name, shape):
     (ours, reference), (pred, target, marked) = GENERAL[name], scene(shape)
@@ -138,11 +138,12 @@ def test_log_cosh_is_precise_at_both_ends():
     assert_close(2 * gradient, errors.tanh(), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_log_cosh_has_the_slope_tanh_at_every_size(reduction):
+@pytest.mark.parametrize("by_formula", [False, True])
+def test_log_cosh_has_the_slope_tanh_at_every_size(by_formula):
     sizes = torch.cat([torch.logspace(-12, 12, 25), torch.tensor([19.99, 20, 20.01])])
     errors = torch.cat([sizes, -sizes]).requires_grad_()
-    losses.log_cosh_loss(errors, torch.zeros_like(errors), reduction=reduction).sum().backward()
+    zeros = torch.zeros_like(errors, requires_grad=by_formula)
+    losses.log_cosh_loss(errors, zeros, reduction="sum").backward()
     assert_close(errors.grad, errors.tanh(), rtol=1e-5, atol=0)
 
 
@@ -237,7 +238,8 @@ def test_several_views_take_the_least_loss_at_each_pixel():
 
 def test_each_view_can_have_its_own_mask():
     first, second, image = torch.rand(3, 1, 3, 6, 12, dtype=torch.float64)
-    masks = [torch.arange(12) < 7, (torch.arange(12) > 2) & (torch.arange(12) < 10)]
+    columns = torch.arange(12)[None]
+    masks = [columns < 7, (columns > 2) & (columns < 10)]
     a, b = (
         depth.photometric_loss(view, image, mask=mask, reduction="none")
         for view, mask in zip((first, second), masks, strict=True)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from setpoint.losses._core.arguments import Reduction, Weight, cast, fits, matched
 from setpoint.losses._core.execution import without_autocast
+from setpoint.losses._core.masks import keep
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select
 
@@ -24,6 +25,10 @@ class PointwiseLoss(Loss):
 
     formula: Callable[..., Tensor]
 
+    def __init__(self, *, weight: Weight = None, reduction: Reduction = "mean") -> None:
+        nn.Module.__init__(self)
+        self._hold(weight=weight, reduction=reduction)
+
     def forward(
         self,
         pred: Tensor,
@@ -35,13 +40,13 @@ class PointwiseLoss(Loss):
         **options: Any,
     ) -> Tensor:
         """Compute the loss. What is given here replaces what `module` was given."""
-        options = {**self._options(weight=weight, reduction=reduction), **options}
+        options = {**self._options({"weight": weight, "reduction": reduction}), **options}
         pred, target = matched(pred=pred, target=target)
         selection = select(pred, mask, options.pop("weight"), options.pop("reduction"))
         with without_autocast(pred):
             losses = self.formula(
-                selection.fill(pred, _PRED_FILLER),
-                selection.fill(target, _TARGET_FILLER),
+                selection.keep(pred, _PRED_FILLER),
+                selection.keep(target, _TARGET_FILLER),
                 **{name: _prepared(value, selection) for name, value in options.items()},
             )
         if not isinstance(losses, Tensor) or losses.shape != pred.shape:
@@ -114,5 +119,4 @@ def _prepared(option: Any, selection: Selection) -> Any:
     option = cast(option, selection.like.dtype)
     if selection.valid is None or not option.ndim or not fits(option, selection.like.shape):
         return option
-    used = selection.valid.sum_to_size(option.shape).sign()
-    return Selection(option, used).fill(option, _PRED_FILLER)
+    return keep(option, selection.valid.sum_to_size(option.shape) > 0, _PRED_FILLER)
