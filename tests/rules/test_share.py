@@ -172,3 +172,16 @@ def test_max_weight_replaces_the_default_limit():
 
 def test_wild_batches_do_not_lower_the_limit_for_good():
     assert follow([1] * 20 + [1e6] * 10 + [1] * 200)[-1] == pytest.approx(0.25, rel=0.1)
+
+
+@pytest.mark.parametrize("wobble", [0.5, 2])
+@pytest.mark.parametrize("every", [10, 50])
+def test_a_wobble_in_the_warm_up_is_not_drawn_out_over_every(every, wobble):
+    ratios = follow([1, 1, 1, wobble] + [1] * 20 * every, sp.Share(0.25, every=every))[4:]
+    assert min(ratios) > 0.25 / 4 and max(ratios) < 0.25 * 4
+    assert ratios[-1] == pytest.approx(0.25, rel=0.1)
+
+
+def test_a_rise_is_not_drawn_out_when_gradients_become_rare():
+    ratios = follow([1, 2, 4, 8] + ([0] * 9 + [8]) * 30)[13::10]
+    assert min(ratios) > 0.25 / 4 and ratios[-1] == pytest.approx(0.25, rel=0.1)

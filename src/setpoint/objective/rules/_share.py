@@ -128,11 +128,13 @@ class Share(GradientRule):
         """The log ratio's average and its trend, after one more measurement."""
         elapsed = min(step - state["measured_at"].item(), max(self.every, STALE))
         trend, count = state["trend"].item(), (state["evidence"].item() - WARM_UP) / EVIDENCE
+        trend = min(trend, SURPRISE / elapsed)  # or it would outrun the surprises that correct it
         expected = state["log_ratio"].item() + trend * elapsed
         memory = min(count / (count + HALF_MEMORY), MEMORY)
         surprise = min(max(observed - expected, -SURPRISE), SURPRISE)
         average = max(expected + (1 - memory**2) * surprise, observed - HEADROOM)
-        return average, trend + (1 - memory) ** 2 * surprise / elapsed
+        # The warm-up measures at every step, but its trend is followed for `every` steps.
+        return average, trend + (1 - memory) ** 2 * surprise / max(elapsed, self.every)
 
     def _limit(self, largest_norms: Array) -> float:
         if self.max_weight != LARGEST_WEIGHT:
