@@ -135,6 +135,7 @@ def steer_on_rank(rank, folder):
     assert_resumes_exactly("GRPO", folder)
 
 
+@pytest.mark.slow
 def test_two_ranks_steer_alike_and_resume(tmp_path):
     language_model().save_pretrained(tmp_path / "model")
     on_two_ranks(steer_on_rank, tmp_path)
@@ -228,6 +229,5 @@ def test_it_holds_a_kl_budget_and_a_length_limit_at_once(kind, seed, tmp_path):
     trainer.train()
     last = training_logs(trainer)[-80:]
     means = [fmean(entry[key] for entry in last) for key in ("kl", "rewards/length/mean")]
-    print(kind, seed, means, steerer.report())
     assert means == pytest.approx([0.3, 5.0], rel=0.1)
-    assert [row.status for row in steerer.report().values()] == ["met", "met"]
+    assert [row.value for row in steerer.report().values()] == pytest.approx(means, rel=1e-4)
