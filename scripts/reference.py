@@ -4,6 +4,8 @@ The pages are plain Markdown, so that they read whole in a clone. Each has a han
 and a marked block that this script fills.
 """
 
+import inspect
+import pkgutil
 import re
 from functools import cache
 from pathlib import Path
@@ -64,12 +66,25 @@ def render(page: str) -> str:
 def entry(name: str) -> str:
     """A function, or a class with the methods and properties that it documents."""
     item = package()[name]
+    if item.is_class and name.startswith(("losses.", "depth.")):
+        complete(item.final_target, pkgutil.resolve_name(f"setpoint.{name}"))
     parts = [f"## `{item.name}`", signature(f"setpoint.{name}", item), description(item)]
     for member in item.members.values() if item.is_class else ():
         if member.docstring and not UNLISTED.match(f"{item.name}.{member.name}"):
             path = f"{item.name}.{member.name}"
             parts += [f"### `{path}`", signature(path, member), description(member)]
     return "\n\n".join(filter(None, parts))
+
+
+def complete(item: griffe.Class, module: type) -> None:
+    """A loss's module takes its arguments from its function on import, which griffe cannot see."""
+    parameters = griffe.Parameters()
+    for x in inspect.signature(module).parameters.values():
+        default = None if x.default is x.empty else repr(x.default)
+        kind = griffe.ParameterKind[x.kind.name.lower()]
+        parameters.add(griffe.Parameter(x.name, kind=kind, default=default))
+    item.set_member("__init__", griffe.Function("__init__", parameters=parameters))
+    item.docstring = item.docstring or griffe.Docstring(module.__doc__)
 
 
 def signature(path: str, item: griffe.Object) -> str:

@@ -109,10 +109,12 @@ def test_without_the_private_names_it_works_and_says_what_it_lost():
         del torch.utils._python_dispatch.TorchDispatchMode
         import setpoint as sp
 
-        x = torch.randn(4, 3, requires_grad=True)
+        x, labels = torch.randn(4, 3, requires_grad=True), torch.tensor([0, 1, 2, 0])
         with pytest.warns(sp.SetpointWarning, match="is_legacy_batchedtensor"):
-            sp.losses.l2_penalty(x).backward()
-        assert torch.allclose(x.grad, 2 * x)
+            sp.losses.dice_loss(x, labels).backward()
+        p, y = x.softmax(1), torch.eye(3)[labels]
+        dice = 1 - (2 * (p * y).sum(0) / (p + y).sum(0)).mean()
+        assert torch.allclose(x.grad, torch.autograd.grad(dice, x)[0], atol=1e-6)
 
         report = sp.check(lambda pred, target: (pred - target).norm().sqrt(), x, torch.ones(4, 3))
         assert [item.code for item in report.skipped if item.crashed] == ["wrong-gradient"], report
