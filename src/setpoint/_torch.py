@@ -28,10 +28,6 @@ def find(name: str) -> Any:
         return None
 
 
-def describe_missing(name: str) -> str:
-    return f"torch {torch.__version__} has no `{name.replace(':', '.')}`"
-
-
 # For the losses.
 
 
@@ -48,7 +44,7 @@ def _guard(name: str) -> Callable[..., bool]:
     """A test that guards a fast path. If torch lacks it, a yes selects the plain formula."""
 
     def assume_yes(*_: Tensor) -> bool:
-        message = f"{describe_missing(name)}, so the losses run more slowly. Upgrade setpoint."
+        message = f"This torch has no `{name}`, so the losses run more slowly. Upgrade setpoint."
         warnings.warn(message, SetpointWarning, stacklevel=1)
         return True
 

@@ -69,19 +69,12 @@ def unit_interval(value: Any, argument: str, *, zero: bool = True, one: bool = T
     return number
 
 
-def in_range(
-    value: Any,
-    argument: str,
-    low: float,
-    high: float = math.inf,
-    *,
-    remedy: str = "Pass a value in that range.",
-) -> float:
+def in_range(value: Any, argument: str, low: float, high: float = math.inf) -> float:
     """A number from `low` to `high`, ends included, for bounds that other arguments set."""
     number = as_float(value, argument)
     if not low <= number <= high:
         allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        raise ValueError(f"`{argument}` must be {allowed}, but got {number:g}. {remedy}")
+        raise ValueError(f"`{argument}` must be {allowed}, but got {number:g}. Pass such a number.")
     return number
 
 

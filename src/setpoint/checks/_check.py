@@ -49,9 +49,6 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
         *args: Example inputs. Use a batch of at least two, with values like those in training.
         **kwargs: Passed to the loss. To silence a code, call `ignore` on the report.
 
-    Returns:
-        The findings, and the probes that could not run.
-
     Raises:
         TypeError: If `loss` is a class or is not callable, or if there is no input tensor.
         ValueError: If every prediction is empty, an input is on the meta device, or the loss

@@ -44,17 +44,13 @@ def compare(
 ) -> CheckReport:
     """Test that a rewritten loss has the value and the gradient of its reference.
 
-    Both run on the example inputs and on the variations that `check` makes of them. A reference
-    that loops over a large input runs on a crop. Values may differ by 0.01% and gradients by 0.1%.
+    Both run on the example inputs and on `check`'s variations. Findings have the code `"differs"`.
 
     Args:
         loss: The new version, as a function or a module.
         reference: The version that is trusted. Variations that it fails on are skipped.
         *args: Example inputs. Use a batch of at least two, with holes if your data has them.
         **kwargs: Passed to both.
-
-    Returns:
-        A report whose findings have the code `"differs"`.
 
     Raises:
         TypeError: As for `check`.

@@ -22,16 +22,10 @@ NO_FIX = "Nothing, if that is what you meant."
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault or property of a loss.
+    """One fault or property of a loss, with the `input` that shows it.
 
-    Attributes:
-        code: The kind of finding, such as `"nonfinite"`.
-        severity: `"error"`, `"warning"` or `"note"`.
-        message: What happened.
-        fix: What to do about it.
-        input: The input that shows it.
-        file: The file responsible, or `None` where that cannot be traced.
-        line: The line in `file`.
+    `code` is its kind, such as `"nonfinite"`, and `severity` is `"error"`, `"warning"` or `"note"`.
+    `file` and `line` are None where the cause cannot be traced.
     """
 
     code: str
@@ -53,13 +47,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A probe that could not run, and so proves nothing.
+    """A probe for `code` that could not run, and so proves nothing.
 
-    Attributes:
-        code: The code that the probe looks for.
-        probe: Which probe it was.
-        reason: Why it could not run, and what to pass so that it does.
-        crashed: Whether the checker itself failed, which makes the report not `ok`.
+    `reason` says why, and what to pass so that it does. `crashed` means that the checker itself
+    failed, which makes the report not `ok`.
     """
 
     code: str

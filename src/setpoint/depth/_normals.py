@@ -121,7 +121,7 @@ def _is_four_entries(intrinsics: Intrinsics, batch: int) -> bool:
 
 
 class NormalLoss(Loss, function=normal_loss):
-    """`normal_loss` as a module. Give it `intrinsics` when you build it or when you call it."""
+    """Give `NormalLoss` its `intrinsics` when you build it or when you call it."""
 
     def __init__(self, *, intrinsics: Intrinsics | None = None, **options: Any) -> None:
         super().__init__(intrinsics=intrinsics, **options)

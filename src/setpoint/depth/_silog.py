@@ -1,6 +1,6 @@
 """The scale-invariant logarithmic loss."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from torch import Tensor
 
@@ -15,19 +15,7 @@ from setpoint.losses._core.selection import Selection
 
 Convention = Literal["bts", "adabins", "depth_anything"]
 
-
-class _Form(NamedTuple):
-    lam: float
-    factor: float = 1.0
-    unbiased: bool = False
-
-
-_DEFAULT_LAM = 0.85
-_CONVENTIONS = {
-    "bts": _Form(0.85, factor=10.0),
-    "adabins": _Form(0.85, factor=10.0, unbiased=True),
-    "depth_anything": _Form(0.5),
-}
+_LAMS = {None: 0.85, "bts": 0.85, "adabins": 0.85, "depth_anything": 0.5}
 # The ratio of prediction to target below which the logarithm continues as a line.
 _LEAST_RATIO = 1e-8
 
@@ -55,15 +43,20 @@ def silog_loss(
         weight: Weighs the two means, and multiplies the loss by its own mean.
         reduction: As for `setpoint.losses.rmse_loss`.
     """
-    form = _form(lam, convention)
+    usual = _LAMS[one_of(convention, "convention", _LAMS)]
+    lam = usual if lam is None else unit_interval(lam, "lam")
+    if convention is not None and lam != usual:
+        raise ValueError(
+            f"convention={convention!r} has lam={usual}, got lam={lam}. Pass only one of them."
+        )
     pred, target, pixels = select_pixels(pred, target, mask, weight, reduction, pooled=True)
     # The centred form cannot cancel to a negative number, as `mean(d^2) - mean(d)^2` can.
     centred, mean = pixels.centred(fast_path(log_errors, _log_errors_fused, pixels, pred, target))
     variance = pixels.average(centred * centred)
-    if form.unbiased:
+    if convention == "adabins":
         variance = variance * pixels.count().clamp_min(1) / (pixels.count() - 1).clamp_min(1)
-    value = safe.sqrt(variance + (1 - form.lam) * mean.square())
-    return pixels.pool(value if form.factor == 1 else form.factor * value)
+    value = safe.sqrt(variance + (1 - lam) * mean.square())
+    return pixels.pool(10 * value if convention in ("bts", "adabins") else value)
 
 
 def log_errors(pixels: Selection, pred: Tensor, target: Tensor) -> Tensor:
@@ -77,18 +70,6 @@ def _log_errors_fused(pixels: Selection, pred: Tensor, target: Tensor) -> tuple[
     below = (ratios - _LEAST_RATIO).clamp_max_(0)
     divisors = keep(ratios, ~below.bool(), 1).mul_(target)
     return errors.add_(below), keep_(divisors.reciprocal_(), pixels.valid)
-
-
-def _form(lam: float | None, convention: str | None) -> _Form:
-    lam = None if lam is None else unit_interval(lam, "lam")
-    if convention is None:
-        return _Form(_DEFAULT_LAM if lam is None else lam)
-    form = _CONVENTIONS[one_of(convention, "convention", _CONVENTIONS)]
-    if lam is not None and lam != form.lam:
-        raise ValueError(
-            f"convention={convention!r} has lam={form.lam}, got lam={lam}. Pass only one of them."
-        )
-    return form
 
 
 class SILogLoss(Loss, function=silog_loss, pooled=True): ...

@@ -1,91 +1,50 @@
 """Masked losses for values, classes, vectors and images; penalties; and safe operations."""
 
-from setpoint.losses import safe
-from setpoint.losses._classification import CrossEntropyLoss, FocalLoss, cross_entropy, focal_loss
-from setpoint.losses._dice import DiceLoss, dice_loss
-from setpoint.losses._penalties import L1Penalty, L2Penalty, l1_penalty, l2_penalty
-from setpoint.losses._pointwise import PointwiseLoss, pointwise
-from setpoint.losses._pooling import pooling_factors
-from setpoint.losses._regression import (
-    HuberLoss,
-    L1Loss,
-    MSELoss,
-    QuantileLoss,
-    RMSELoss,
-    huber_loss,
-    l1_loss,
-    mse_loss,
-    quantile_loss,
-    rmse_loss,
-)
-from setpoint.losses._robust import (
-    CauchyLoss,
-    CharbonnierLoss,
-    GemanMcClureLoss,
-    LogCoshLoss,
-    WelschLoss,
-    cauchy_loss,
-    charbonnier_loss,
-    geman_mcclure_loss,
-    log_cosh_loss,
-    welsch_loss,
-)
-from setpoint.losses._ssim.losses import MSSSIMLoss, SSIMLoss, ms_ssim_loss, ssim_loss
-from setpoint.losses._variation import TotalVariation, total_variation
-from setpoint.losses._vectors import (
-    AngularLoss,
-    ConfidenceLoss,
-    DistanceLoss,
-    angular_loss,
-    confidence_loss,
-    distance_loss,
-)
+from setpoint.losses import safe as safe
+from setpoint.losses._classification import CrossEntropyLoss as CrossEntropyLoss
+from setpoint.losses._classification import FocalLoss as FocalLoss
+from setpoint.losses._classification import cross_entropy as cross_entropy
+from setpoint.losses._classification import focal_loss as focal_loss
+from setpoint.losses._dice import DiceLoss as DiceLoss
+from setpoint.losses._dice import dice_loss as dice_loss
+from setpoint.losses._penalties import L1Penalty as L1Penalty
+from setpoint.losses._penalties import L2Penalty as L2Penalty
+from setpoint.losses._penalties import l1_penalty as l1_penalty
+from setpoint.losses._penalties import l2_penalty as l2_penalty
+from setpoint.losses._pointwise import PointwiseLoss as PointwiseLoss
+from setpoint.losses._pointwise import pointwise as pointwise
+from setpoint.losses._pooling import pooling_factors as pooling_factors
+from setpoint.losses._regression import HuberLoss as HuberLoss
+from setpoint.losses._regression import L1Loss as L1Loss
+from setpoint.losses._regression import MSELoss as MSELoss
+from setpoint.losses._regression import QuantileLoss as QuantileLoss
+from setpoint.losses._regression import RMSELoss as RMSELoss
+from setpoint.losses._regression import huber_loss as huber_loss
+from setpoint.losses._regression import l1_loss as l1_loss
+from setpoint.losses._regression import mse_loss as mse_loss
+from setpoint.losses._regression import quantile_loss as quantile_loss
+from setpoint.losses._regression import rmse_loss as rmse_loss
+from setpoint.losses._robust import CauchyLoss as CauchyLoss
+from setpoint.losses._robust import CharbonnierLoss as CharbonnierLoss
+from setpoint.losses._robust import GemanMcClureLoss as GemanMcClureLoss
+from setpoint.losses._robust import LogCoshLoss as LogCoshLoss
+from setpoint.losses._robust import WelschLoss as WelschLoss
+from setpoint.losses._robust import cauchy_loss as cauchy_loss
+from setpoint.losses._robust import charbonnier_loss as charbonnier_loss
+from setpoint.losses._robust import geman_mcclure_loss as geman_mcclure_loss
+from setpoint.losses._robust import log_cosh_loss as log_cosh_loss
+from setpoint.losses._robust import welsch_loss as welsch_loss
+from setpoint.losses._ssim.losses import MSSSIMLoss as MSSSIMLoss
+from setpoint.losses._ssim.losses import SSIMLoss as SSIMLoss
+from setpoint.losses._ssim.losses import ms_ssim_loss as ms_ssim_loss
+from setpoint.losses._ssim.losses import ssim_loss as ssim_loss
+from setpoint.losses._variation import TotalVariation as TotalVariation
+from setpoint.losses._variation import total_variation as total_variation
+from setpoint.losses._vectors import AngularLoss as AngularLoss
+from setpoint.losses._vectors import ConfidenceLoss as ConfidenceLoss
+from setpoint.losses._vectors import DistanceLoss as DistanceLoss
+from setpoint.losses._vectors import angular_loss as angular_loss
+from setpoint.losses._vectors import confidence_loss as confidence_loss
+from setpoint.losses._vectors import distance_loss as distance_loss
 
-__all__ = [
-    "AngularLoss",
-    "CauchyLoss",
-    "CharbonnierLoss",
-    "ConfidenceLoss",
-    "CrossEntropyLoss",
-    "DiceLoss",
-    "DistanceLoss",
-    "FocalLoss",
-    "GemanMcClureLoss",
-    "HuberLoss",
-    "L1Loss",
-    "L1Penalty",
-    "L2Penalty",
-    "LogCoshLoss",
-    "MSELoss",
-    "MSSSIMLoss",
-    "PointwiseLoss",
-    "QuantileLoss",
-    "RMSELoss",
-    "SSIMLoss",
-    "TotalVariation",
-    "WelschLoss",
-    "angular_loss",
-    "cauchy_loss",
-    "charbonnier_loss",
-    "confidence_loss",
-    "cross_entropy",
-    "dice_loss",
-    "distance_loss",
-    "focal_loss",
-    "geman_mcclure_loss",
-    "huber_loss",
-    "l1_loss",
-    "l1_penalty",
-    "l2_penalty",
-    "log_cosh_loss",
-    "ms_ssim_loss",
-    "mse_loss",
-    "pointwise",
-    "pooling_factors",
-    "quantile_loss",
-    "rmse_loss",
-    "safe",
-    "ssim_loss",
-    "total_variation",
-    "welsch_loss",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

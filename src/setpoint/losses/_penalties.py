@@ -75,17 +75,13 @@ def _tensors(source: Parameters) -> Sequence[Tensor]:
 
 
 def _check_not_partitioned(tensors: Sequence[Any]) -> None:
-    if any(hasattr(x, "ds_numel") and x.ds_numel != x.numel() for x in tensors):
-        owner, alternative = "DeepSpeed's ZeRO-3", "ZeRO-2 or FSDP2"
-    elif has_fsdp1_shard(tensors):
-        owner, alternative = "FullyShardedDataParallel (FSDP1)", "FSDP2"
-    else:
-        return
-    raise ValueError(
-        f"model_or_parameters is partitioned by {owner}, so a penalty would miss the values that "
-        f"this rank does not hold. Use the optimizer's weight_decay, or train with {alternative} "
-        "(`fully_shard`)."
-    )
+    in_zero3 = any(hasattr(x, "ds_numel") and x.ds_numel != x.numel() for x in tensors)
+    if in_zero3 or has_fsdp1_shard(tensors):
+        raise ValueError(
+            f"model_or_parameters is partitioned by {'ZeRO-3' if in_zero3 else 'FSDP1'}, so a "
+            "penalty would miss the values that this rank does not hold. Use the optimizer's "
+            "weight_decay, or train with ZeRO-2 or FSDP2 (`fully_shard`)."
+        )
 
 
 def _prepared(tensor: Any) -> Tensor:
@@ -147,8 +143,8 @@ class _Penalty(Loss):
 
 
 class L2Penalty(_Penalty, function=l2_penalty):
-    """`l2_penalty` as a module. Give it the model when you build it or when you call it."""
+    """Give `L2Penalty` the model when you build it or when you call it."""
 
 
 class L1Penalty(_Penalty, function=l1_penalty):
-    """`l1_penalty` as a module. Give it the model when you build it or when you call it."""
+    """Give `L1Penalty` the model when you build it or when you call it."""

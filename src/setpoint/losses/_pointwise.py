@@ -81,13 +81,9 @@ class PointwiseLoss(Loss):
 def pointwise(formula: Callable[..., Tensor]) -> PointwiseLoss:
     """Give an elementwise formula `mask`, `weight`, `reduction`, shape checks and upcasting.
 
-    Args:
-        formula: Takes `pred`, `target` and any options by keyword, and returns one loss per
-            element. It never sees what was at a masked-out element of `pred`, of `target`, or
-            of a floating-point option that broadcasts to their shape.
-
-    Returns:
-        The loss. Its `module(weight=, reduction=, **options)` makes a module that holds them.
+    `formula` takes `pred`, `target` and any options by keyword, and returns one loss per element.
+    It never sees what was at a masked-out element of `pred`, of `target`, or of a floating-point
+    option that broadcasts to their shape.
     """
     if not callable(formula):
         raise TypeError(f"formula must be a function of (pred, target), got {formula!r}.")

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from setpoint.losses._core.arguments import at_least_float32
 from setpoint.losses._core.constants import on_device
 
 
@@ -44,7 +43,8 @@ def pooling_factors(
     if device is None and devices:
         device = max(devices, key=lambda place: place.type != "cpu")
     # One dtype on every rank, whether it was given masks, counts or nothing.
-    counts = torch.empty(0, dtype=at_least_float32(torch.get_default_dtype()), device=device)
+    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    counts = torch.empty(0, dtype=dtype, device=device)
     if given:
         counts = torch.stack([_count(mask, counts) for mask in given])
     pooled, ranks = counts.sum(), 1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from setpoint._validate import positive_number
-from setpoint.losses._core.arguments import at_least_float32, matched, upcast, working_dtype
+from setpoint.losses._core.arguments import matched, upcast, working_dtype
 from setpoint.losses._core.masks import as_numbers, keep
 
 __all__ = ["angle", "divide", "log", "norm", "sqrt", "straight_through"]
@@ -84,7 +84,9 @@ def _tensor(value: Tensor | float, other: Tensor | float) -> Tensor:
         return value
     if isinstance(other, Tensor):
         return other.new_full((), value, dtype=working_dtype(other=other))
-    return torch.full((), value, dtype=at_least_float32(torch.get_default_dtype()))
+    return torch.full(
+        (), value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32)
+    )
 
 
 def _unit(x: Tensor, dim: int) -> Tensor:

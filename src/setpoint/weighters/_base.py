@@ -25,11 +25,7 @@ class LossWeighter(ABC):
 
 
 class FixedLossWeighter(LossWeighter):
-    """A constant `alpha`: the baseline for a steered weighter, taking the same calls.
-
-    Args:
-        initial_balance: The value of `alpha`.
-    """
+    """Keeps `alpha` at `initial_balance`: a baseline that takes a steered weighter's calls."""
 
     def __init__(self, initial_balance: float = 0.5) -> None:
         self.initial_balance = as_finite(initial_balance, "initial_balance")

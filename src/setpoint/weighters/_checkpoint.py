@@ -33,7 +33,6 @@ def check_state(state: Any, like: Mapping[str, Any]) -> None:
 
 
 def save_target(target: Target) -> dict[str, Any]:
-    """Return a snapshot of the target's state."""
     if _declares_state(target):
         return _snapshot(target.state_dict())
     # Targets written for PD-loss-balancing have no `state_dict`, and count their own calls.
@@ -42,7 +41,6 @@ def save_target(target: Target) -> dict[str, Any]:
 
 
 def load_target(target: Target, state: Mapping[str, Any]) -> None:
-    """Restore what `save_target` returned."""
     if _declares_state(target):
         target.load_state_dict(_snapshot(state))
     else:

@@ -16,15 +16,13 @@ from setpoint.weighters._checkpoint import FORMAT_VERSION, check_state, load_tar
 from setpoint.weighters._saturation import SaturationWatch
 
 GEOMETRIC_OFFSET = 0.01
-_ORDER = "Keep 0 <= min_alpha <= initial_balance <= max_alpha <= 1."
 
 
 class PDLossWeighter(LossWeighter):
     """Moves `alpha` so that a measured value, usually `loss1`, follows a target.
 
-    Each call applies `alpha += kp * error + kd * derivative`. As these terms are added up, `kp`
-    acts as an integral gain and `kd` as a proportional one. `alpha` rises while the value is
-    above its target, so a higher `alpha` must lower the value.
+    Each call applies `alpha += kp * error + kd * derivative`. A higher `alpha` must lower the
+    value.
 
     Args:
         target: A number or a `Target`.
@@ -63,11 +61,9 @@ class PDLossWeighter(LossWeighter):
         self.target = _as_any_target(target)
         self.kp = as_finite(kp, "kp")
         self.kd = as_finite(kd, "kd")
-        self.min_alpha = in_range(min_alpha, "min_alpha", 0, 1, remedy=_ORDER)
-        self.max_alpha = in_range(max_alpha, "max_alpha", self.min_alpha, 1, remedy=_ORDER)
-        self.alpha = in_range(
-            initial_balance, "initial_balance", self.min_alpha, self.max_alpha, remedy=_ORDER
-        )
+        self.min_alpha = in_range(min_alpha, "min_alpha", 0, 1)
+        self.max_alpha = in_range(max_alpha, "max_alpha", self.min_alpha, 1)
+        self.alpha = in_range(initial_balance, "initial_balance", self.min_alpha, self.max_alpha)
         self.len_errors = int(in_range(as_finite(len_errors, "len_errors"), "len_errors", 0))
         self.arithmetic_error = arithmetic_error
         self.error_max = _as_limit(error_max, "error_max")
@@ -91,8 +87,7 @@ class PDLossWeighter(LossWeighter):
             **target_input_kwargs: Passed to the target, such as `target_reference_values=`.
 
         Returns:
-            `alpha`, and `error`, `kp`, `derivative`, `kd` and `target` under keys that start
-                with `pd_controller/`. All are Python floats.
+            `alpha`, and diagnostics under keys such as `pd_controller/error`, all Python floats.
         """
         error, derivative, target = self.get_error_and_deriv(measured_output, **target_input_kwargs)
         update = self.kp * error + self.kd * derivative
@@ -112,15 +107,7 @@ class PDLossWeighter(LossWeighter):
     def get_error_and_deriv(
         self, measured_output: Tensor | float, **target_input_kwargs: Any
     ) -> tuple[float, float, float]:
-        """Record one measurement without moving `alpha`. `get_balance_param` calls this.
-
-        Args:
-            measured_output: The steered value, as a number or a tensor of one element.
-            **target_input_kwargs: Passed to the target.
-
-        Returns:
-            The error, its derivative and the target's value.
-        """
+        """Record one measurement without moving `alpha`. Return error, derivative and target."""
         measured = as_float(measured_output, "measured_output")
         # Asking a target can advance it, and only its answer shows whether to refuse the call.
         target_state = {} if self.arithmetic_error else save_target(self.target)
@@ -183,10 +170,7 @@ class PDLossWeighter(LossWeighter):
 
 
 class PLossWeighter(PDLossWeighter):
-    """A `PDLossWeighter` with `kd=0`, whose error is geometric by default.
-
-    The arguments have the same meanings as there.
-    """
+    """A `PDLossWeighter` with `kd=0`, whose error is geometric by default."""
 
     def __init__(
         self,

@@ -37,10 +37,6 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def working_dtype(**tensors: Tensor) -> torch.dtype:
     """What a loss computes in: float64 if one of the tensors is, and otherwise float32."""
     dtype = torch.float32

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from operator import attrgetter
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from setpoint.objective.targets._target import (
 )
 
 TARGET, SET_WEIGHT = 0, 1  # the rows of the answers, and how many steps ahead each is asked for
-_constant_value = attrgetter("target")
 
 
 class Evaluator:
@@ -40,20 +38,14 @@ class Evaluator:
         self.is_constant = layout.by_column(map(is_constant, self.followed)) > 0
         self.is_relative = layout.by_column(x is not None for x in self.references) > 0
         self._blank = np.full((2, layout.columns), np.nan)
-        self._constants: list[Target] = []
-        places: list[int] = []
         shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
         for slot, (rule, target) in enumerate(zip(layout.rules, self.followed, strict=True)):
             row = SET_WEIGHT if isinstance(rule, Weight) else TARGET
             if type(target) is ElementTargets:
                 self._blank[row, layout.spans[slot]] = target.target.ravel()
-            elif type(target) is ConstantTarget and slot < layout.scalars:
-                self._constants.append(target)
-                places.append(row * layout.columns + slot)
             elif target is not None:
                 shared.setdefault((id(target), row), (target, row, []))[2].append(slot)
-        self._constant_places = np.array(places, int)
-        self._moving = list(shared.values())
+        self._asked = list(shared.values())
 
     def ask(self, step: int, values: Array, saved: Array | None = None) -> Array:
         """The targets at `step`, and the weights that are set for the step after: (2, columns).
@@ -64,8 +56,7 @@ class Evaluator:
                 take a second question for a new step.
         """
         answers, spans = self._blank.copy(), self.layout.spans
-        answers.put(self._constant_places, list(map(_constant_value, self._constants)))
-        for target, row, slots in self._moving:
+        for target, row, slots in self._asked:
             if saved is not None and _advances_when_asked(target):
                 for slot in slots:
                     answers[row, spans[slot]] = saved[row, spans[slot]]

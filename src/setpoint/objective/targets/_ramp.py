@@ -5,7 +5,7 @@ import numpy as np
 from setpoint.objective._layout import Layout, Span
 from setpoint.objective.rules._rule import Array
 
-ORIGIN, SINCE = 0, 1
+SINCE = 1  # the row of `state` that holds the steps
 
 
 class Ramp:

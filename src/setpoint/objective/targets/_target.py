@@ -47,17 +47,12 @@ class Target(ABC):
 
 
 class ConstantTarget(Target):
-    """A target that stays at one value. A plain number means the same.
-
-    Args:
-        value: A finite number, kept as the attribute `target`.
-    """
+    """A target that stays at `value`, kept as `target`. A plain number means the same."""
 
     def __init__(self, value: float) -> None:
         self.target = as_finite(value, "value")
 
     def get_target(self, **target_input: Any) -> float:
-        """Return the value."""
         return self.target
 
     def __repr__(self) -> str:
@@ -98,13 +93,7 @@ class RelativeTarget(Target):
 
 
 class LinearTrajectoryTarget(Target):
-    """A target that moves in a straight line, then stays at its final value.
-
-    Args:
-        initial: The value at step 0.
-        final: The value from step `num_steps` on.
-        num_steps: The length of the ramp, above 0.
-    """
+    """A straight line from `initial` at step 0 to `final` at step `num_steps`, where it stays."""
 
     def __init__(self, initial: float, final: float, num_steps: int) -> None:
         self.initial = as_finite(initial, "initial")
@@ -142,7 +131,6 @@ class LinearTrajectoryTarget(Target):
         return {"cur_step": self.cur_step, "target": self.target}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned."""
         self.cur_step, self.target = int(state["cur_step"]), float(state["target"])
 
     def __repr__(self) -> str:
