@@ -5,7 +5,6 @@ and a marked block that this script fills.
 """
 
 import inspect
-import pkgutil
 import re
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import griffe
 
 from benchmarks.pages import write_block
+from setpoint import depth, losses
 
 SOURCE = Path(__file__).parents[1] / "src"
 BLOCK = "reference"
@@ -52,7 +52,9 @@ def names(page: str) -> list[str]:
             found.append(name)
             continue
         module = name.removesuffix(".*")
-        members = [package()[module][str(export)] for export in package()[module].exports]
+        # griffe cannot read an `__all__` that is computed.
+        exports = package()[module].exports or [x for x in package()[module].members if x[0] != "_"]
+        members = [package()[module][str(export)] for export in exports]
         members = [member for member in members if not member.is_module]
         members.sort(key=lambda member: member.name.replace("_", "").lower())
         found += [f"{module}.{member.name}" for member in members]
@@ -60,40 +62,53 @@ def names(page: str) -> list[str]:
 
 
 def render(page: str) -> str:
-    return "\n\n".join(entry(name) for name in names(page))
+    shown_elsewhere = loss_modules().values()
+    return "\n\n".join(entry(name) for name in names(page) if name not in shown_elsewhere)
 
 
 def entry(name: str) -> str:
     """A function, or a class with the methods and properties that it documents."""
     item = package()[name]
-    if item.is_class and name.startswith(("losses.", "depth.")):
-        complete(item.final_target, pkgutil.resolve_name(f"setpoint.{name}"))
-    parts = [f"## `{item.name}`", signature(f"setpoint.{name}", item), description(item)]
+    calls, texts = [call(f"setpoint.{name}", item)], [description(item)]
+    if module := loss_modules().get(name):
+        calls.append(call(f"setpoint.{module}", package()[module]))
+        texts.append(description(package()[module]))
+    parts = [f"## `{item.name}`", fenced(*calls), *texts]
     for member in item.members.values() if item.is_class else ():
         if member.docstring and not UNLISTED.match(f"{item.name}.{member.name}"):
             path = f"{item.name}.{member.name}"
-            parts += [f"### `{path}`", signature(path, member), description(member)]
+            parts += [f"### `{path}`", fenced(call(path, member)), description(member)]
     return "\n\n".join(filter(None, parts))
 
 
-def complete(item: griffe.Class, module: type) -> None:
-    """A loss's module takes its arguments from its function on import, which griffe cannot see."""
-    parameters = griffe.Parameters()
-    for x in inspect.signature(module).parameters.values():
-        default = None if x.default is x.empty else repr(x.default)
-        kind = griffe.ParameterKind[x.kind.name.lower()]
-        parameters.add(griffe.Parameter(x.name, kind=kind, default=default))
-    item.set_member("__init__", griffe.Function("__init__", parameters=parameters))
-    item.docstring = item.docstring or griffe.Docstring(module.__doc__)
+@cache
+def loss_modules() -> dict[str, str]:
+    """Each loss's module, by its function. Tells griffe the arguments that it gets on import."""
+    found = {}
+    for prefix, area in (("losses", losses), ("depth", depth)):
+        for module in (x for x in vars(area).values() if hasattr(x, "function")):
+            name, parameters = f"{prefix}.{module.__name__}", griffe.Parameters()
+            for x in inspect.signature(module).parameters.values():
+                default = None if x.default is x.empty else repr(x.default)
+                kind = griffe.ParameterKind[x.kind.name.lower()]
+                parameters.add(griffe.Parameter(x.name, kind=kind, default=default))
+            constructor = griffe.Function("__init__", parameters=parameters)
+            package()[name].final_target.set_member("__init__", constructor)
+            found[f"{prefix}.{module.function.__name__}"] = name
+    return found
 
 
-def signature(path: str, item: griffe.Object) -> str:
+def fenced(*calls: str) -> str:
+    return "\n".join(["```py", *calls, "```"]) if any(calls) else ""
+
+
+def call(path: str, item: griffe.Object) -> str:
     if item.is_attribute:
         return ""
     arguments, previous = [], None
     kinds = griffe.ParameterKind
     for parameter in item.parameters:
-        if parameter.name == "self":
+        if parameter.name in ("self", "cls"):
             continue
         kind = parameter.kind
         if previous is kinds.positional_only and kind is not previous:
@@ -105,10 +120,10 @@ def signature(path: str, item: griffe.Object) -> str:
         # In double quotes, since ruff formats the code in Markdown too.
         arguments.append(f"{stars}{parameter.name}{default}".replace("'", '"'))
         previous = kind
-    call = f"{path}({', '.join(arguments)})"
-    if len(call) > WIDTH:
-        call = "\n".join([f"{path}(", *(f"    {argument}," for argument in arguments), ")"])
-    return f"```py\n{call}\n```"
+    text = f"{path}({', '.join(arguments)})"
+    if len(text) > WIDTH:
+        text = "\n".join([f"{path}(", *(f"    {argument}," for argument in arguments), ")"])
+    return text
 
 
 def description(item: griffe.Object) -> str:
