@@ -10,6 +10,7 @@ nav:
   - Steer:
       - Steering: steering.md
       - Recipes for targets: recipes/targets.md
+      - Recipes beside the usual methods: recipes/compared.md
       - The report and logging: report.md
       - Balancing: balancing.md
       - Gradients: gradients.md

@@ -83,9 +83,9 @@ def _truth_of_reports(outcomes: list[Outcome]) -> str:
     agrees = [o.met == (o.verdict.miss <= TOLERANCE) for o in outcomes if o.met is not None]
     warned = [o.warned for o in outcomes if o.verdict.landed]
     return (
-        f"\nThe last report agreed with the judge on whether the goals were met in {sum(agrees)} of "
-        f"{len(agrees)} runs. Of the {len(warned)} runs that landed, {sum(map(bool, warned))} had "
-        "been called `unreachable`.\n"
+        f"\nThe last report agreed with the judge on whether the goals were met in {sum(agrees)} "
+        f"of {len(agrees)} runs. Of the {len(warned)} runs that landed, {sum(map(bool, warned))} "
+        "had been called `unreachable`.\n"
     )
 
 

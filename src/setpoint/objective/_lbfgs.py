@@ -20,7 +20,7 @@ def calling_lbfgs() -> LBFGS | None:
 
 
 def forget_last_move(optimizer: LBFGS) -> None:
-    """It skips a move of length 0, and keeps the curvature that it found under one set of weights."""
+    """It skips a move of length 0, and keeps the curvature that it found at fixed weights."""
     if optimizer.param_groups[0]["max_iter"] > 1:  # or it would have no other move to learn from
         for state in optimizer.state.values():
             state["t"] = 0.0

@@ -57,9 +57,8 @@ def by_term(steering: Steering, tally: Array) -> ByTerm:
         own["law_version"] = np.array(VERSION, np.int64)
         own["warned"] = np.array(steering.warned[slot], float)
         own["gradient_request"] = np.array(steering.requests.standing.get(slot, 0), float)
-        own["changed_target"] = np.array(
-            Change.of(layout, slot, steering.evaluator.changed.get(slot))
-        )
+        change = Change.of(layout, slot, steering.evaluator.changed.get(slot))
+        own["changed_target"] = np.array(change)
         if target is not None and keeps_state(target):
             own["target"] = archive(target.state_dict())
     return dict(zip(layout.names, terms, strict=True))

@@ -117,8 +117,8 @@ def _verdict(
     if age < 0:
         return "approaching", f"It switches on at step {rule.start}."
     if cause in OBSTACLES:
-        is_lost = cause == "no gradient" and not steering.has_gradients(slot)
-        is_lost = is_lost and record.stalled >= NEVER
+        is_cut_off = cause == "no gradient" and not steering.has_gradients(slot)
+        is_lost = is_cut_off and record.stalled >= NEVER
         return "unreachable" if is_lost else "approaching", OBSTACLES[cause]
     no_effect = wording.no_effect if has_no_effect(gaps, weights) else ""
     # One element of many may lose ground to the others for a while.
