@@ -5,6 +5,7 @@ weight of each pixel's label, if a mean is to divide by their sum.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -97,7 +98,8 @@ def of_binary(batch: Labelled, smoothing: float, gamma: float) -> Losses:
         losses = losses * _binary_discount(logits, labels, gamma) if gamma else losses
         return losses, weights[0].lerp(weights[1], labels)
     labels = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
-    losses = fast_path(_binary, _binary_fused, pixels, logits, labels, gamma=gamma)
+    forms = partial(_binary, gamma=gamma), partial(_binary_fused, gamma=gamma)
+    losses = fast_path(*forms, pixels, logits, labels)
     shares = None if weights is None else spread(weights[None], logits).expand_as(logits)
     return losses if shares is None else losses * shares, shares
 

@@ -17,6 +17,7 @@ from setpoint.losses._core.fusing import Fused, fast_path
 from setpoint.losses._core.masks import keep, keep_
 from setpoint.losses._core.modules import Loss
 from setpoint.losses._core.selection import Selection, select
+from setpoint.losses.safe import straight_through
 
 # Beyond this, log(cosh(x)) is a straight line even in float64.
 _STRAIGHT_FROM = 20.0
@@ -43,11 +44,6 @@ def _robust_loss(
         return fused(keep_(pred - target, selection.valid), **options)
 
     return selection.reduce(fast_path(plain, with_slope, selection, pred, target))
-
-
-def _with_gradient_of(value: Tensor, shifted: Tensor) -> Tensor:
-    """`value`, differentiated as `shifted`, which differs by a constant and does not cancel."""
-    return value.detach() + (shifted - shifted.detach())
 
 
 def _charbonnier(residuals: Tensor, scale: float) -> Tensor:
@@ -88,13 +84,14 @@ def _cauchy_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
 
 def _welsch(residuals: Tensor, scale: float) -> Tensor:
     exponents = residuals * residuals * (-0.5 / scale**2)
-    return -_with_gradient_of(exponents.detach().expm1(), exponents.exp())
+    # The two differ by a constant. The gradient of `expm1` would cancel for large errors.
+    return -straight_through(exponents.detach().expm1(), exponents.exp())
 
 
 def _geman_mcclure(residuals: Tensor, scale: float) -> Tensor:
     squares = (residuals / scale).clamp(-_FAR, _FAR).square()
-    shifted = -8 / (squares + 4)
-    return _with_gradient_of(-0.25 * squares * shifted, shifted)
+    shifted = -8 / (squares + 4)  # the loss less 2, whose gradient does not cancel
+    return straight_through(-0.25 * squares * shifted, shifted)
 
 
 def _geman_mcclure_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:

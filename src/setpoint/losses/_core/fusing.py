@@ -6,6 +6,7 @@ best peer, or under twice as fast as indexing. `python -m benchmarks.losses` tim
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,27 +16,20 @@ from setpoint.losses._core.execution import is_plain_eager
 from setpoint.losses._core.selection import Selection, spread
 
 Plain = Callable[..., Tensor]
-Fused = Callable[..., tuple[Any, ...]]
+Fused = Callable[..., tuple[Tensor, ...]]
 
 
-def fast_path(
-    plain: Plain,
-    fused: Fused,
-    selection: Selection,
-    pred: Tensor,
-    *others: Tensor | None,
-    **options: Any,
-) -> Tensor:
-    """`plain(selection, pred, *others, **options)`, by way of `fused` where that is safe.
+def fast_path(plain: Plain, fused: Fused, selection: Selection, *inputs: Tensor) -> Tensor:
+    """`plain(selection, pred, *others)`, by way of `fused` where that is safe.
 
-    `fused` takes the same arguments, and also returns the gradient with respect to `pred`. The
-    result is a scalar, has one value for each index of the leading axes of `pred`, or broadcasts
-    to `pred`; each value depends on its part of `pred` alone. A third return value, a tensor like
-    the result, divides the gradient, which saves a pass over it.
+    Both may use only the selection's validity. `fused` also returns the gradient with respect to
+    `pred`. The result is a scalar, has one value for each index of the leading axes of `pred`, or
+    broadcasts to `pred`; each value depends on its part of `pred` alone. A third return value, a
+    tensor like the result, divides the gradient, which saves a pass over it.
     """
-    if not can_fuse(pred, selection.valid, selection.weight, *others):
-        return plain(selection, pred, *others, **options)
-    return _Fused.apply(plain, fused, selection, options, pred, *others)
+    if not can_fuse(*inputs, selection.valid):
+        return plain(selection, *inputs)
+    return _Fused.apply(plain, fused, selection, *inputs)
 
 
 def can_fuse(pred: Tensor, *others: Tensor | None) -> bool:
@@ -63,32 +57,17 @@ class _Fused(torch.autograd.Function):
     setpoint_repeatable = True  # an objective may run this backward to measure a gradient
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        plain: Plain,
-        fused: Fused,
-        selection: Selection,
-        options: dict[str, Any],
-        pred: Tensor,
-        *others: Tensor | None,
-    ) -> Tensor:
-        result, slope, *rest = fused(selection, pred, *others, **options)
-        divisor = rest[0] if rest else None
-        ctx.settings = plain, options, selection.factor, selection.reduction
-        ctx.save_for_backward(
-            slope, divisor, pred, selection.like, selection.valid, selection.weight, *others
-        )
+    def forward(ctx: Any, plain: Plain, fused: Fused, selection: Selection, *inputs: Any) -> Tensor:
+        result, slope, *rest = fused(selection, *inputs)
+        ctx.plain = plain
+        ctx.save_for_backward(slope, rest[0] if rest else None, selection.valid, *inputs)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        slope, divisor, pred, like, valid, weight, *others = ctx.saved_tensors
+        slope, divisor, valid, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
-            plain, options, *settings = ctx.settings
-            selection = Selection(like, valid, weight, *settings)
-            (gradient,) = plain_gradients(
-                lambda x: plain(selection, x, *others, **options), [pred], grad
-            )
-        else:
-            gradient = slope * spread(grad if divisor is None else grad / divisor, slope)
-        return None, None, None, None, gradient, *[None] * len(others)
+            plain = partial(ctx.plain, Selection(inputs[0], valid))
+            return None, None, None, *plain_gradients(plain, inputs, grad)
+        gradient = slope * spread(grad if divisor is None else grad / divisor, slope)
+        return None, None, None, gradient, *[None] * (len(inputs) - 1)
