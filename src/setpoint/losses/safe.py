@@ -82,11 +82,8 @@ def as_divisor(sizes: Tensor) -> Tensor:
 def _tensor(value: Tensor | float, other: Tensor | float) -> Tensor:
     if not isinstance(value, (float, int)):
         return value
-    if isinstance(other, Tensor):
-        return other.new_full((), value, dtype=working_dtype(other=other))
-    return torch.full(
-        (), value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32)
-    )
+    like = other if isinstance(other, Tensor) else torch.zeros(())
+    return like.new_full((), value, dtype=working_dtype(other=like))
 
 
 def _unit(x: Tensor, dim: int) -> Tensor:

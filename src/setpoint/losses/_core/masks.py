@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from setpoint.losses._core.execution import is_plain_backward, is_plain_eager, savable
+from setpoint.losses._core.execution import is_plain_backward, is_plain_eager
 
 # Below this many elements, an autograd function costs more to enter than it saves.
 LARGE = 16_384
@@ -38,14 +38,6 @@ def keep_(values: Tensor, valid: Tensor | None) -> Tensor:
 def as_numbers(mask: Tensor) -> Tensor:
     """A mask to multiply by or to sum. On a CPU, bytes convert 6 times as fast as booleans."""
     return mask.view(torch.uint8) if mask.is_cpu and is_plain_eager(mask) else mask
-
-
-def from_caller(mask: Tensor) -> Tensor:
-    """A caller's mask, made safe for `as_numbers` and for autograd to save."""
-    if mask.is_cpu and is_plain_eager(mask):
-        # True may be stored as any byte but 0. Pillow's one-bit images have 255.
-        return as_numbers(mask).clamp_max(1).view(torch.bool)
-    return savable(mask)
 
 
 def times(first: Tensor | None, second: Tensor | None) -> Tensor | None:

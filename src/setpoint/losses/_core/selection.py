@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from setpoint._counts import with_count
@@ -16,8 +17,8 @@ from setpoint.losses._core.arguments import (
     check_weight,
 )
 from setpoint.losses._core.constants import on_device
-from setpoint.losses._core.execution import savable
-from setpoint.losses._core.masks import as_numbers, from_caller, keep, times
+from setpoint.losses._core.execution import is_plain_eager, savable
+from setpoint.losses._core.masks import as_numbers, keep, times
 
 # A mask or weight on the CPU is filled in on the device if it has no more elements than this.
 _FEW = 64
@@ -222,7 +223,11 @@ def select(
 def expanded_mask(mask: Tensor, like: Tensor, maps: bool = False) -> Tensor:
     """A caller's mask, with the shape and the device of `like`."""
     check_mask(mask)
-    return broadcast("mask", from_caller(_beside(mask, like).bool()), like.shape, maps)
+    mask = _beside(mask, like).bool()
+    if mask.is_cpu and is_plain_eager(mask):
+        # True may be stored as any byte but 0. Pillow's one-bit images have 255.
+        mask = as_numbers(mask).clamp_max(1).view(torch.bool)
+    return broadcast("mask", savable(mask), like.shape, maps)
 
 
 def _beside(given: Tensor, like: Tensor) -> Tensor:
