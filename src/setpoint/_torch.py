@@ -60,14 +60,11 @@ FSDP1_MARK = "torch.distributed.fsdp._common_utils:FSDP_FLATTENED"
 def has_fsdp1_shard(tensors: Iterable[Tensor]) -> bool:
     """Whether `FullyShardedDataParallel` has flattened any of `tensors`."""
     mark = "_fsdp_flattened"
-    if not torch.compiler.is_compiling() and _is_fsdp1_loaded() and find(FSDP1_MARK) != mark:
+    fsdp = None if torch.compiler.is_compiling() else sys.modules.get("torch.distributed.fsdp")
+    if hasattr(fsdp, "FullyShardedDataParallel") and find(FSDP1_MARK) != mark:
         message = f"On torch {torch.__version__}, FSDP1's shards go unnoticed. Upgrade setpoint."
         warnings.warn(message, SetpointWarning, stacklevel=1)
     return any(hasattr(tensor, mark) for tensor in tensors)
-
-
-def _is_fsdp1_loaded() -> bool:
-    return hasattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel")
 
 
 # For the objective.
