@@ -15,9 +15,9 @@ from setpoint.objective.report._remarks import conflicts, group_remarks
 from setpoint.objective.report._report import Report, Status, TermReport
 
 STALLED = 300  # steps at the limit with no progress, after which a goal is unreachable
-NEVER = (
-    1200  # the same for a goal that has never had a gradient; a warm-up may freeze layers for 1,000
-)
+# The same for a goal that has been on target before, and for one that has never had a gradient:
+# a warm-up may freeze layers for 1,000 steps.
+LONG_STALLED = 1200
 FAR_OFF = 1000  # steps before a warning, and twice as many while the model is frozen or paused
 LOOK = 50  # steps between two looks for a goal to warn of
 
@@ -118,14 +118,15 @@ def _verdict(
         return "approaching", f"It switches on at step {rule.start}."
     if cause in OBSTACLES:
         is_cut_off = cause == "no gradient" and not steering.has_gradients(slot)
-        is_lost = is_cut_off and record.stalled >= NEVER
+        is_lost = is_cut_off and record.stalled >= LONG_STALLED
         return "unreachable" if is_lost else "approaching", OBSTACLES[cause]
     no_effect = wording.no_effect if has_no_effect(gaps, weights) else ""
+    seen = np.append(gaps, found.value - found.target)
+    best = found.target + seen[np.nanargmin(abs(seen))]
+    patience = LONG_STALLED if abs(best - found.target) <= found.tolerance else STALLED
     # One element of many may lose ground to the others for a while.
-    if cause in LIMITS and record.stalled >= STALLED * (1 + math.log(steering.elements[column])):
+    if cause in LIMITS and record.stalled >= patience * (1 + math.log(steering.elements[column])):
         (reached, remedy), weight = wording.limits[cause], steering.shown(steering.weights)[column]
-        seen = np.append(gaps, found.value - found.target)
-        best = found.target + seen[np.nanargmin(abs(seen))]
         return "unreachable", (
             f"The best value seen is {best:.4g}, and the weight has reached {reached} "
             f"({weight:.3g}). {remedy} {no_effect}"
