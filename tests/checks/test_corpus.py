@@ -57,6 +57,12 @@ def test_overflow_on_given_half_inputs_is_an_error():
     assert verdicts(report) == [("error", "half-precision")], report
 
 
+@pytest.mark.parametrize("side", [128, 512])
+def test_sum_that_overflows_only_at_full_size_is_named(side):
+    report = check(lambda p, t: (p - t).abs().sum() / p.numel(), *torch.rand(2, 8, 3, side, side))
+    assert verdicts(report) == [("warning", "half-precision")], report
+
+
 def test_perfect_example_is_not_mistaken_for_a_flat_loss():
     target = torch.randn(4, 6)
     assert not verdicts(check(F.mse_loss, target.clone(), target))

@@ -14,7 +14,7 @@ from setpoint.checks.running._kernels import HALF, OVERFLOW, HalfKernels, cast
 from setpoint.checks.running._subject import Outcome
 from setpoint.checks.running._tensors import Inputs, distance, norm
 
-_DRIFT, _LARGEST = 0.05, 2**22
+_DRIFT = 0.05
 _AUTOCAST_LOWERS = ("conv", "mm", "bmm", "addmm", "matmul", "linear", "einsum")
 UPCAST = "Convert the inputs with `.float()` first. In float16, 65,520 is inf and 1e-8 is 0."
 _NO_AUTOCAST = "Compute it on `.float()` inputs, inside `torch.autocast(device, enabled=False)`."
@@ -56,7 +56,7 @@ def probe(case: Case) -> Findings:
 def _tries(case: Case) -> Iterator[tuple[str, Inputs]]:
     inputs, whole = case.small.inputs, case.given.inputs
     yield GIVEN, inputs
-    if inputs[case.lead].numel() < whole[case.lead].numel() < _LARGEST:
+    if inputs[case.lead].numel() < whole[case.lead].numel():
         yield GIVEN, whole  # Only a sum over all of it may overflow.
     # Flat regions and exact zeros are common only in images and segmentations.
     is_image = all(in_unit_range(inputs[name]) for name in case.targets)
