@@ -1,14 +1,12 @@
 """The weighters that move `alpha` by feedback."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
 
-from setpoint._messages import SetpointWarning
 from setpoint._validate import as_finite, as_float, in_range
 from setpoint.objective.targets._target import Target, as_target
 from setpoint.weighters._base import LossWeighter
@@ -58,7 +56,9 @@ class PDLossWeighter(LossWeighter):
         derivative_max: float | None = None,
         update_max: float | None = None,
     ) -> None:
-        self.target = _as_any_target(target)
+        # Programs for PD-loss-balancing may pass any object that has `get_target`.
+        is_target = hasattr(target, "get_target") and not isinstance(target, type)
+        self.target: Any = target if is_target else as_target(target, "target")
         self.kp = as_finite(kp, "kp")
         self.kd = as_finite(kd, "kd")
         self.min_alpha = in_range(min_alpha, "min_alpha", 0, 1)
@@ -94,15 +94,16 @@ class PDLossWeighter(LossWeighter):
         if not math.isnan(update):
             moved = self.alpha + _clip(update, self.update_max)
             self.alpha = float(min(max(moved, self.min_alpha), self.max_alpha))
-            self._warn_if_stuck()
-        diagnostics = {
+            if self.alpha in (self.min_alpha, self.max_alpha):
+                bound = "max_alpha" if self.alpha == self.max_alpha else "min_alpha"
+                self._saturation.touch(bound, self.alpha)
+        return self.alpha, {
             "pd_controller/error": float(error),
             "pd_controller/kp": float(self.kp),
             "pd_controller/derivative": float(derivative),
             "pd_controller/kd": float(self.kd),
             "pd_controller/target": float(target),
         }
-        return self.alpha, diagnostics
 
     def get_error_and_deriv(
         self, measured_output: Tensor | float, **target_input_kwargs: Any
@@ -158,13 +159,6 @@ class PDLossWeighter(LossWeighter):
         self.alpha, self._saturation = alpha, saturation
         self.errors = errors[-int(self.len_errors) - 1 :]
 
-    def _warn_if_stuck(self) -> None:
-        if self.min_alpha < self.alpha < self.max_alpha:
-            return
-        bound = "max_alpha" if self.alpha == self.max_alpha else "min_alpha"
-        if message := self._saturation.touch(bound, self.alpha):
-            warnings.warn(message, SetpointWarning, stacklevel=3)
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.target!r}, alpha={self.alpha:.4g})"
 
@@ -196,13 +190,6 @@ class PLossWeighter(PDLossWeighter):
             derivative_max=0.0,
             update_max=update_max,
         )
-
-
-def _as_any_target(target: Any) -> Target:
-    """Programs for PD-loss-balancing may pass any object that has `get_target`."""
-    if hasattr(target, "get_target") and not isinstance(target, type):
-        return target
-    return as_target(target, "target")
 
 
 def _as_limit(value: float | None, argument: str) -> float | None:

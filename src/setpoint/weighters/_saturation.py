@@ -1,6 +1,9 @@
 """Noticing that `alpha` is stuck at a bound while the target is missed."""
 
+import warnings
 from dataclasses import dataclass
+
+from setpoint._messages import SetpointWarning
 
 PATIENCE = 100
 TOLERANCE = 0.05
@@ -26,12 +29,11 @@ class SaturationWatch:
         self.measured_sum += measured
         self.target_sum += target
 
-    def touch(self, bound: str, alpha: float) -> str | None:
-        """Note that `alpha` is at `bound`. Return a warning the first time that it is stuck."""
+    def touch(self, bound: str, alpha: float) -> None:
+        """Note that `alpha` is at `bound`. Warn the first time that it is stuck."""
         same_bound = bound == self.bound
         if same_bound and self.count < PATIENCE:
-            return None
-        message = None
+            return
         missed = abs(self.measured_sum - self.target_sum) > TOLERANCE * abs(self.target_sum)
         if same_bound and missed and not self.warned:
             self.warned = True
@@ -42,5 +44,5 @@ class SaturationWatch:
                 f"{self.target_sum / self.count:.4g}. Check that the target can be reached, that "
                 "the bounds leave room, and that a higher alpha lowers the measured value."
             )
+            warnings.warn(message, SetpointWarning, stacklevel=3)
         self.bound, self.count, self.measured_sum, self.target_sum = bound, 0, 0.0, 0.0
-        return message
