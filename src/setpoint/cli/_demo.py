@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         print(f"--output must be a folder that you can write to. {error}", file=sys.stderr)
         return 1
-    from setpoint.cli._demo_pictures import save_pictures
+    from setpoint.cli._demo_pictures import draw_depth
 
     scene = problem.load_scene(args.device)
     targets = {"lidar": args.lidar_target, "stereo": args.stereo_target}
@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
     _print_metrics(scene, nearest, filtered, result)
     _print_verdict(problem.measure(result, scene), targets)
 
-    save_pictures(args.output, scene, nearest, result, objective)
+    draw_depth(scene, nearest, result).savefig(args.output / "depth.png")
+    objective.plot().savefig(args.output / "steering.png", dpi=120)
     print(f"\nThe pictures, depth.png and steering.png, are in {args.output.resolve()}")
     return 0
 

@@ -1,12 +1,9 @@
-"""The demo's pictures."""
-
-from pathlib import Path
+"""The demo's picture of its depth maps."""
 
 import torch.nn.functional as F
-from matplotlib import colormaps, pyplot
+from matplotlib import colormaps
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 import setpoint as sp
@@ -16,17 +13,7 @@ UNKNOWN_COLOUR = "#1b1b22"
 LARGEST_ERROR = 0.2
 
 
-def save_pictures(
-    folder: Path, scene: Scene, nearest: Tensor, result: Tensor, objective: sp.Objective
-) -> None:
-    """Write `depth.png` and `steering.png`."""
-    _draw_depth(scene, nearest, result).savefig(folder / "depth.png")
-    steering = objective.plot()
-    steering.savefig(folder / "steering.png", dpi=120)
-    pyplot.close(steering)
-
-
-def _draw_depth(scene: Scene, nearest: Tensor, result: Tensor) -> Figure:
+def draw_depth(scene: Scene, nearest: Tensor, result: Tensor) -> Figure:
     """Draw the input and a baseline above the result, the truth and the error."""
     figure = Figure(figsize=(13, 6.35), dpi=110, layout="constrained")
     (photo, samples, baseline), (recovered, truth, error) = axes = figure.subplots(2, 3)
@@ -72,7 +59,7 @@ def _draw_depth(scene: Scene, nearest: Tensor, result: Tensor) -> Figure:
         error_image,
         ax=error,
         label="relative error",
-        format=PercentFormatter(1, decimals=0),
+        format="{x:.0%}",
         ticks=[0, LARGEST_ERROR / 2, LARGEST_ERROR],
         extend="max",
         shrink=0.9,
