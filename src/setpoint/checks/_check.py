@@ -40,13 +40,11 @@ _CONSEQUENCES = {
 def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport:
     """Run a loss on example inputs, and on variations of them, to find mechanical faults.
 
-    Every input that requires grad is a prediction, or else the first input is. The inputs, the
-    loss and the random state are left as they were. No GPU is needed.
-
     Args:
         loss: A function or a module. It may return a scalar, an unreduced tensor, or a dict or
             tuple of terms.
         *args: Example inputs. Use a batch of at least two, with values like those in training.
+            Those that require grad are the predictions, or else the first is.
         **kwargs: Passed to the loss. To silence a code, call `ignore` on the report.
 
     Raises:
@@ -60,7 +58,7 @@ def check(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport
             fix = "Pass the prediction as the model returns it, or call `.requires_grad_()` on it."
             return _stopped_by(subject.name, Finding("no-gradient", "error", message, fix))
         if fault := _nonfinite.on_raising(case := Case(subject)):
-            return _stopped_by(subject.name, _placed(fault, subject.place))
+            return _stopped_by(subject.name, fault)
         return CheckReport(subject.name, *_probe(case))
 
 
@@ -78,17 +76,15 @@ def _probe(case: Case) -> tuple[list[Finding], list[Skipped]]:
             for item in probe(case):
                 if isinstance(item := replace(item, code=item.code or code), Skipped):
                     skipped.append(item)
+                elif item.file or not (place := case.subject.place):
+                    findings.append(item)
                 else:
-                    findings.append(_placed(item, case.subject.place))
+                    findings.append(replace(item, file=place.file, line=place.line))
         except CannotProbe as reason:
             skipped.append(Skipped(code, "", str(reason)))
         except Exception as error:  # The other probes still have something to say.
             skipped.append(_crashed(code, error))
     return sorted(findings, key=rank), skipped
-
-
-def _placed(item: Finding, place: tuple[str, int] | None) -> Finding:
-    return replace(item, file=place[0], line=place[1]) if place and not item.file else item
 
 
 def _crashed(code: str, error: Exception) -> Skipped:

@@ -53,7 +53,8 @@ def on_raising(case: Case) -> Finding | None:
         code, fix = meaning if any(p in str(error).lower() for p in phrases) else (code, fix)
     part = "backward pass" if case.given.outcome.terms else "loss"
     message = f"The {part} raised {describe(error)}."
-    return Finding(code, "error", message, fix, GIVEN, *where_raised(error) or ())
+    place = where_raised(error) or case.subject.place or ()
+    return Finding(code, "error", message, fix, GIVEN, *place)
 
 
 def probe(case: Case) -> Findings:

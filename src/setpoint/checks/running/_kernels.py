@@ -24,14 +24,13 @@ def cast(tree: Any, dtype: torch.dtype) -> Any:
 
 
 class _Float64(DispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func.is_view or is_mutating(func):
             if isinstance(args[0], Tensor) and args[0].is_floating_point():
                 args = (args[0], *cast(args[1:], args[0].dtype))
             return func(*args, **kwargs)
         if kwargs.get("dtype") in (torch.float32, *HALF):
-            kwargs["dtype"] = torch.float64
+            kwargs = kwargs | {"dtype": torch.float64}
         return func(*cast(args, torch.float64), **cast(kwargs, torch.float64))
 
 
@@ -47,8 +46,7 @@ def float64() -> Iterator[None]:
 class HalfKernels(DispatchMode):
     """Stands in for the CPU's missing half kernels. Like a GPU's, they accumulate in float32."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         half = next((t.dtype for t in named_tensors(args).values() if t.dtype in HALF), None)
         if half is None or func.is_view or is_mutating(func):
             return func(*args, **kwargs)
@@ -66,8 +64,7 @@ class HalfKernels(DispatchMode):
 class Rehearsal(DispatchMode):
     """Tries operators on CPU copies first, since a GPU's assert fails every later CUDA call."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         tensors = list(named_tensors([args, kwargs]).values())
         if any(map(_is_on_accelerator, tensors)) and _can_assert(func, tensors):
             copies, options = map_tensors(_copy_to_cpu, [args, kwargs])

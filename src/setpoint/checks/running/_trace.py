@@ -180,10 +180,7 @@ class Trace(TorchFunctionMode):
     def _value_of(self, tensor: Tensor) -> Value:
         if (value := self._values.get(tensor)) is None:
             # TorchScript, C++ extensions and the wrappers of `torch.func` compute unseen.
-            sources = self.predictions if tensor.grad_fn else frozenset()
-            if (base := view_base(tensor)) is not None and base in self._values:
-                sources = self._values[base].sources
-            value = self._remember(tensor, sources)
+            value = self._remember(tensor, self.predictions if tensor.grad_fn else frozenset())
         if isinstance(tensor.grad_fn, BackwardCFunction):
             # It was recorded inside `forward`, before it joined the graph.
             self.custom[value] = node_function(tensor.grad_fn)
