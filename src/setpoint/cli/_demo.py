@@ -23,10 +23,11 @@ _STATE = "{0} {1.value:.4f} target {1.target:g} weight {1.weight:#.3g}"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
-    add_target = partial(parser.add_argument, type=_target, metavar="ERROR")
+    add_target = partial(parser.add_argument, type=partial(_above_zero, float), metavar="ERROR")
     add_target("--lidar-target", default=problem.LIDAR_NOISE, help="largest mean error, in m")
     add_target("--stereo-target", default=problem.STEREO_NOISE, help="largest mean error, in 1/m")
-    parser.add_argument("--steps", type=_steps, default=problem.STEPS, help="optimizer steps")
+    count = partial(_above_zero, int)
+    parser.add_argument("--steps", type=count, default=problem.STEPS, help="optimizer steps")
     parser.add_argument("--device", type=_device, default="cpu", help="torch device")
     parser.add_argument("--output", type=Path, default="setpoint-demo", help="folder for pictures")
 
@@ -103,17 +104,12 @@ def _print_verdict(terms: Mapping[str, Tensor], targets: Mapping[str, float]) ->
         print("Try more --steps, or a target closer to the sensor's noise.")
 
 
-def _target(text: str) -> float:
+def _above_zero(kind: type[float], text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"must be a finite number above 0, but got {text!r}")
-
-
-def _steps(text: str) -> int:
-    if text.isdecimal() and int(text) > 0:
-        return int(text)
-    raise argparse.ArgumentTypeError(f"must be a whole number above 0, but got {text!r}")
+        if 0 < kind(text) < math.inf:
+            return kind(text)
+    number = "a whole number" if kind is int else "a finite number"
+    raise argparse.ArgumentTypeError(f"must be {number} above 0, but got {text!r}")
 
 
 def _device(text: str) -> torch.device:
