@@ -109,6 +109,15 @@ def test_what_cannot_be_watched_is_skipped():
     assert {"device", "broadcast"} <= {item.code for item in report.skipped}
 
 
+def test_loss_that_fails_only_while_it_is_watched_is_not_at_fault():
+    def loss(pred, target):
+        assert pred.contiguous() is pred
+        return F.mse_loss(pred, target)
+
+    report = check(loss, *pair())
+    assert codes(report) == [] and "device" in {item.code for item in report.skipped}
+
+
 def test_labels_stay_labels_and_probabilities_stay_probabilities():
     seen = []
     record = seen.append  # `check` would empty a list that the loss can reach.

@@ -114,6 +114,29 @@ def test_detached_teacher_is_meant_and_a_detached_confidence_may_not_be():
     assert has(sp.check(weighted, output(8, 5), randn(8, 5), confidence), "no-gradient", "warning")
 
 
+def test_critic_may_detach_its_inputs():
+    critic = nn.Linear(6, 1)
+
+    def loss(fake, real):
+        return F.softplus(critic(fake.detach())).mean() + F.softplus(-critic(real)).mean()
+
+    report = sp.check(loss, output(4, 6), randn(4, 6))
+    assert report.ok and has(report, "no-gradient", "warning"), report
+
+
+def test_model_may_read_its_input_under_the_mask():
+    def loss(model, x, target, mask):
+        return ((model(x) - target)[mask]).square().sum() / mask.sum().clamp(min=1)
+
+    report = sp.check(loss, nn.Linear(6, 6), randn(4, 6), randn(4, 6), rand(4, 6) < 0.7)
+    assert "mask-leak" in report.passed, report
+
+
+def test_division_by_the_target_is_told_to_mask_its_zeros():
+    report = sp.check(lambda p, t: ((p - t).abs() / t).mean(), randn(4, 6), 1 + rand(4, 6))
+    assert "Leave out the elements where `t` is 0" in report.warnings[0].fix
+
+
 def test_term_that_is_overwritten():
     def loss(preds, target):
         for pred in preds:
