@@ -63,7 +63,8 @@ class Limit:
 
         may_fall = ~is_pushing | ((stall == 0) & (closed > seen.noise))
         # A weight that holds the ceiling up must count as being at it, however that is rounded.
-        in_use = where(weight < 0, size / self.ascent, size) / (c.pressed + ROUNDING)
+        # An ascent that has passed its target holds nothing up, or the term would run away.
+        in_use = size / where(is_pushing & (weight < 0), self.ascent, 1) / (c.pressed + ROUNDING)
         kept = minimum(self.ceiling, in_use) / (1 + c.haste * move.elapsed * may_fall)
         self.ceiling = minimum(maximum(wanted, kept), self.stable)
 

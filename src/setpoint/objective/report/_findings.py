@@ -58,7 +58,7 @@ def examine(steering: Steering, course: Course, record: Record) -> Findings:
     # where the noise is known from few measurements (Student's t).
     sure = np.sqrt(4 + 2 * np.log(steering.elements[own])) * (1 + 2 / np.maximum(distinct, FEWEST))
     excess, last = aim.excess(value - target), (values - targets)[-IN_A_ROW:]
-    last_error = noise / np.sqrt(1 + np.count_nonzero(np.diff(last, axis=0), 0))
+    last_error = noise / np.where(np.ptp(last, axis=0) > 0, 2, 1)  # unless one was passed again
     has_left = (aim.excess(last) > aim.tolerance + sure * last_error).all(0)
     # However large the noise, a term that is off by half its target is not known to have met it.
     most = np.where(abs(target) > aim.tolerance, FAR * abs(target), np.inf)
