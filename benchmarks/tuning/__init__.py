@@ -1,0 +1,1 @@
+"""`Tune` against a sweep and the other rules, on tasks whose weights matter for held-out loss."""
