@@ -1,6 +1,6 @@
 """The objective's tensors on the training device, and their journey to the host."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -8,32 +8,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from setpoint.objective._layout import Layout
+from setpoint.objective._means import (
+    GRADIENTS,
+    PARAMETER_SUM,
+    VALUE,
+    Means,
+    cell_count,
+    channels_in,
+    sketches_in,
+)
 from setpoint.objective.measure._all_reduce import Ranks
-from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._norm_channels import NORMS, SKETCHES
 from setpoint.objective.rules._rule import Array
 
-# The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
-# tells a diverged term from an absent one. Those from GRADIENTS on hold gradient measurements.
-LOSS, VALUE, FINITE, GRADIENTS = range(4)
-CHANNELS = GRADIENTS + NORMS
-Cells = TypeVar("Cells", Tensor, np.ndarray)
-
-
-def cell_count(layout: Layout) -> int:
-    """The cells are the channels of every column, and then the scalars' sketches, if any."""
-    return CHANNELS * layout.columns + SKETCHES * layout.scalars * layout.measures_gradients
-
-
-def channels_in(cells: Cells, columns: int) -> Cells:
-    """A view, from (..., cells) to (..., CHANNELS, columns)."""
-    return cells[..., : CHANNELS * columns].reshape(*cells.shape[:-1], CHANNELS, columns)
-
-
-def sketches_in(cells: Cells, columns: int) -> Cells:
-    """A view, from (..., cells) to (..., SKETCHES, scalars or 0)."""
-    rest = cells[..., CHANNELS * columns :]
-    return rest.reshape(*cells.shape[:-1], SKETCHES, rest.shape[-1] // SKETCHES)
+if TYPE_CHECKING:
+    from setpoint.objective.measure._batch import Batch
 
 
 class Accumulator:
@@ -63,23 +51,21 @@ class Accumulator:
         if device != self.device:
             self._place(self.weights.cpu(), self.tally.cpu(), device)
 
-    def record_terms(self, batch: Batch) -> None:
+    def record_terms(self, batch: "Batch") -> None:
         """Add the batch's values, leaving out those that are not finite."""
-        values, counts = batch.values, batch.counts
-        if values.device != self.device:  # a replica's, under `nn.DataParallel`
-            values, counts = (
-                values.to(self.device),
-                None if counts is None else counts.to(self.device),
-            )
-        if batch.unmeasured and counts is not None:
-            counts = counts.repeat(GRADIENTS, 1)
+        # A replica's are on another device, under `nn.DataParallel`.
+        values = batch.values.to(self.device)
+        counts = None if batch.counts is None else batch.counts.to(self.device)
+        if batch.unmeasured:
+            counts = torch.ones_like(self._terms[0]) * (1 if counts is None else counts)
             for slot in batch.unmeasured:
                 counts[VALUE, self._spans[slot]].zero_()
         self._terms.add_(_sample(self._term_offsets, self._term_gains, values, counts))
         self._terms.add_(self._attempt if counts is None else self._attempt * counts)
 
     def record_norms(self, values: Tensor, counts: Tensor | None) -> None:
-        """Add `values`, of shape (NORMS, columns), leaving out those that are not finite."""
+        """Add the finite ones of the norms and checksums (NORMS, columns), which it overwrites."""
+        values[:PARAMETER_SUM].square_()
         sample = _sample(self._is_count, self._is_sum, values, counts)
         channels_in(self.tally, self._columns)[:, GRADIENTS:].add_(sample)
 
@@ -88,27 +74,27 @@ class Accumulator:
         sample = _sample(self._is_count, self._is_sum, values, None)
         sketches_in(self.tally, self._columns).add_(sample)
 
-    def means(self) -> "Transfer":
+    def means(self) -> Means:
         """What this process has recorded since the last `send`, with NaN for nothing."""
-        return Transfer(torch.div(self._sums, self._counts), self._columns)
+        means, arrival = torch.div(self._sums, self._counts), None
+        if not means.is_cpu:
+            in_background = _copies_in_background(self.device)
+            means = means.to("cpu", non_blocking=in_background)
+            if in_background:
+                arrival = torch.accelerator.current_stream(self.device).record_event()
+        return Means(means.numpy(), self._columns, arrival)
 
-    def send(self, group: "dist.ProcessGroup | None") -> "Transfer":
+    def send(self, group: "dist.ProcessGroup | None") -> Means:
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
             pooled = self._ranks.add_up(self.tally.index_select(1, self._by_name), group)
             self.tally.index_copy_(1, self._by_name, pooled)
-        transfer = self.means()
+        means = self.means()
         self.tally.zero_()
-        return transfer
+        return means
 
     def set_weights(self, weights: Array) -> None:
-        staged = torch.from_numpy(weights)
-        if self.weights.is_cpu:
-            self.weights.copy_(staged)
-        elif _copies_in_background(self.device):
-            self.weights.copy_(staged.to(self.weights.dtype).pin_memory(), non_blocking=True)
-        else:
-            self.weights.copy_(staged.to(self.weights.dtype))
+        self.weights.copy_(upload(torch.from_numpy(weights), self.weights))
 
     def set_tally(self, tally: Array) -> None:
         self.tally.copy_(torch.from_numpy(tally).to(self.tally.dtype))
@@ -132,34 +118,14 @@ class Accumulator:
         self._attempt = constant([0, 0, 0], [0, 0, 1])
 
 
-class Transfer:
-    """Means on their way to the host. Reading them a step later does not stall an accelerator."""
-
-    def __init__(self, means: Tensor, columns: int) -> None:
-        self._columns = columns
-        self._arrival: torch.Event | None = None
-        if not means.is_cpu:
-            device, in_background = means.device, _copies_in_background(means.device)
-            means = means.to("cpu", non_blocking=in_background)
-            if in_background:
-                self._arrival = torch.accelerator.current_stream(device).record_event()
-        self._means = means.numpy()
-
-    @classmethod
-    def empty(cls, layout: Layout) -> "Transfer":
-        return cls(torch.from_numpy(np.full(cell_count(layout), np.nan)), layout.columns)
-
-    def array(self) -> Array:
-        """Shape (CHANNELS, columns)."""
-        return self._cells()[: CHANNELS * self._columns].reshape(CHANNELS, -1)
-
-    def sketches(self) -> Array:
-        return sketches_in(self._cells(), self._columns)
-
-    def _cells(self) -> Array:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        return self._means.astype(float, copy=False)
+def upload(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor` with the dtype and device of `like`. A GPU does not wait for one from the host."""
+    if not tensor.is_cpu or like.is_cpu or torch.compiler.is_compiling():
+        return tensor.to(like)
+    tensor = tensor.to(like.dtype)  # here, where float64 exists
+    if not _copies_in_background(like.device):
+        return tensor.to(like.device)
+    return tensor.contiguous().pin_memory().to(like.device, non_blocking=True)
 
 
 def _sample(offsets: Tensor, gains: Tensor, values: Tensor, counts: Tensor | None) -> Tensor:
