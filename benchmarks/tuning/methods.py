@@ -56,10 +56,11 @@ def group_under(rule: Callable[[], sp.Rule], build: Build) -> list[dict]:
     return [train(task, {("main", *task.centre): rule()})]
 
 
-ZERO, SWEEP = "Weight 0", "Sweep"
+ZERO, SWEEP, TUNE = "Weight 0", "Sweep", "Tune"
 METHODS: dict[str, Callable[[Build], list[dict]]] = {
     ZERO: partial(each_under, lambda: 0.0),
     SWEEP: sweep,
+    TUNE: partial(each_under, sp.Tune),
     "Two-run sweep": two_runs,
     "Equal weights": partial(each_under, lambda: 1.0),
     "Share(0.3)": partial(each_under, partial(sp.Share, 0.3, every=5)),

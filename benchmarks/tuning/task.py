@@ -67,11 +67,14 @@ def train(task: Task, rules: dict) -> dict:
     objective, names = sp.Objective(rules), ["main", *task.centre]
     parameters = list(task.model.parameters())
     optimizer = task.optimizer(parameters, lr=task.lr)
-    batches = Generator().manual_seed(0)
+    batches, validation = (
+        Generator().manual_seed(0),
+        partial(task.validation, Generator().manual_seed(1)),
+    )
     started = time.process_time()
     for step in range(task.steps):
         terms = dict(zip(names, task.terms(batches), strict=True))
-        loss = objective(terms, at=parameters)
+        loss = objective(terms, at=parameters, validation=validation)
         optimizer.zero_grad()
         loss.backward()
         optimizer.param_groups[0]["lr"] = task.lr_at(step)
@@ -83,4 +86,5 @@ def train(task: Task, rules: dict) -> dict:
         losses = {"validation": task.validation(None).item(), "test": task.test().item()}
     weights = [float(f"{objective.weights[name]:.3g}") for name in names]
     losses = {split: float(f"{x:.5g}") for split, x in losses.items()}
-    return losses | {"weights": weights, "seconds": round(seconds, 3)}
+    harmful = [name for name, row in objective.report().items() if "only harms" in row.advice]
+    return losses | {"weights": weights, "harmful": harmful, "seconds": round(seconds, 3)}

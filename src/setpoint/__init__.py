@@ -28,6 +28,7 @@ from setpoint.objective import (
     Term,
     TermGradient,
     TermReport,
+    Tune,
     Uncertainty,
     Weight,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "Term",
     "TermGradient",
     "TermReport",
+    "Tune",
     "Uncertainty",
     "Weight",
     "check",

@@ -14,6 +14,7 @@ from setpoint.objective.rules._relobralo import ReLoBRaLo
 from setpoint.objective.rules._rule import Reading, Rule
 from setpoint.objective.rules._share import Share
 from setpoint.objective.rules._softadapt import SoftAdapt
+from setpoint.objective.rules._tune import Tune
 from setpoint.objective.rules._uncertainty import Uncertainty
 from setpoint.objective.rules._weight import Weight
 from setpoint.objective.targets._target import (
@@ -50,6 +51,7 @@ __all__ = [
     "TermGradient",
     "TermReport",
     "Terms",
+    "Tune",
     "Uncertainty",
     "Weight",
 ]

@@ -72,6 +72,7 @@ class Layout:
         self.goal_columns = np.flatnonzero(self.by_column(isinstance(x, Goal) for x in self.rules))
         self.stateful = [entry for entry in self.entries if not isinstance(entry[0], Goal | Weight)]
         self.gradient_entries = [entry for entry in self.stateful if entry[0].needs_gradients]
+        self.validated_slots = [slot for slot, x in enumerate(self.rules) if x.needs_validation]
         self.measures_gradients = bool(self.gradient_entries)
         self.starts = list(map(_start, self.names, self.rules))
         self.followed = list(map(_followed, self.names, self.rules))
@@ -106,8 +107,8 @@ class Layout:
         for rule, slots in self.gradient_entries:
             if rule.needs_reference:
                 raise ValueError(
-                    f"rules[{self.names[slots[0]]!r}] is {rule!r}, a fraction of the fixed terms' "
-                    "gradient, but there is no fixed term. Give the main loss a weight such as 1.0."
+                    f"rules[{self.names[slots[0]]!r}] is {rule!r}, which weighs against the fixed "
+                    "terms, but there is no fixed term. Give the main loss a weight such as 1.0."
                 )
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.measure._at_argument import At
 from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._recording import record_gradients
+from setpoint.objective.measure._validation import Validation
 from setpoint.objective.report._gradient_view import GradientView, compare_gradients
 from setpoint.objective.report._metrics import latest_metrics
 from setpoint.objective.rules._rule import Array
@@ -42,29 +44,39 @@ class Objective(SteeredModule):
             `torch.distributed` is initialised. It is shared by a deep copy and not pickled.
     """
 
+    _lent_validation: Validation | None = None  # an adapter's, for calls that bring none
+    _is_validating = False
+
     def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
         super().__init__()
         self.process_group = process_group
         self._build(Steering(Layout(rules), {}).begin(), torch.device("cpu"))
 
-    def forward(self, terms: Terms, *, at: At = None) -> Tensor:
+    def forward(
+        self, terms: Terms, *, at: At = None, validation: Validation | None = None
+    ) -> Tensor:
         """The weighted sum of `terms`, as a scalar of at least float32 precision.
 
         Args:
             terms: For every name in the rules, a scalar tensor, a `Term`, or None if the term is
                 absent from this batch. A vector goal's tensor has the goal's shape.
             at: Where `Share` and `GradNorm` measure gradients: tensors, parameters or modules
-                that the terms depend on. Goals need none, but use it if given.
+                that the terms depend on. Goals need none, but use it if given. `Tune` uses
+                the parameters among them, or else all.
+            validation: For `Tune`, a function that returns the loss on a held-out batch, with its
+                graph. If it calls this objective, only the main terms are summed.
         """
-        batch, weights = self._observe(terms, at)
+        batch, weights = self._observe(terms, at, validation)
         return torch.dot(batch.summed, weights)
 
-    def weighted_terms(self, terms: Terms, *, at: At = None) -> dict[str, Tensor]:
+    def weighted_terms(
+        self, terms: Terms, *, at: At = None, validation: Validation | None = None
+    ) -> dict[str, Tensor]:
         """Like a call, but returns each term that is present and switched on, times its weight.
 
         Each is a scalar: a vector goal's weighted elements are added up.
         """
-        batch, weights = self._observe(terms, at)
+        batch, weights = self._observe(terms, at, validation)
         layout, products = self._steering.layout, batch.summed * weights
         vectors = [products[span].sum() for span in layout.spans[layout.scalars :]]
         weighted = zip(
@@ -172,23 +184,31 @@ class Objective(SteeredModule):
     def _device(self) -> torch.device:
         return self._accumulator.device
 
-    def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
+    def _observe(self, terms: Terms, at: At, validation: Validation | None) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
         steering, accumulator = self._steering, self._accumulator
-        batch = Batch(terms, steering.layout, steering.switched_on, accumulator.device)
+        counted = steering.switched_on
+        if self._is_validating:
+            counted = [
+                on and x.is_main for on, x in zip(counted, steering.layout.rules, strict=True)
+            ]
+        batch = Batch(terms, steering.layout, counted, accumulator.device)
         summed = batch.summed
-        is_dry_run = summed.is_meta or _torch.is_inferring_shapes()
+        is_dry_run = self._is_validating or summed.is_meta or _torch.is_inferring_shapes()
         if not self.training or not torch.is_grad_enabled() or is_dry_run:
             # The cast is made on the side that is sure to have the dtype.
             weights = accumulator.weights.cpu() if summed.is_cpu else accumulator.weights
             return batch, weights.to(summed, copy=True)
+        validation = self._lent_validation if validation is None else validation
+        if steering.layout.validated_slots and callable(validation):
+            validation = partial(self._validate, validation)
         if _torch.is_replica(self):
-            self._record_replica(batch, at)
+            self._record_replica(batch, at, validation)
         else:
             accumulator.move(summed.device)
             is_first = not (torch.compiler.is_compiling() or steering.steps)
             is_first = is_first and ASKED in steering.requests.standing.values()
-            record_gradients(steering, accumulator, batch, at)
+            record_gradients(steering, accumulator, batch, at, validation)
             accumulator.record_terms(batch)
             if is_first:  # the one call that waits for the device
                 accumulator.set_weights(steering.first_weights(accumulator.means()))
@@ -196,14 +216,21 @@ class Objective(SteeredModule):
             self._usage.called()
         return batch, accumulator.weights.to(summed, copy=True)
 
-    def _record_replica(self, batch: Batch, at: At) -> None:
+    def _validate(self, validation: Validation) -> Tensor:
+        self._is_validating = True
+        try:
+            return validation()
+        finally:
+            self._is_validating = False
+
+    def _record_replica(self, batch: Batch, at: At, validation: Validation | None) -> None:
         """The shared accumulator takes every replica's terms, and its own device's gradients."""
         accumulator = self._accumulator
         with _REPLICA_LOCK:
             if accumulator.device.type == "cpu":
                 accumulator.move(batch.summed.device)
             if accumulator.device == batch.summed.device:
-                record_gradients(self._steering, accumulator, batch, at)
+                record_gradients(self._steering, accumulator, batch, at, validation)
             accumulator.record_terms(batch)
 
     def extra_repr(self) -> str:
@@ -226,6 +253,6 @@ class Objective(SteeredModule):
         return super().named_buffers(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
+        state = super().__getstate__() | {"_lent_validation": None}
         del state["_accumulator"], state["_usage"]
         return state

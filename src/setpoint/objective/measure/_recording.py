@@ -1,6 +1,7 @@
 """Records the gradient norms that the goals and the other rules ask for."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Protocol
@@ -13,14 +14,15 @@ from setpoint import _torch
 from setpoint.objective._layout import Layout
 from setpoint.objective._means import NORMS, SKETCHES
 from setpoint.objective._requests import Requests
-from setpoint.objective.measure import _count_sketch
+from setpoint.objective.measure import _count_sketch, _validation
 from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.measure._at_argument import At, ModelOutputs, tensors_in
 from setpoint.objective.measure._backward import WeightedSum, joint_norm, norm
 from setpoint.objective.measure._batch import Batch, put
 from setpoint.objective.measure._element_norms import Directions
 from setpoint.objective.measure._goal_norms import Comparison
-from setpoint.objective.measure._gradients import BLOCK, SHORT, Loss, Place, dense
+from setpoint.objective.measure._gradients import BLOCK, SHORT, Loss, Place
+from setpoint.objective.measure._validation import Validation
 from setpoint.objective.rules._rule import Array, State
 
 UNREACHED = (
@@ -44,11 +46,13 @@ class Run(Protocol):
     requests: Requests
 
 
-def record_gradients(run: Run, accumulator: Accumulator, batch: Batch, at: At) -> None:
+def record_gradients(
+    run: Run, accumulator: Accumulator, batch: Batch, at: At, validation: Validation | None = None
+) -> None:
     """Record the gradient norms that are due at this call."""
     if any(batch.losses[i] is not None for _, slots in run.layout.gradient_entries for i in slots):
         # The error for fullgraph=True quotes the next line, comment and all.
-        at = _for_rules(run, accumulator, batch, at)  # for Share and GradNorm, compile the model
+        at = _for_rules(run, accumulator, batch, at, validation)  # for this rule, compile the model
     if torch.compiler.is_compiling() or not run.requests.standing:
         return
     if batch.summed.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -106,7 +110,9 @@ def _for_goals(
 
 
 @_torch.never_compiled
-def _for_rules(run: Run, accumulator: Accumulator, batch: Batch, at: At) -> At:
+def _for_rules(
+    run: Run, accumulator: Accumulator, batch: Batch, at: At, validation: Validation | None
+) -> At:
     """Returns `at` anew, since a generator can be read only once."""
     layout = run.layout
     losses = {i: x for i, x in enumerate(batch.losses) if x is not None and x.requires_grad}
@@ -114,11 +120,23 @@ def _for_rules(run: Run, accumulator: Accumulator, batch: Batch, at: At) -> At:
     inspected: set[int] = set()
     for rule, slots in layout.gradient_entries:
         present = {slot: losses[slot] for slot in slots if slot in losses}
-        wanted = np.broadcast_to(rule.is_due(run.steps, run.states[slots]), len(slots))
+        wanted = np.full(len(slots), rule.is_due(run.steps, run.states[slots]))
         if any(wanted[slot - slots.start] for slot in present):
             due |= present
-        elif run.steps == 0:  # what would be refused at the rule's `start` is refused at once
+        elif run.steps == 0 and not rule.needs_validation:  # refuse now, not at the rule's `start`
             inspected.update(present, layout.main_slots if rule.needs_reference else ())
+    if layout.validated_slots:
+        if not callable(validation):
+            raise TypeError(
+                f"validation must be a function, since {layout.names[layout.validated_slots[0]]!r} "
+                f"follows a validation loss, got {type(validation).__name__}. {_validation.REMEDY}"
+            )
+        at = at if at is None or isinstance(at, ModelOutputs) else tensors_in(at)
+        if not due.keys().isdisjoint(layout.validated_slots):
+            _against_validation(run, accumulator, batch, at or (), validation)
+        due = {slot: x for slot, x in due.items() if slot not in layout.validated_slots}
+        if not due and not inspected:
+            return at
     if isinstance(at, ModelOutputs):
         if due:
             _for_goals(run, accumulator, batch, due, at)
@@ -131,6 +149,24 @@ def _for_rules(run: Run, accumulator: Accumulator, batch: Batch, at: At) -> At:
     return tensors
 
 
+def _against_validation(
+    run: Run, accumulator: Accumulator, batch: Batch, at: Iterable[object], validation: Validation
+) -> None:
+    """Measure all the terms that follow `validation`, since each needs the whole weighted sum."""
+    layout, tuned, others = run.layout, {}, []
+    for slot, loss in enumerate(batch.losses):
+        if loss is None or not batch.counted[slot] or not loss.requires_grad:
+            continue
+        if slot in layout.validated_slots:
+            tuned[slot] = [(loss, 1.0)]
+        else:
+            others.append((loss, accumulator.weights[layout.spans[slot]].view_as(loss)))
+    parameters = [x for x in at if isinstance(x, nn.Parameter)]
+    if others:
+        found = _validation.summaries([others, *tuned.values()], parameters, validation, run.steps)
+        _record(run, accumulator, tuned, found, has_main=True, is_short=False)
+
+
 def _at_place(
     run: Run, accumulator: Accumulator, batch: Batch, due: dict[int, Tensor], at: list[Tensor]
 ) -> None:
@@ -138,17 +174,30 @@ def _at_place(
     layout = run.layout
     main = _main_loss(run, batch) if any(layout.rules[i].needs_reference for i in due) else []
     place = Place([main, *([(loss, 1.0)] for loss in due.values())], at)
+    summaries = [_summary(loss, place, run.steps) for loss in place.losses]
+    _record(run, accumulator, due, summaries, bool(main), place.is_short)
+
+
+def _record(
+    run: Run,
+    accumulator: Accumulator,
+    slots: Iterable[int],
+    summaries: list[Tensor | None],
+    has_main: bool,
+    is_short: bool,
+) -> None:
+    """Record the main loss's summary, which comes first, with that of each of `slots`."""
+    layout, reference = run.layout, summaries[0]
     channels = accumulator.tally.new_full((NORMS, layout.columns), math.nan)
     sketches = accumulator.tally.new_full((SKETCHES, layout.scalars), math.nan)
-    reference, *summaries = (_summary(loss, place, run.steps) for loss in place.losses)
-    for slot, own in zip(due, summaries, strict=True):
+    for slot, own in zip(slots, summaries[1:], strict=True):
         pair = [own, reference] if layout.rules[slot].needs_reference else [own]
         if len(known := [x for x in pair if x is not None]) < len(pair):
-            if own is None or main:  # and not just because the fixed terms are absent
+            if own is None or has_main:  # and not just because the fixed terms are absent
                 remark = UNREACHED.format("the term" if own is None else "the fixed terms")
                 run.requests.remark(slot, layout.names[slot], remark, not _was_measured(run, slot))
             continue
-        run.requests.remark(slot, layout.names[slot], SHORT if place.is_short else "")
+        run.requests.remark(slot, layout.names[slot], SHORT if is_short else "")
         found = torch.stack(known).to(channels)
         found += 0 * found.sum()  # 0 * inf is NaN, so one bad number drops the whole measurement
         channels[: len(found), slot] = found[:, 0]
@@ -168,10 +217,9 @@ def _summary(loss: Loss, place: Place, step: int) -> Tensor | None:
     size = joint_norm([norm(x) for x in gradients.values()]).to(device).unsqueeze(0)
     if len(parameters) < len(place.ends):
         return size
-    # A sketch needs each part in its place.
-    parts = (gradients[e] if e in gradients else torch.zeros_like(x) for e, x in parameters.items())
+    rows = _count_sketch.as_rows(gradients, parameters, device)
     with _torch.without_autocast():
-        return torch.cat([size, _count_sketch.sketch([dense(x).to(device) for x in parts], step)])
+        return torch.cat([size, _count_sketch.sketch(rows, step)])
 
 
 def _was_measured(run: Run, slot: int) -> bool:

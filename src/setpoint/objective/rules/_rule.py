@@ -33,6 +33,10 @@ class Reading(NamedTuple):
         term_norm: The norm of the term's unweighted gradient, for a rule that `needs_gradients`.
         main_norm: That of the main terms' weighted sum, for a rule that `needs_reference` too.
         parameter_sum: A checksum that stays the same while the term's parameters do not move.
+        term_cosine: The cosine of the term's gradient with the validation loss's, for a rule that
+            `needs_validation`. Its `main_norm` is that of all the terms under other rules.
+        sum_cosine: Likewise, of the whole weighted sum's gradient.
+        overlap: The cosine between the term's gradient and that sum's.
     """
 
     step: int
@@ -45,6 +49,9 @@ class Reading(NamedTuple):
     term_norm: Array
     main_norm: Array
     parameter_sum: Array
+    term_cosine: Array
+    sum_cosine: Array
+    overlap: Array
 
     def select(self, slots: range) -> "Reading":
         """A copy that holds only the terms in `slots`."""
@@ -66,6 +73,7 @@ class Rule:
         is_main: Whether the terms are part of the main loss, which goals and shares weigh against.
         needs_gradients: Whether to measure `Reading.term_norm`, at the call's `at=`.
         needs_reference: Whether to measure `Reading.main_norm` along with it.
+        needs_validation: Whether to compare both with the call's `validation=`, at the parameters.
     """
 
     takes_one: ClassVar[bool] = True
@@ -73,6 +81,7 @@ class Rule:
     is_main: ClassVar[bool] = True
     needs_gradients: ClassVar[bool] = False
     needs_reference: ClassVar[bool] = False
+    needs_validation: ClassVar[bool] = False
     side: ClassVar[int] = 0
 
     target: Target | float | None = None
