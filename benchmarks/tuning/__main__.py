@@ -20,6 +20,7 @@ def main() -> None:
         if (key := (task.__name__, method, seed)) not in runs or method in again:
             runs[key] = METHODS[method](partial(task, seed))
             results.save(runs)
+    results.SUMMARY.write_text(results.summary(runs))
 
 
 if __name__ == "__main__":

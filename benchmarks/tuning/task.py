@@ -86,5 +86,4 @@ def train(task: Task, rules: dict) -> dict:
         losses = {"validation": task.validation(None).item(), "test": task.test().item()}
     weights = [float(f"{objective.weights[name]:.3g}") for name in names]
     losses = {split: float(f"{x:.5g}") for split, x in losses.items()}
-    harmful = [name for name, row in objective.report().items() if "only harms" in row.advice]
-    return losses | {"weights": weights, "harmful": harmful, "seconds": round(seconds, 3)}
+    return losses | {"weights": weights, "seconds": round(seconds, 3)}

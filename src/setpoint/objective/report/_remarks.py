@@ -8,6 +8,7 @@ from setpoint.objective._history import WEIGHT
 from setpoint.objective._steering import Steering
 from setpoint.objective.report._report import TermReport
 from setpoint.objective.rules._group import GroupRule
+from setpoint.objective.rules._tune import Tune, only_harms
 
 RIVALS = 3  # the most that are named
 DOMINANT = 20.0  # times any other term of its group
@@ -15,6 +16,7 @@ NEGATIVE = (
     "It is negative, and {} needs positive losses. Add a constant, or give it a fixed weight."
 )
 TAKEN_OVER = "It has taken over its group: {} {:.0f} times any other's. Try fixed weights."
+HARMS = "In this run it only harms: its gradient opposes validation's. Try leaving it out."
 
 
 def conflicts(rows: Collection[TermReport]) -> Iterator[tuple[str, str]]:
@@ -30,13 +32,18 @@ def conflicts(rows: Collection[TermReport]) -> Iterator[tuple[str, str]]:
 
 
 def group_remarks(steering: Steering, rows: Mapping[str, TermReport]) -> Iterator[tuple[str, str]]:
-    """A term that its group's rule cannot weigh, or that has taken the group over."""
+    """A term that its group's rule cannot weigh, or that has taken it over; a tuned weight."""
     for rule, slots in steering.layout.stateful:
         group = [rows[name] for name in steering.layout.names_of(slots)]
         if isinstance(rule, GroupRule):
             yield from ((x.name, NEGATIVE.format(x.rule)) for x in group if x.value < 0)
         course = steering.courses[0].history.blocks(steering.steps - 1, slots)[1][:, WEIGHT]
         course, weights = course[(course > 0).all(1)], np.abs([row.weight for row in group])
+        if isinstance(rule, Tune) and len(course) >= 4:
+            quarters = ", ".join(f"{part.mean():.2g}" for part in np.array_split(course, 4))
+            yield group[0].name, f"Its mean weight in each quarter of the run: {quarters}."
+            if only_harms(steering.states[slots]):
+                yield group[0].name, HARMS
         if len(group) > 1 and len(course):
             growth = weights / np.median(course[: len(course) // 10 + 1], 0)
             losses = weights * np.abs([row.value for row in group])

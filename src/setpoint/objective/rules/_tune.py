@@ -2,22 +2,22 @@
 
 import math
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from setpoint.objective.rules._rule import PEAK_GROWTH, Fields, GradientRule, Reading, State
 
 EVERY, EARLY = 14, (2, 4, 8)  # the early measurements only find the weight's scale
-FIRST_SHARE, MOST_SHARE = 0.3, 3.0  # of the other terms' largest gradient
+FIRST_SHARE, MOST_SHARE = 0.3, 3.0  # the term's largest weighted gradient, over the others' largest
 NEGLIGIBLE = 1e-3  # of their present one. A weight that sank further could not come back in time.
 # A term that starts at its minimum, like a KL to a reference model, has almost no gradient at
 # first. So its weight waits until its norm is at most SETTLED times the largest seen before.
 SETTLED, WILD = 2.0, 4.0  # after that, one batch counts as at most WILD times the largest
 RATE, SLOWING = 0.7, 0.1  # the step in the log weight is RATE / sqrt(1 + SLOWING * updates)
 # While training and validation agree anyway, as they do at first, any regulariser looks like a
-# detour. So steps shrink by 1 + PATIENCE * their cosine, unless the term keeps opposing validation.
-PATIENCE, RETREAT = 10.0, 5.0
-SHORT, LONG = 0.2, 0.1  # the newest measurement's part in a running mean
+# detour. So steps shrink by 1 + PATIENCE * their cosine. A term that plainly opposes validation
+# gets no such patience, and falls by RETREAT * its own squared cosine, up to FASTEST steps.
+PATIENCE, RETREAT, FASTEST = 10.0, 20.0, 3.0
+NEWEST = 0.2  # the newest measurement's part in a running mean
 
 
 class Tune(GradientRule):
@@ -41,18 +41,10 @@ class Tune(GradientRule):
         super().__init__(every=EVERY, start=start)
 
     def initial_state(self, size: int) -> Fields:
-        return {
-            "weight": 0.0,
-            "measured_at": math.nan,
-            "term_peak": 0.0,
-            "main_peak": 0.0,
-            "level": 0.0,  # the weight is FIRST_SHARE * exp(level) * main_peak / term_peak
-            "updates": 0.0,
-            "slope_square": 0.0,
-            "agreement": 0.0,  # the mean cosine of the weighted sum with validation
-            "recent_vote": 0.0,  # a vote is 1 if the term agrees with validation, and -1 if not
-            "votes": 0.0,
-        }
+        means = "sum_cosine", "term_cosine", "slope_square"
+        totals = "updates", "cosine_total", "square_total"
+        zeros = dict.fromkeys(["weight", "term_peak", "main_peak", *means, *totals], 0.0)
+        return zeros | {"measured_at": math.nan}
 
     def is_due(self, step: int, state: State) -> ArrayLike:
         return step - self.start in EARLY or super().is_due(step, state)
@@ -61,43 +53,48 @@ class Tune(GradientRule):
         norm, main_norm = reading.term_norm.item(), reading.main_norm.item()
         if math.isnan(norm + main_norm):
             return {}
-        new = {field: x.item() for field, x in state.items()} | {"measured_at": reading.step}
+        now = {field: x.item() for field, x in state.items()} | {"measured_at": reading.step}
         if not (norm and main_norm and reading.loss.item()):  # at a loss of 0, a norm is rounding
-            return new
-        is_on = new["weight"] > 0
-        is_settled = is_on or norm <= SETTLED * new["term_peak"]
-        if is_on:
-            norm = min(norm, WILD * new["term_peak"])
-            main_norm = min(main_norm, PEAK_GROWTH * new["main_peak"])
-        new["term_peak"] = max(norm, new["term_peak"])
-        new["main_peak"] = max(main_norm, new["main_peak"])
-        if (cosine := reading.sum_cosine.item()) and math.isfinite(cosine):
-            new["agreement"] += (SHORT if new["agreement"] else 1) * (cosine - new["agreement"])
-            if is_on and reading.step - self.start >= EVERY:
-                new |= _climb(new, reading)
-        if is_settled:
-            share = FIRST_SHARE * math.exp(new["level"])
-            new["weight"] = share * new["main_peak"] / new["term_peak"]
-        return new
+            return now
+        weight, old_peak = now["weight"], now["term_peak"]
+        if weight:
+            norm = min(norm, WILD * old_peak)
+            main_norm = min(main_norm, PEAK_GROWTH * now["main_peak"])
+        now |= {"term_peak": max(norm, old_peak), "main_peak": max(main_norm, now["main_peak"])}
+        ratio = now["main_peak"] / now["term_peak"]
+        if math.isfinite(reading.overlap.item()):
+            part = NEWEST if old_peak else 1.0
+            now["sum_cosine"] += part * (reading.sum_cosine.item() - now["sum_cosine"])
+            now["term_cosine"] += NEWEST * (reading.term_cosine.item() - now["term_cosine"])
+            if weight and reading.step - self.start >= EVERY:
+                now |= _climb(now, reading)
+        if weight:  # as the term's gradient grows, its pull must not
+            now["weight"] = min(now["weight"] * old_peak / now["term_peak"], MOST_SHARE * ratio)
+        elif norm <= SETTLED * old_peak:
+            now["weight"] = FIRST_SHARE * ratio
+        return now
 
 
-def _climb(state: dict[str, float], reading: Reading) -> dict[str, float]:
+def _climb(now: dict[str, float], reading: Reading) -> dict[str, float]:
     """One step up the cosine, divided by its slope's root mean square as in RMSprop."""
-    updates, term_cosine = state["updates"] + 1, reading.term_cosine.item()
+    updates, term_cosine = now["updates"] + 1, reading.term_cosine.item()
     # The cosine's derivative in the weight, but for a positive factor.
     slope = term_cosine - reading.sum_cosine.item() * reading.overlap.item()
-    square = state["slope_square"] + max(SHORT, 1 / updates) * (slope**2 - state["slope_square"])
-    vote = np.sign(term_cosine)
-    recent_vote = state["recent_vote"] + LONG * (vote - state["recent_vote"])
-    move = slope / (math.sqrt(square) + 1e-6) / (1 + PATIENCE * max(state["agreement"], 0))
-    move += RETREAT * min(recent_vote, 0) ** 3
-    if state["weight"] * reading.term_norm.item() < NEGLIGIBLE * reading.main_norm.item():
+    square = now["slope_square"] + max(NEWEST, 1 / updates) * (slope**2 - now["slope_square"])
+    move = slope / (math.sqrt(square) + 1e-6) / (1 + PATIENCE * max(now["sum_cosine"], 0))
+    move -= min(RETREAT * min(now["term_cosine"], 0) ** 2, FASTEST)
+    if now["weight"] * reading.term_norm.item() < NEGLIGIBLE * reading.main_norm.item():
         move = max(move, 0)
-    level = state["level"] + RATE / math.sqrt(1 + SLOWING * updates) * move
     return {
-        "level": min(level, math.log(MOST_SHARE / FIRST_SHARE)),
+        "weight": now["weight"] * math.exp(RATE / math.sqrt(1 + SLOWING * updates) * move),
         "updates": updates,
         "slope_square": square,
-        "recent_vote": recent_vote,
-        "votes": state["votes"] + vote,
+        "cosine_total": now["cosine_total"] + term_cosine,
+        "square_total": now["square_total"] + term_cosine**2,
     }
+
+
+def only_harms(state: State) -> bool:
+    """Whether the weight has fallen tenfold, and the term's mean cosine is two errors below 0."""
+    has_fallen = state["weight"] * state["term_peak"] < FIRST_SHARE / 10 * state["main_peak"]
+    return bool(has_fallen and state["cosine_total"] < -2 * state["square_total"] ** 0.5)
