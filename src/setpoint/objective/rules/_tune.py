@@ -7,7 +7,9 @@ from numpy.typing import ArrayLike
 from setpoint.objective.rules._rule import PEAK_GROWTH, Fields, GradientRule, Reading, State
 
 EVERY, EARLY = 14, (2, 4, 8)  # the early measurements only find the weight's scale
-FIRST_SHARE, MOST_SHARE = 0.3, 3.0  # the term's largest weighted gradient, over the others' largest
+# A share is the term's largest weighted gradient over the others' largest. Useful terms want about
+# 1, which would let a harmful one do lasting damage. So the first updates lead up to that.
+FIRST_SHARE, MOST_SHARE, RISE, RISING_UPDATES = 0.25, 3.0, 4.0, 5
 NEGLIGIBLE = 1e-3  # of their present one. A weight that sank further could not come back in time.
 # A term that starts at its minimum, like a KL to a reference model, has almost no gradient at
 # first. So its weight waits until its norm is at most SETTLED times the largest seen before.
@@ -16,7 +18,7 @@ RATE, SLOWING = 0.7, 0.1  # the step in the log weight is RATE / sqrt(1 + SLOWIN
 # While training and validation agree anyway, as they do at first, any regulariser looks like a
 # detour. So steps shrink by 1 + PATIENCE * their cosine. A term that plainly opposes validation
 # gets no such patience, and falls by RETREAT * its own squared cosine, up to FASTEST steps.
-PATIENCE, RETREAT, FASTEST = 10.0, 20.0, 3.0
+PATIENCE, RETREAT, FASTEST = 15.0, 30.0, 3.0
 NEWEST = 0.2  # the newest measurement's part in a running mean
 
 
@@ -25,7 +27,7 @@ class Tune(GradientRule):
 
     On one step in 14, it moves the weight so as to raise the cosine between the gradients of the
     weighted sum and of the validation loss, at the model's parameters. The weight is 0 for at
-    least four steps. It then starts where the term's gradient is 0.3 of the other terms'.
+    least four steps. It then starts where the term's gradient is a quarter of the other terms'.
 
     Args:
         start: The step at which the term switches on. Until then it is only reported.
@@ -85,8 +87,9 @@ def _climb(now: dict[str, float], reading: Reading) -> dict[str, float]:
     move -= min(RETREAT * min(now["term_cosine"], 0) ** 2, FASTEST)
     if now["weight"] * reading.term_norm.item() < NEGLIGIBLE * reading.main_norm.item():
         move = max(move, 0)
+    rise = RISE ** (1 / RISING_UPDATES) if updates <= RISING_UPDATES else 1.0
     return {
-        "weight": now["weight"] * math.exp(RATE / math.sqrt(1 + SLOWING * updates) * move),
+        "weight": now["weight"] * rise * math.exp(RATE / math.sqrt(1 + SLOWING * updates) * move),
         "updates": updates,
         "slope_square": square,
         "cosine_total": now["cosine_total"] + term_cosine,
