@@ -19,6 +19,9 @@ RATE, SLOWING = 0.7, 0.1  # the step in the log weight is RATE / sqrt(1 + SLOWIN
 # detour. So steps shrink by 1 + PATIENCE * their cosine. A term that plainly opposes validation
 # gets no such patience, and falls by RETREAT * its own squared cosine, up to FASTEST steps.
 PATIENCE, RETREAT, FASTEST = 15.0, 30.0, 3.0
+# A term whose gradient is under WEAK of the others' can do little harm, so if its slope keeps
+# pointing up, it climbs ADVANCE times as fast. That mends a first weight that was far too low.
+WEAK, ADVANCE = 0.3, 2.0
 NEWEST = 0.2  # the newest measurement's part in a running mean
 
 
@@ -43,7 +46,7 @@ class Tune(GradientRule):
         super().__init__(every=EVERY, start=start)
 
     def initial_state(self, size: int) -> Fields:
-        means = "sum_cosine", "term_cosine", "slope_square"
+        means = "sum_cosine", "term_cosine", "slope", "slope_square"
         totals = "updates", "cosine_total", "square_total"
         zeros = dict.fromkeys(["weight", "term_peak", "main_peak", *means, *totals], 0.0)
         return zeros | {"measured_at": math.nan}
@@ -83,14 +86,19 @@ def _climb(now: dict[str, float], reading: Reading) -> dict[str, float]:
     # The cosine's derivative in the weight, but for a positive factor.
     slope = term_cosine - reading.sum_cosine.item() * reading.overlap.item()
     square = now["slope_square"] + max(NEWEST, 1 / updates) * (slope**2 - now["slope_square"])
-    move = slope / (math.sqrt(square) + 1e-6) / (1 + PATIENCE * max(now["sum_cosine"], 0))
+    slope /= math.sqrt(square) + 1e-6
+    mean_slope = now["slope"] + NEWEST * (slope - now["slope"])
+    pull = now["weight"] * reading.term_norm.item() / reading.main_norm.item()
+    move = slope / (1 + PATIENCE * max(now["sum_cosine"], 0))
+    move += ADVANCE * max(mean_slope, 0) / (1 + (pull / WEAK) ** 2)
     move -= min(RETREAT * min(now["term_cosine"], 0) ** 2, FASTEST)
-    if now["weight"] * reading.term_norm.item() < NEGLIGIBLE * reading.main_norm.item():
+    if pull < NEGLIGIBLE:
         move = max(move, 0)
     rise = RISE ** (1 / RISING_UPDATES) if updates <= RISING_UPDATES else 1.0
     return {
         "weight": now["weight"] * rise * math.exp(RATE / math.sqrt(1 + SLOWING * updates) * move),
         "updates": updates,
+        "slope": mean_slope,
         "slope_square": square,
         "cosine_total": now["cosine_total"] + term_cosine,
         "square_total": now["square_total"] + term_cosine**2,
