@@ -1,4 +1,4 @@
-"""The rule that finds a weight from a validation loss."""
+"""The rule that finds a weight from a validation loss. Its constants are fitted, not derived."""
 
 import math
 
@@ -7,21 +7,15 @@ from numpy.typing import ArrayLike
 from setpoint.objective.rules._rule import PEAK_GROWTH, Fields, GradientRule, Reading, State
 
 EVERY, EARLY = 14, (2, 4, 8)  # the early measurements only find the weight's scale
-# A share is the term's largest weighted gradient over the others' largest. Useful terms want about
-# 1, which would let a harmful one do lasting damage. So the first updates lead up to that.
-FIRST_SHARE, MOST_SHARE, RISE, RISING_UPDATES = 0.25, 3.0, 4.0, 5
-NEGLIGIBLE = 1e-3  # of their present one. A weight that sank further could not come back in time.
 # A term that starts at its minimum, like a KL to a reference model, has almost no gradient at
 # first. So its weight waits until its norm is at most SETTLED times the largest seen before.
 SETTLED, WILD = 2.0, 4.0  # after that, one batch counts as at most WILD times the largest
-RATE, SLOWING = 0.7, 0.1  # the step in the log weight is RATE / sqrt(1 + SLOWING * updates)
-# While training and validation agree anyway, as they do at first, any regulariser looks like a
-# detour. So steps shrink by 1 + PATIENCE * their cosine. A term that plainly opposes validation
-# gets no such patience, and falls by RETREAT * its own squared cosine, up to FASTEST steps.
-PATIENCE, RETREAT, FASTEST = 15.0, 30.0, 3.0
-# A term whose gradient is under WEAK of the others' can do little harm, so if its slope keeps
-# pointing up, it climbs ADVANCE times as fast. That mends a first weight that was far too low.
-WEAK, ADVANCE = 0.3, 2.0
+# A share is the term's weighted gradient over the others' largest. Useful terms want about 1, at
+# which a harmful one does lasting damage at once. So the first updates lead up to that.
+FIRST_SHARE, MOST_SHARE, RISE, RISING_UPDATES = 0.25, 10.0, 4.0, 5
+RATE, SLOWING = 0.7, 0.1  # the unit of a move in the log weight is RATE / sqrt(1 + SLOWING * n)
+PATIENCE, RETREAT, FASTEST, ADVANCE = 15.0, 30.0, 3.0, 2.0  # see `_climb`
+WEAK, NEGLIGIBLE = 0.3, 1e-3  # as the term's weighted gradient over the others' present one
 NEWEST = 0.2  # the newest measurement's part in a running mean
 
 
@@ -46,10 +40,10 @@ class Tune(GradientRule):
         super().__init__(every=EVERY, start=start)
 
     def initial_state(self, size: int) -> Fields:
+        norms = "term_peak", "main_peak", "recent_peak"
         means = "sum_cosine", "term_cosine", "slope", "slope_square"
         totals = "updates", "cosine_total", "square_total"
-        zeros = dict.fromkeys(["weight", "term_peak", "main_peak", *means, *totals], 0.0)
-        return zeros | {"measured_at": math.nan}
+        return dict.fromkeys(["weight", *norms, *means, *totals], 0.0) | {"measured_at": math.nan}
 
     def is_due(self, step: int, state: State) -> ArrayLike:
         return step - self.start in EARLY or super().is_due(step, state)
@@ -66,46 +60,45 @@ class Tune(GradientRule):
             norm = min(norm, WILD * old_peak)
             main_norm = min(main_norm, PEAK_GROWTH * now["main_peak"])
         now |= {"term_peak": max(norm, old_peak), "main_peak": max(main_norm, now["main_peak"])}
-        ratio = now["main_peak"] / now["term_peak"]
+        now["recent_peak"] = max(norm, (1 - NEWEST) * now["recent_peak"])
         if math.isfinite(reading.overlap.item()):
             part = NEWEST if old_peak else 1.0
             now["sum_cosine"] += part * (reading.sum_cosine.item() - now["sum_cosine"])
             now["term_cosine"] += NEWEST * (reading.term_cosine.item() - now["term_cosine"])
             if weight and reading.step - self.start >= EVERY:
-                now |= _climb(now, reading)
-        if weight:  # as the term's gradient grows, its pull must not
-            now["weight"] = min(now["weight"] * old_peak / now["term_peak"], MOST_SHARE * ratio)
+                _climb(now, reading)
+        if weight:  # as the term's gradient grows, its share must not
+            limit = MOST_SHARE * now["main_peak"] / now["recent_peak"]
+            now["weight"] = min(now["weight"] * old_peak / now["term_peak"], limit)
         elif norm <= SETTLED * old_peak:
-            now["weight"] = FIRST_SHARE * ratio
+            now["weight"] = FIRST_SHARE * now["main_peak"] / now["term_peak"]
         return now
 
 
-def _climb(now: dict[str, float], reading: Reading) -> dict[str, float]:
-    """One step up the cosine, divided by its slope's root mean square as in RMSprop."""
-    updates, term_cosine = now["updates"] + 1, reading.term_cosine.item()
-    # The cosine's derivative in the weight, but for a positive factor.
-    slope = term_cosine - reading.sum_cosine.item() * reading.overlap.item()
-    square = now["slope_square"] + max(NEWEST, 1 / updates) * (slope**2 - now["slope_square"])
-    slope /= math.sqrt(square) + 1e-6
-    mean_slope = now["slope"] + NEWEST * (slope - now["slope"])
-    pull = now["weight"] * reading.term_norm.item() / reading.main_norm.item()
+def _climb(now: dict[str, float], reading: Reading) -> None:
+    """Move the weight one step up the cosine."""
+    now["updates"] += 1
+    now["cosine_total"] += (cosine := reading.term_cosine.item())
+    now["square_total"] += cosine**2
+    # The cosine's derivative in the weight, over its root mean square as in RMSprop.
+    slope = cosine - reading.sum_cosine.item() * reading.overlap.item()
+    now["slope_square"] += max(NEWEST, 1 / now["updates"]) * (slope**2 - now["slope_square"])
+    slope /= math.sqrt(now["slope_square"]) + 1e-6
+    now["slope"] += NEWEST * (slope - now["slope"])
+    # While training and validation agree anyway, as at first, any regulariser looks like a detour.
     move = slope / (1 + PATIENCE * max(now["sum_cosine"], 0))
-    move += ADVANCE * max(mean_slope, 0) / (1 + (pull / WEAK) ** 2)
+    # A term that plainly opposes validation gets no such patience.
     move -= min(RETREAT * min(now["term_cosine"], 0) ** 2, FASTEST)
-    if pull < NEGLIGIBLE:
-        move = max(move, 0)
-    rise = RISE ** (1 / RISING_UPDATES) if updates <= RISING_UPDATES else 1.0
-    return {
-        "weight": now["weight"] * rise * math.exp(RATE / math.sqrt(1 + SLOWING * updates) * move),
-        "updates": updates,
-        "slope": mean_slope,
-        "slope_square": square,
-        "cosine_total": now["cosine_total"] + term_cosine,
-        "square_total": now["square_total"] + term_cosine**2,
-    }
+    # Nor does a weak one that keeps helping: its first weight was far too low.
+    pull = now["weight"] * reading.term_norm.item() / reading.main_norm.item()
+    move += ADVANCE * max(now["slope"], 0) / (1 + (pull / WEAK) ** 2)
+    if move > 0 or pull > NEGLIGIBLE:  # from any lower, a weight could not come back in time
+        now["weight"] *= math.exp(RATE / math.sqrt(1 + SLOWING * now["updates"]) * move)
+    if now["updates"] <= RISING_UPDATES:
+        now["weight"] *= RISE ** (1 / RISING_UPDATES)
 
 
 def only_harms(state: State) -> bool:
-    """Whether the weight has fallen tenfold, and the term's mean cosine is two errors below 0."""
+    """Whether the share has fallen tenfold, and the term's mean cosine is two errors below 0."""
     has_fallen = state["weight"] * state["term_peak"] < FIRST_SHARE / 10 * state["main_peak"]
     return bool(has_fallen and state["cosine_total"] < -2 * state["square_total"] ** 0.5)
