@@ -1,4 +1,4 @@
-"""The rows as Markdown: a summary by goal, and whole tables."""
+"""The rows as Markdown: summaries for the manual, and whole tables."""
 
 import platform
 import re
@@ -8,21 +8,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.losses.peers import PACKAGES
+from benchmarks.losses.workloads import CLASSES, INDEXED, OTHERS, SSIM
 
 TIMED = ("eager", "compiled")
 MODES = (*TIMED, "counts")
 ALLOWED_EXCESS = 1.1
-# What each goal covers, the least speed-up that meets it in eager mode, and which rows it judges.
-GOALS = [
-    ("Masked losses, against `pred[mask]`", 2, "full", "indexed"),
-    ("Distance, angle and confidence, masked", 2, "full", "vectors"),
-    ("Focal and Dice", 2, "full", "segmentation"),
-    ("Cross-entropy", 0.91, "full", "cross-entropy"),
-    ("SSIM, 3-D SSIM and MS-SSIM", 4, "full", "ssim"),
-    ("Every other loss", 0.95, "full", None),
-    ("SSIM on small inputs", 4, "small", "ssim"),
-    ("Every loss on small inputs", 0.8, "small", "all"),
-]
+LEVEL = 0.95
 
 
 def speedup(row):
@@ -34,12 +25,12 @@ def _excess(row, figure):
     return row[figure][0] / row[figure][1]
 
 
-def _line(*cells):
+def table_line(*cells):
     return "| " + " | ".join(cells) + " |"
 
 
-def _table(header, lines):
-    return "\n".join([_line(*header), _line(*["---"] * len(header)), *lines])
+def table(header, lines):
+    return "\n".join([table_line(*header), table_line(*["---"] * len(header)), *lines])
 
 
 def _bold(text, condition):
@@ -47,39 +38,48 @@ def _bold(text, condition):
 
 
 def summary(rows):
-    """The range of speed-ups under each goal, and the losses that miss it."""
-    lines = []
-    for text, least, size, goal in GOALS:
-        judged = [
-            row
-            for row in rows
-            if (row["size"] == "small") == (size == "small") and goal in (row["goal"], "all")
-        ]
-        eager, compiled = [[row for row in judged if row["mode"] == mode] for mode in TIMED]
-        below = _names(row for row in eager if speedup(row) < least)
-        lines.append(_line(text, f"{least:g}×", _range(eager), _range(compiled), below))
-    parts = [_table(["Losses", "Goal", "Eager", "Compiled", "Below the goal, eager"], lines)]
+    """The range of speed-ups in each group, and the slowest losses in it."""
+    lines, eager = [], [row for row in rows if row["mode"] == "eager"]
+    for group in (INDEXED, CLASSES, SSIM, OTHERS):
+        members = [row for row in eager if row["size"] != "small" and row["group"] == group]
+        least = 2 if group == INDEXED else LEVEL
+        below = ", ".join(_names(row for row in members if speedup(row) < least))
+        lines.append(table_line(group, _range(members), below and f"Under {least}×: {below}"))
+    small = [row for row in eager if row["size"] == "small"]
+    below = _names(row for row in small if speedup(row) < LEVEL)
+    text = f"Under {LEVEL}×: {len(below)} of {len(_names(small))}"
+    lines.append(table_line("Every loss on small inputs", _range(small), text))
+    return table(["Losses", "Speed-up", "The slowest"], lines)
+
+
+def launches(rows):
+    """The fused SSIM's launches, and each loss that has more than its usual form, by reason."""
     counts = [row for row in rows if row["mode"] == "counts"]
-    if counts:
-        lines = []
-        for figure in ("operations", "bytes"):
-            over = [row for row in counts if _excess(row, figure) > ALLOWED_EXCESS]
-            within = f"{len(counts) - len(over)} of {len(counts)}"
-            lines.append(_line(figure.capitalize(), within, _names(over)))
-        parts.append(_table(["Count", "Within 10% of the usual form", "Over"], lines))
-    return "\n\n".join(parts)
+    reasons = {}
+    for row in counts:
+        if is_over(row) or "Triton" in row["name"]:
+            text = "`{}` {} / {}".format(row["name"], *row["operations"])
+            reasons.setdefault(row["reason"], []).append(text)
+    lines = [table_line(", ".join(texts), reason) for reason, texts in reasons.items()]
+    within = sum(not is_over(row) for row in counts)
+    opening = f"{within} of {len(counts)} launch no more than 10% over their usual form."
+    return f"{opening}\n\n" + table(["Launches, setpoint / usual form", "Why"], lines)
+
+
+def is_over(row):
+    return _excess(row, "operations") > ALLOWED_EXCESS
 
 
 def _range(rows):
     speedups = [speedup(row) for row in rows]
-    return f"{min(speedups):.2f}–{max(speedups):.1f}×" if rows else ""  # noqa: RUF001
+    return f"{min(speedups):.2f}–{max(speedups):.1f}×"  # noqa: RUF001
 
 
 def _names(rows):
-    return ", ".join(dict.fromkeys(f"`{row['name']}`" for row in rows))
+    return list(dict.fromkeys(f"`{row['name']}`" for row in rows))
 
 
-def _milliseconds(seconds):
+def milliseconds(seconds):
     return f"{1e3 * seconds:.3g}" if seconds < 0.1 else f"{1e3 * seconds:.0f}"
 
 
@@ -103,16 +103,18 @@ def _cells(row):
             "MiB moved": _bold(_mebibytes(row["bytes"]), over["bytes"]),
             "Waits for the device": "{} / {}".format(*row["waits"]),
         }
+    formula = row["formula_seconds"]
     return cells | {
-        "Function / module, ms": " / ".join(map(_milliseconds, row["seconds"])),
-        "Peer, ms": " / ".join(map(_milliseconds, dict.fromkeys(row["peer_seconds"]))),
+        "Function / module, ms": " / ".join(map(milliseconds, dict.fromkeys(row["seconds"]))),
+        "Peer, ms": " / ".join(map(milliseconds, dict.fromkeys(row["peer_seconds"]))),
         "Speed-up": _bold(f"{speedup(row):.2f}×", speedup(row) < 1),
+        "By the formula alone": f"{row['peer_seconds'][0] / formula:.2f}×" if formula else "",
         "Peak MiB, setpoint / peer": _mebibytes(row["memory"]),
     }
 
 
 def line(row):
-    return _line(*_cells(row).values())
+    return table_line(*_cells(row).values())
 
 
 def tables(rows):
@@ -120,8 +122,23 @@ def tables(rows):
     for mode in MODES:
         chosen = [row for row in rows if row["mode"] == mode]
         if chosen:
-            parts += [f"### {mode.capitalize()}", _table(_cells(chosen[0]), map(line, chosen))]
+            parts += [f"### {mode.capitalize()}", table(_cells(chosen[0]), map(line, chosen))]
     return "\n\n".join(parts)
+
+
+def brief(rows):
+    """One table of eager and compiled rows, for a page of the manual."""
+    lines = [
+        table_line(
+            *[_cells(row)[name] for name in ("Loss", "Shape")],
+            row["mode"],
+            milliseconds(row["seconds"][0]),
+            f"{row['peer']}, {milliseconds(row['peer_seconds'][0])}",
+            _cells(row)["Speed-up"],
+        )
+        for row in rows
+    ]
+    return table(["Loss", "Shape", "Mode", "setpoint, ms", "Peer, ms", "Speed-up"], lines)
 
 
 def _hardware(device):
@@ -130,7 +147,7 @@ def _hardware(device):
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.processor()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), one thread"
 
 
 def conditions(device):

@@ -32,10 +32,21 @@ def describe_missing(name: str) -> str:
     return f"torch {torch.__version__} has no `{name.replace(':', '.')}`"
 
 
-# For the losses. Each guards a fast path, and answering yes selects the plain formula.
+# For the losses.
+
+
+def holds(assertion: Tensor) -> bool:
+    """Whether torch's assertion on a tensor passes. Only a CPU makes it at once."""
+    try:
+        torch._assert_async(assertion)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _guard(name: str) -> Callable[..., bool]:
+    """A test that guards a fast path. If torch lacks it, a yes selects the plain formula."""
+
     def assume_yes(*_: Tensor) -> bool:
         message = f"{describe_missing(name)}, so the losses run more slowly. Upgrade setpoint."
         warnings.warn(message, SetpointWarning, stacklevel=1)
@@ -66,6 +77,11 @@ def _is_fsdp1_loaded() -> bool:
 # For the objective.
 
 
+def version_counter(tensor: Tensor) -> int | None:
+    """How many times `tensor` has been written in place, or None if that is unknown."""
+    return getattr(tensor, "_version", None)
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `module` is one of the shallow copies that `nn.DataParallel` calls."""
     return "_is_replica" in module.__dict__
@@ -88,35 +104,18 @@ def is_called_from(function: str) -> bool:
     return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-# For the checker, which skips each probe whose names it cannot `find`, and reports that.
+# For the checker. A probe that needs a missing name fails, and the report says so.
 
-VERSION_COUNTER = "torch:Tensor._version"
-VIEW_BASE = "torch:Tensor._base"
-NODE_CLASS = "torch.autograd:Function._backward_cls"
 DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
-OPERATOR_SCHEMA = "torch:ops.aten.add_.Tensor._schema.is_mutable"
-
-
-def version_counter(tensor: Tensor) -> int | None:
-    """How many times `tensor` has been written in place, or None if that is unknown."""
-    return getattr(tensor, "_version", None)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_base", None)
 
 
-def module_registries(module: nn.Module) -> list[Any]:
-    """The dicts that hold a module's parameters, buffers and submodules.
-
-    They give a change its usual name. Without them it is still undone, by way of `vars`.
-    """
-    return [getattr(module, name, {}) for name in ("_parameters", "_buffers", "_modules")]
-
-
-def node_class(function: type[torch.autograd.Function]) -> type | None:
-    """The type of the nodes that `function` puts in a graph."""
-    return getattr(function, "_backward_cls", None)
+def is_in_custom_forward() -> bool:
+    """`Function.apply` switches forward-mode gradients off, as otherwise only inference does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_mutating(operator: Any) -> bool:

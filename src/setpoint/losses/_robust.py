@@ -5,22 +5,44 @@ keep their precision from the smallest errors to the largest.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from setpoint._validate import positive_number
-from setpoint.losses._core.arguments import Reduction, Weight
-from setpoint.losses._core.execution import exp_
-from setpoint.losses._core.masks import keep_above
+from setpoint.losses._core.arguments import Reduction, Weight, matched
+from setpoint.losses._core.fusing import Fused, fast_path
+from setpoint.losses._core.masks import keep, keep_
 from setpoint.losses._core.modules import Loss
-from setpoint.losses._core.residuals import Formula, residual_loss
+from setpoint.losses._core.selection import Selection, select
 
 # Beyond this, log(cosh(x)) is a straight line even in float64.
 _STRAIGHT_FROM = 20.0
 # This many scales away, `1 + z^2` is `z^2` even in float64, and float32 can still hold it.
 _FAR = 1e18
+
+
+def _robust_loss(
+    formula: Callable[..., Tensor], fused: Fused | None, *arguments: Any, **options: float
+) -> Tensor:
+    """Reduce `formula(pred - target, **options)`. `fused` also gives its slope, in place."""
+    pred, target, mask, weight, reduction = arguments
+    options = {name: positive_number(value, name) for name, value in options.items()}
+    pred, target = matched(pred=pred, target=target)
+    selection = select(pred, mask, weight, reduction)
+
+    def plain(selection: Selection, pred: Tensor, target: Tensor) -> Tensor:
+        return formula(selection.keep(pred - target), **options)
+
+    if fused is None:
+        return selection.reduce(plain(selection, pred, target))
+
+    def with_slope(selection: Selection, pred: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        return fused(keep_(pred - target, selection.valid), **options)
+
+    return selection.reduce(fast_path(plain, with_slope, selection, pred, target))
 
 
 def _with_gradient_of(value: Tensor, shifted: Tensor) -> Tensor:
@@ -29,23 +51,15 @@ def _with_gradient_of(value: Tensor, shifted: Tensor) -> Tensor:
 
 
 def _charbonnier(residuals: Tensor, scale: float) -> Tensor:
-    near = functional.hardtanh(residuals / scale, -_FAR, _FAR)
-    return residuals * (near / ((near.square() + 1).sqrt() + 1))
-
-
-def _charbonnier_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    near = (residuals / scale).clamp_(-_FAR, _FAR)
-    roots = near.square().add_(1).sqrt_()
-    slope = near.div_(roots)
-    # z / (root + 1), from z / root.
-    return residuals.mul_(slope).div_(roots.reciprocal_().add_(1)), slope
+    return residuals * (residuals / (residuals.hypot(residuals.new_full((), scale)) + scale))
 
 
 def _log_cosh(residuals: Tensor) -> Tensor:
-    # Not `clamp`, whose slope at its very edge differs between versions of torch.
-    near = residuals.masked_fill(residuals.abs() > _STRAIGHT_FROM, _STRAIGHT_FROM)
-    beyond = functional.softshrink(residuals, _STRAIGHT_FROM).abs()
-    return torch.add(beyond, near.sinh().square().log1p(), alpha=0.5)
+    # `cosh^2 = 1 + sinh^2`, which keeps the digits of a small error.
+    sizes = residuals.abs()
+    is_near = sizes < _STRAIGHT_FROM
+    near = keep(residuals, is_near).sinh().square().log1p() / 2
+    return near + keep(sizes - math.log(2), ~is_near)
 
 
 def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,57 +67,41 @@ def _log_cosh_fused(residuals: Tensor) -> tuple[Tensor, Tensor]:
     beyond = residuals.sub_(near).abs_()
     logs = near.sinh_().square().log1p_()
     losses = beyond.add_(logs, alpha=0.5)
-    # tanh is sinh over cosh, and `logs` is twice the logarithm of cosh.
+    # The slope is sinh over cosh, and `logs` is twice the logarithm of cosh.
     return losses, near.mul_(logs.mul_(-0.5 * math.log2(math.e)).exp2_())
 
 
 def _cauchy(residuals: Tensor, scale: float) -> Tensor:
-    z = residuals / (math.sqrt(2) * scale)
-    beyond = (z.abs().clamp_min(_FAR) / _FAR).log()
-    return torch.add(functional.hardtanh(z, -_FAR, _FAR).square().log1p(), beyond, alpha=2)
+    # `1 + z^2` is the square of `1 + charbonnier(z)`, which cannot overflow.
+    return 2 * _charbonnier(residuals / (math.sqrt(2) * scale), 1.0).log1p()
 
 
-def _cauchy_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
-    sizes = residuals.abs().div_(-math.sqrt(2) * scale)
+def _cauchy_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    sizes = residuals.abs().div_(math.sqrt(2) * scale)
     # log1p(z^2) near by, and twice log1p(z) where the square would overflow.
-    logs = functional.threshold(sizes, -_FAR, -1).mul_(sizes).log1p_()
-    losses = keep_above(logs, sizes, -_FAR).lerp_(logs, 2.0)
-    return (
-        losses,
-        residuals.addcdiv_(residuals.new_full((), 2 * scale**2), residuals).reciprocal_(),
-        2,
-    )
+    is_far = (sizes - _FAR).clamp_(0, 1)
+    logs = sizes.mul_(sizes.lerp(sizes.new_ones(()), is_far)).log1p_()
+    # The slope is `2 / (r + 2 scale^2 / r)`.
+    divisors = residuals.addcdiv_(residuals.new_full((), 2 * scale**2), residuals)
+    return logs.addcmul_(logs, is_far), torch.div(2, divisors, out=divisors)
 
 
 def _welsch(residuals: Tensor, scale: float) -> Tensor:
-    exponents = functional.hardtanh(residuals / scale, -_FAR, _FAR).square() * -0.5
-    return -_with_gradient_of(exponents.expm1(), exponents.exp())
-
-
-def _welsch_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
-    exponents = residuals.square().mul_(-0.5 / scale**2)
-    losses = exponents.expm1().neg_()
-    return losses, residuals.mul_(exp_(exponents)), 1 / scale**2
+    exponents = residuals * residuals * (-0.5 / scale**2)
+    return -_with_gradient_of(exponents.detach().expm1(), exponents.exp())
 
 
 def _geman_mcclure(residuals: Tensor, scale: float) -> Tensor:
-    squares = functional.hardtanh(residuals / scale, -_FAR, _FAR).square()
+    squares = (residuals / scale).clamp(-_FAR, _FAR).square()
     shifted = -8 / (squares + 4)
     return _with_gradient_of(-0.25 * squares * shifted, shifted)
 
 
-def _geman_mcclure_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
+def _geman_mcclure_fused(residuals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     near = residuals.div_(scale).clamp_(-_FAR, _FAR)
     squares = near.square()
     divisors = (squares + 4).mul_(0.5)
-    return squares.div_(divisors), near.div_(divisors).div_(divisors), 4 / scale
-
-
-_CHARBONNIER = Formula(_charbonnier, _charbonnier_fused, is_short=False)
-_LOG_COSH = Formula(_log_cosh, _log_cosh_fused, is_short=False)
-_CAUCHY = Formula(_cauchy, _cauchy_fused, is_short=False)
-_WELSCH = Formula(_welsch, _welsch_fused, is_short=False)
-_GEMAN_MCCLURE = Formula(_geman_mcclure, _geman_mcclure_fused, is_short=False)
+    return squares.div_(divisors), near.mul_(4 / scale).div_(divisors).div_(divisors)
 
 
 def charbonnier_loss(
@@ -115,13 +113,8 @@ def charbonnier_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """A smooth absolute error, `sqrt((pred - target)^2 + scale^2) - scale`.
-
-    The default matches kornia; image restoration usually sets `scale=1e-3`. The other arguments
-    are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
-    return residual_loss(_CHARBONNIER, pred, target, mask, weight, reduction, scale=scale)
+    """`sqrt((pred - target)^2 + scale^2) - scale`. kornia has `scale=1`, and restoration 1e-3."""
+    return _robust_loss(_charbonnier, None, pred, target, mask, weight, reduction, scale=scale)
 
 
 def log_cosh_loss(
@@ -132,8 +125,8 @@ def log_cosh_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`log(cosh(pred - target))`, without overflow. The arguments are those of `mse_loss`."""
-    return residual_loss(_LOG_COSH, pred, target, mask, weight, reduction)
+    """`log(cosh(pred - target))`, without overflow."""
+    return _robust_loss(_log_cosh, _log_cosh_fused, pred, target, mask, weight, reduction)
 
 
 def cauchy_loss(
@@ -145,12 +138,8 @@ def cauchy_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`log(1 + z^2 / 2)` with `z = (pred - target) / scale`.
-
-    The default matches kornia. The other arguments are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
-    return residual_loss(_CAUCHY, pred, target, mask, weight, reduction, scale=scale)
+    """`log(1 + z^2 / 2)` with `z = (pred - target) / scale`, as in kornia."""
+    return _robust_loss(_cauchy, _cauchy_fused, pred, target, mask, weight, reduction, scale=scale)
 
 
 def welsch_loss(
@@ -162,12 +151,8 @@ def welsch_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`1 - exp(-z^2 / 2)` with `z = (pred - target) / scale`.
-
-    The default matches kornia. The other arguments are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
-    return residual_loss(_WELSCH, pred, target, mask, weight, reduction, scale=scale)
+    """`1 - exp(-z^2 / 2)` with `z = (pred - target) / scale`, as in kornia."""
+    return _robust_loss(_welsch, None, pred, target, mask, weight, reduction, scale=scale)
 
 
 def geman_mcclure_loss(
@@ -179,47 +164,22 @@ def geman_mcclure_loss(
     weight: Weight = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`2 z^2 / (z^2 + 4)` with `z = (pred - target) / scale`.
-
-    The default matches kornia. The other arguments are those of `mse_loss`.
-    """
-    scale = positive_number(scale, "scale")
-    return residual_loss(_GEMAN_MCCLURE, pred, target, mask, weight, reduction, scale=scale)
+    """`2 z^2 / (z^2 + 4)` with `z = (pred - target) / scale`, as in kornia."""
+    return _robust_loss(
+        _geman_mcclure, _geman_mcclure_fused, pred, target, mask, weight, reduction, scale=scale
+    )
 
 
-class _ScaledLoss(Loss):
-    def __init__(
-        self, *, scale: float = 1.0, weight: Weight = None, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight=weight, reduction=reduction)
-        self._hold(scale=positive_number(scale, "scale"))
+class CharbonnierLoss(Loss, function=charbonnier_loss): ...
 
 
-class CharbonnierLoss(_ScaledLoss):
-    """`charbonnier_loss` as a module."""
-
-    function = staticmethod(charbonnier_loss)
+class LogCoshLoss(Loss, function=log_cosh_loss): ...
 
 
-class LogCoshLoss(Loss):
-    """`log_cosh_loss` as a module."""
-
-    function = staticmethod(log_cosh_loss)
+class CauchyLoss(Loss, function=cauchy_loss): ...
 
 
-class CauchyLoss(_ScaledLoss):
-    """`cauchy_loss` as a module."""
-
-    function = staticmethod(cauchy_loss)
+class WelschLoss(Loss, function=welsch_loss): ...
 
 
-class WelschLoss(_ScaledLoss):
-    """`welsch_loss` as a module."""
-
-    function = staticmethod(welsch_loss)
-
-
-class GemanMcClureLoss(_ScaledLoss):
-    """`geman_mcclure_loss` as a module."""
-
-    function = staticmethod(geman_mcclure_loss)
+class GemanMcClureLoss(Loss, function=geman_mcclure_loss): ...

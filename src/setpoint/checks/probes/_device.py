@@ -1,8 +1,4 @@
-"""`device`: a tensor that would stay on the CPU when the inputs and the loss move to a GPU.
-
-The move is worked out from the trace. Unlike a run on the meta device, that also covers a loss
-which reads its values.
-"""
+"""`device`: a tensor that would stay on the CPU. The move to a GPU is worked out from the trace."""
 
 from collections.abc import Iterator
 
@@ -20,38 +16,28 @@ _BUFFER = "Hold it in an `nn.Module` with `register_buffer`, or as an `nn.Parame
 _FOLLOW = "Take the device from an input: `device=pred.device` or `pred.new_tensor(...)`."
 
 
-def probe(case: Case) -> list[Finding]:
-    if any(call.name == "is_cuda" for call in case.traced().calls):
-        raise CannotProbe("the loss takes another branch on a GPU")
-    moved = moved_values(case)
-    for call in case.traced().calls:
+def probe(case: Case) -> Iterator[Finding]:
+    calls, follows = case.traced().calls, set(_held_tensors_that_move(case))
+    if any(call.name == "is_cuda" for call in calls):
+        raise CannotProbe("the loss takes another branch on a GPU. Pass inputs that are on one")
+    # A loss that compares devices moves what it holds, in a branch that the CPU never takes.
+    if any(c.name == "device" and c.inputs[0].name and not c.inputs[0].sources for c in calls):
+        follows = set(case.subject.state.tensors)
+    moved, devices = set[Value](), list[object]()  # What would be on the GPU, and reads of that.
+    for call in calls:
+        moved.update(v for v in call.inputs if not v.call and (v.sources or v.name in follows))
+        devices += [call.device] * (call.name == "device" and call.inputs[0] in moved)
+        moved.update(call.outputs if _result_moves(case, call, moved, devices) else ())
         if call.name in ("numpy", "array") and call.inputs[0] in moved and not call.arguments:
-            message, fix = "NumPy cannot read a tensor on a GPU.", "Call `.cpu()` first."
-            return [finding("warning", message, fix, call.place, "a GPU")]
-        if value := _stray(call, moved):
+            yield finding("warning", "NumPy cannot read a GPU.", "Call `.cpu()` first.", call.place)
+        elif value := _stray(call, moved):
             while value.call and (parents := [v for v in value.call.inputs if v not in moved]):
                 value = max(parents, key=lambda parent: bool(parent.shape))
             what = f"`{value.name}`" if value.name else "A tensor"
             message = f"{what} stays on the CPU, so on a GPU `{call.name}` fails."
             fix = _BUFFER if what.startswith("`self.") else _FOLLOW
-            return [finding("warning", message, fix, (value.call or call).place, "a GPU")]
-    return []
-
-
-def moved_values(case: Case) -> set[Value]:
-    """The values that would be on the GPU."""
-    follows, moved, devices = set(_held_tensors_that_move(case)), set[Value](), list[object]()
-    # A loss that compares devices moves what it holds, in a branch that the CPU never takes.
-    reads = [call for call in case.traced().calls if call.name == "device"]
-    compares = any(call.inputs[0].name and not call.inputs[0].sources for call in reads)
-    for call in case.traced().calls:
-        own = (v for v in call.inputs if v.call is None)
-        moved.update(v for v in own if v.sources or v.name in follows or (compares and v.name))
-        if call.name == "device":
-            devices += [call.device] * (call.inputs[0] in moved)
-        elif _result_moves(case, call, moved, devices):
-            moved.update(call.outputs)
-    return moved
+            yield finding("warning", message, fix, (value.call or call).place, "a GPU")
+            return
 
 
 def _held_tensors_that_move(case: Case) -> Iterator[str]:
@@ -61,12 +47,12 @@ def _held_tensors_that_move(case: Case) -> Iterator[str]:
     in_module = "self" in state.modules
     modules = [m for n, m in state.modules.items() if not (in_module and n.startswith("self."))]
     owned = {id(t) for module in modules for t in (*module.parameters(), *module.buffers())}
-    for key, (name, tensor) in state.tensors.items():
+    for name, tensor in state.tensors.items():
         # A function may close over a target or an activation, which comes with the batch.
         like_batch = tensor.ndim >= pred.ndim - 1 and tensor.size()[:1] == pred.shape[:1]
         is_data = not name.startswith("self.") and (tensor.requires_grad or like_batch)
         is_placed = state.holds_device or not tensor.is_cpu or tensor.layout != torch.strided
-        if key in owned or is_placed or is_data:
+        if id(tensor) in owned or is_placed or is_data:
             yield name
 
 
@@ -78,8 +64,7 @@ def _result_moves(case: Case, call: Call, moved: set[Value], devices: list[objec
         is_read = any(device is other for other in devices)
         return is_read or device.type != "cpu" or case.subject.state.holds_device
     if call.name == "type" and not isinstance(call.arguments.get(1), torch.dtype):
-        # `x.type(y.type())` carries the device, and `x.type(torch.FloatTensor)` names the CPU.
-        return isinstance(call.arguments.get(1), str)
+        return isinstance(call.arguments.get(1), str)  # As in `x.type(y.type())`.
     deciding = call.inputs[-1:] if call.name in _MOVES else call.inputs
     return call.name != "cpu" and bool(moved.intersection(deciding))
 

@@ -1,19 +1,18 @@
-"""`nonfinite`: NaN or inf in the value or the gradient."""
+"""`nonfinite` and `exception`: the loss gives NaN or inf, or raises, as given or on a variation."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from setpoint.checks._case import Case
-from setpoint.checks._report import GIVEN, Finding, Severity, Skipped, describe, finding, rank
-from setpoint.checks.inputs import _variations as variations
-from setpoint.checks.inputs._variations import LARGE, MATCHED, PERFECT, Variation
-from setpoint.checks.running._blame import is_deliberate, where_raised
-from setpoint.checks.running._origin import origin
-from setpoint.checks.running._outcome import Outcome
-from setpoint.checks.running._precision import HALF
-from setpoint.checks.running._subject import Stopped
-from setpoint.checks.running._tensors import is_finite
-from setpoint.checks.running._trace import Call
+from setpoint.checks._case import NOT_FINITE, CannotProbe, Case
+from setpoint.checks._report import GIVEN, Finding, Findings, Severity, Skipped, describe, rank
+from setpoint.checks.inputs import _variations as varied
+from setpoint.checks.inputs._masks import Holes
+from setpoint.checks.probes._gradient import ADD_GRAPH
+from setpoint.checks.probes._half_precision import UPCAST
+from setpoint.checks.probes._mask_leak import MASK_FIRST
+from setpoint.checks.running._blame import is_refusal, where_raised
+from setpoint.checks.running._subject import Outcome, Stopped
+from setpoint.checks.running._tensors import Inputs, is_finite
 
 _ROOT = "Use `sp.losses.safe.sqrt` or `sp.losses.safe.norm`; for RMSE, `sp.losses.rmse_loss`."
 _LOG = "Use `sp.losses.safe.log`. After a softmax or a sigmoid, use `log_softmax` or `logsigmoid`."
@@ -22,7 +21,7 @@ _EXP = "Clamp before the `exp`, or use `logsumexp` or `softplus`, which do not o
 _SPREAD = "Use `sp.losses.safe.sqrt(x.var(correction=0))`, which is 0 for one element."
 _EMPTY = "Divide the sum by a count that is clamped to 1, as `@sp.losses.pointwise` does."
 _DIVIDE = "Add a small constant to the denominator, so that a wrong prediction still costs."
-_DIRTY = "Replace those elements before any arithmetic, with `torch.where(valid, x, 1)`."
+_INVERSE = "Let the model predict the inverse itself, as `sp.depth.inverse_depth_loss` expects."
 _ATTACHED = "With nothing to score, return `(pred * 0).sum()`, which stays attached to the graph."
 _GUARD = "Keep the operation's input inside its domain; `sp.losses.safe` has guarded operations."
 _FIXES = {
@@ -31,98 +30,107 @@ _FIXES = {
     **dict.fromkeys(("acos", "arccos", "asin", "arcsin", "atan2"), _ANGLE),
     **dict.fromkeys(("exp", "expm1", "cosh", "sinh"), _EXP),
     **{"std": _SPREAD, "var": _SPREAD, "mean": _EMPTY, "div": _DIVIDE, "reciprocal": _DIVIDE},
-    "pow": "Keep the base of a fractional or negative power above 0, with a small constant.",
+    varied.STRIDED: "Use `reshape` in place of `view`, or call `.contiguous()` first.",
 }
+_SELECTIONS = ("where", "masked_fill", "masked_select", "clamp", "relu", "abs")
+# Phrases of torch's error messages that point to a more telling code, with its fix.
+_PHRASES: list[Any] = [
+    (("inplace op", "in-place op"), "mutation", "Use the out-of-place form, such as `x = x + y`."),
+    (("a second time", "does not require grad"), "no-gradient", ADD_GRAPH),
+    (("requires grad", "derivative for"), "no-gradient", "Keep to torch operations throughout."),
+    (("cuda", "same device", "nvidia"), "device", "Take the device from an input."),
+    (("must match the size", "broadcast", "shape mismatch"), "broadcast", "Make the shapes equal."),
+    (("for 'half'", "for 'bfloat16'", "c10::half", "c10::bfloat16"), "half-precision", UPCAST),
+]
 
 
-def probe(case: Case) -> Iterator[Finding | Skipped]:
-    given = case.working.outcome
-    if not given.healthy:
-        if given.defect:
-            yield _on_given(case)
-        yield Skipped("", "other inputs", "the loss or its gradient is not finite as given")
-        return
-    if not case.roles.targets:
-        yield Skipped("", PERFECT, "no input acts as a target")
+def on_raising(case: Case) -> Finding | None:
+    """The finding of a loss that raises on the given inputs."""
+    if (error := case.given.outcome.error) is None:
+        return None
+    code, fix = "exception", "Check that the inputs have the order, shapes and types that it takes."
+    for phrases, *meaning in reversed(_PHRASES):
+        code, fix = meaning if any(p in str(error).lower() for p in phrases) else (code, fix)
+    part = "backward pass" if case.given.outcome.terms else "loss"
+    message = f"The {part} raised {describe(error)}."
+    return Finding(code, "error", message, fix, GIVEN, *where_raised(error) or ())
+
+
+def probe(case: Case) -> Findings:
+    if case.given.outcome.defect:
+        yield _on_given(case)
+    if not case.small.outcome.healthy:
+        yield Skipped("exception", "", NOT_FINITE)
+        raise CannotProbe(NOT_FINITE)
+    if case.too_long:
+        yield Skipped("", "the inputs at full size", "the loss loops for too long. Vectorise it")
+    if not case.targets:
+        yield Skipped("", varied.PERFECT, "it needs a target. Mark one with `sp.checks.as_target`")
     by_line: dict[object, list[Finding]] = {}
-    for variation in _variations(case):
-        if any(tensor is not case.small.inputs[name] for name, tensor in variation.inputs.items()):
-            if isinstance(verdict := _judge(case, variation), Finding):
-                by_line.setdefault((verdict.code, verdict.file, verdict.line), []).append(verdict)
-            elif verdict:
-                yield verdict
-    for first, *rest in (sorted(group, key=rank) for group in by_line.values()):
-        also = f"; also {', '.join(item.input for item in rest)}" if rest else ""
-        yield replace(first, input=first.input + also)
+    for variation in varied.variations(case.roles, case.masks, case.small):
+        item = _judge(case, variation, outcome := case.run(variation.inputs))
+        if variation.name == varied.NEAR:
+            is_drawn = not outcome.total >= case.small.outcome.total  # Training leads to it.
+        if isinstance(item, Skipped):
+            yield item
+        elif item:
+            if variation.name == varied.PERFECT and is_drawn and outcome.defect:
+                item = replace(item, severity="error")
+            by_line.setdefault((item.code, item.file, item.line), []).append(item)
+    for group in by_line.values():
+        first = min(group, key=rank)
+        others = ", ".join(dict.fromkeys(f.input for f in group if f.input != first.input))
+        yield replace(first, input=first.input + f"; also {others}" * bool(others))
 
 
 def _on_given(case: Case) -> Finding:
-    inputs, given, _ = case.working
-    call = origin(case.subject, inputs, given)
-    item = _finding(case, "error", given, call, GIVEN)
-    for name in sorted(call.sources if call else inputs):
-        if not is_finite(inputs[name]):
-            message = f"`{name}` holds NaN or inf, and so {given.defect}."
-            return replace(item, message=message, fix=_DIRTY)
+    """Its code and its fix are those of the cure: float32, or other values under a mask."""
+    inputs, given, _ = case.given
+    item = _finding(case, "error", inputs, given, GIVEN)
+    if case.small.outcome.healthy:
+        return replace(item, code="half-precision", fix=UPCAST)
+    for mask in (m for m in case.masks if m.governs and case.run(m.filled(inputs)).healthy):
+        code = "nonfinite" if isinstance(mask, Holes) else "mask-leak"
+        return replace(item, code=code, fix=MASK_FIRST, input=f"{GIVEN}, where {mask.off}")
+    for name in (name for name in inputs if not is_finite(inputs[name])):
+        return replace(item, fix=MASK_FIRST, input=f"{GIVEN}, with NaN or inf in `{name}`")
     return item
 
 
-def _variations(case: Case) -> Iterator[Variation]:
-    roles, inputs, subject = case.roles, case.small.inputs, case.subject
-    # A filler of -1e10 says nothing about the size of a prediction.
-    padded = (m for m in roles.masks if any(m.has_holes(inputs, name) for name in m.governs))
-    plain = next((mask.filled(inputs, subject.predictions) for mask in padded), inputs)
-    yield from variations.of_predictions(roles, plain)
-    yield from variations.of_masks(roles, inputs)
-    yield from variations.of_lists(roles, inputs)
-    yield from variations.matched(roles, case.small)
-    for name in (name for name in subject.originals if name not in subject.predictions):
-        for what, changed in variations.of_data(roles, case.small, name):
-            yield Variation(f"{what} in `{name}`", {**inputs, name: changed})
-    zeros = {name: inputs[name].new_zeros(inputs[name].shape) for name in subject.parameters}
-    yield Variation("parameters of 0", inputs | zeros, usual=False)
+def _judge(case: Case, variation: varied.Variation, outcome: Outcome) -> Finding | Skipped | None:
+    name, inputs = variation.name, variation.inputs
+    severity: Severity = "note" if variation.rare else "warning"
+    if isinstance(error := outcome.error, Stopped):
+        message = "The loss ran far longer than on the given inputs, and was stopped."
+        return Finding("exception", "warning", message, "Limit the steps of each loop.", name)
+    if error and (name == varied.LARGE or is_refusal(error)):
+        return Skipped("", name, f"the loss refuses it with {describe(error)}")
+    if error:
+        message, fix = f"The loss raised {describe(error)}.", _FIXES.get(name, _ATTACHED)
+        return Finding("exception", severity, message, fix, name, *where_raised(error) or ())
+    if outcome.defect:
+        item = _finding(case, severity, inputs, outcome, name)
+        is_count = variation.empty and item.fix in (_DIVIDE, _GUARD)
+        return replace(item, fix=_EMPTY) if is_count else item
+    # A model may leave some of its parameters out, as a mixture of experts does.
+    spared = case.subject.parameters.keys() if outcome.connected else set()
+    if lost := case.small.outcome.connected - outcome.connected - spared:
+        message = f"`{min(lost)}` is cut off, so `backward()` fails or DDP hangs."
+        return Finding("no-gradient", severity, message, _ATTACHED, name)
+    return None
 
 
-def _judge(case: Case, variation: Variation) -> Finding | Skipped | None:
-    name, given, outcome = variation.name, case.small.outcome, case.run(variation.inputs)
-    if error := outcome.error:
-        message, fix = f"The loss raised {describe(error)}.", f"Handle this case. {_ATTACHED}"
-        if isinstance(error, Stopped):
-            message = "The loss ran far longer than on the given inputs, and was stopped."
-            fix = "Give each loop a greatest number of steps."
-        elif not variation.usual or is_deliberate(error):
-            return Skipped("", name, f"the loss raised {describe(error)}")
-        return Finding("exception", "warning", message, fix, name, *where_raised(error) or ())
-    if not outcome.defect:
-        # A model may leave some of its parameters out, as a mixture of experts does.
-        spared = case.subject.parameters if outcome.connected else {}
-        if variation.usual and (lost := given.connected - outcome.connected - spared.keys()):
-            message = f"`{min(lost)}` is cut off, so `backward()` fails or DDP hangs."
-            return Finding("no-gradient", "warning", message, _ATTACHED, name)
-        return None
-    call = origin(case.subject, variation.inputs, outcome)
-    if name == MATCHED:
-        # Only the root of a distance fails because the two are equal, rather than because of 0.
-        past = call.operands[0].history() if call and call.name in ("sqrt", "pow") else ()
-        is_best = any(c.name == "sub" and len(c.sources) > 1 for c in past)
-        is_best &= outcome.total < given.total
-        return _finding(case, "error", outcome, call, name) if is_best else None
-    # No logarithm or division would have brought such an `exp` back down.
-    steps = {c.name for c in case.small.trace.calls if c.name != "div" or c.live[1:]}
-    overflows = call and call.name in ("exp", "poisson_nll_loss") and not is_finite(outcome.terms)
-    is_far = name == LARGE and overflows and steps.isdisjoint(("log", "log1p", "log2", "div"))
-    item = _finding(case, "note" if is_far or variation.remote else "warning", outcome, call, name)
-    if name == PERFECT and all(role.pull >= 0 for role in case.roles.predictions):
-        confirmed = case.run(variations.perfect(case.roles, case.working.inputs, in_range=True))
-        return replace(item, severity="error") if confirmed.defect else item
-    if call and any(value.dtype in HALF for value in call.outputs):
-        return replace(item, code="half-precision", fix="Compute this step in float32.")
-    return replace(item, fix=_EMPTY) if variation.empty else item
-
-
-def _finding(case: Case, level: Severity, seen: Outcome, call: Call | None, name: str) -> Finding:
-    message = f"Starting at {f'`{call.name}`' if call else 'an unseen step'}, {seen.defect}."
-    fix = _FIXES.get(call.name if call else "", _GUARD)
-    if fix is _DIVIDE and call and call.sources <= set(case.subject.predictions):
-        fix += " Use `sp.losses.safe.divide` only where 0 is the right result."
-    return finding(level, message, fix, call.place if call else None, name)
+def _finding(case: Case, level: Severity, inputs: Inputs, seen: Outcome, name: str) -> Finding:
+    if (call := case.subject.origin(inputs, seen)) is None or not call.operands:
+        return Finding("", level, f"Starting at an unseen step, {seen.defect}.", _GUARD, name)
+    fix, last = _FIXES.get(call.name, _GUARD), call.operands[-1].unshaped().name
+    if call.name == "pow" and isinstance(power := call.arguments.get(1), int | float):
+        fix = _DIVIDE if power < 0 else _ROOT if power < 1 else fix
+    # `1 / pred`, or of those of its elements that a mask selects.
+    divisor = call.operands[-1].unshaped(_SELECTIONS).name
+    if fix is _DIVIDE and divisor in case.subject.predictions:
+        fix = _DIVIDE if any(value.sources for value in call.operands[:-1]) else _INVERSE
+    if fix in (_DIVIDE, _LOG) and last in case.targets - {*case.subject.predictions}:
+        fix = f"Leave out the elements where `{last}` is 0. {MASK_FIRST}"
+    message = f"Starting at `{call.name}`, {seen.defect}."
+    return Finding("", level, message, fix, name, *call.place or ())
