@@ -180,12 +180,6 @@ def test_a_compiled_node_is_seen():
     assert not any(_torch.is_compiled_node(y.grad_fn) for y in (x.sin(), Double.apply(x)))
 
 
-def test_a_split_shows_its_axis():
-    x = torch.ones(2, 2, requires_grad=True)
-    parts = x.unbind(-1), x.chunk(2, 1), x.split([1, 1]), [x.sin()]
-    assert [_torch.split_dim(part[0].grad_fn) for part in parts] == [-1, 1, 0, None]
-
-
 def test_autocast_is_switched_off():
     x = torch.ones(2, 2)
     with torch.autocast("cpu"):

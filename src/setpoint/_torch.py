@@ -3,7 +3,6 @@
 Importing this module must succeed whichever of them torch has dropped.
 """
 
-import ctypes
 import functools
 import gc
 import pkgutil
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from setpoint._messages import SetpointWarning
 
 
+@functools.cache
 def find(name: str) -> Any:
     """What `module:attribute` names, or None if this torch has no such thing."""
     try:
@@ -156,7 +156,6 @@ wrappers = {
     "deepspeed.runtime.zero.parameter_offload.PostBackwardFunctionModule",
 }
 copy_nodes = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
-split_nodes = {"UnbindBackward0", "SplitBackward0", "SplitWithSizesBackward0"}
 
 
 def without_autocast() -> AbstractContextManager:
@@ -189,13 +188,6 @@ def node_function(node: Any) -> type:
 def is_compiled_node(node: Any) -> bool:
     """Whether `node` is the backward of a `torch.compile` region."""
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
-
-
-def split_dim(node: Any) -> int | None:
-    """The axis along which `node` is the backward of `unbind`, `split` or `chunk`, if it is."""
-    if builtin_node_name(node) not in split_nodes:
-        return None
-    return ctypes.c_int64(node._saved_dim).value  # a negative axis is shown as unsigned
 
 
 def gradient_metadata(node: Any) -> Any:

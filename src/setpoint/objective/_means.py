@@ -57,29 +57,25 @@ class Means:
     def channels(self) -> Array:
         return channels_in(self.cells(), self._columns)
 
-    def gradient_norms(self) -> Array:
-        """Each column's term_norm, main_norm and parameter_sum."""
-        norms = self.channels()[GRADIENTS:].copy()
+    def gradients(self, validated: list[int], weights: Array) -> Array:
+        """By column, a `Reading`'s fields from `term_norm` on. Only `validated` have cosines."""
+        norms, cosines = self.channels()[GRADIENTS:].copy(), np.full((3, self._columns), np.nan)
         sketches = sketches_in(self.cells(), self._columns)
         if (scalars := sketches.shape[1]) and not np.isnan(sketches[0]).all():
-            # The calls' gradients partly cancel. Their sketches give the squared norm of their
-            # mean over the mean of their squared norms, which is exactly 1 for a single call.
-            means = sketches.reshape(2, -1, scalars)
+            means = sketches.reshape(2, -1, scalars).copy()
             with np.errstate(all="ignore"):
+                cosines[:, validated] = _cosines(*means[:, 1:, validated], weights[validated])
+                means[:, 1, validated] = 0
+                # The calls' gradients partly cancel. Their sketches give the squared norm of their
+                # mean over the mean of their squared norms, which is exactly 1 for a single call.
                 remaining = np.square(means[:, 1:]).sum(1) / means[:, 0]
             norms[:PARAMETER_SUM, :scalars] *= np.nan_to_num(remaining, nan=1.0)
         norms[:PARAMETER_SUM] **= 0.5
-        return norms
+        return np.concatenate([norms, cosines])
 
-    def cosines(self, slots: list[int], weights: Array) -> Array:
-        """Each column's term_cosine, sum_cosine and overlap. Only `slots` follow validation."""
-        cosines = np.full((3, self._columns), np.nan)
-        sketches = sketches_in(self.cells(), self._columns)
-        if slots and not np.isnan(sketches[0]).all():
-            # The first number of these sketches is the exact part along the validation gradient.
-            terms, others = sketches.reshape(2, 1 + SKETCH_WIDTH, -1)[:, 1:, slots]
-            sums = others + np.nansum(terms * weights[slots], 1, keepdims=True)
-            with np.errstate(all="ignore"):
-                terms, sums = (x / np.linalg.norm(x[1:], axis=0) for x in (terms, sums))
-            cosines[:, slots] = terms[0], sums[0], (terms[1:] * sums[1:]).sum(0)
-        return cosines
+
+def _cosines(terms: Array, others: Array, weights: Array) -> list[Array]:
+    """From sketches whose first number is the exact part along the validation gradient."""
+    sums = others + np.nansum(terms * weights, 1, keepdims=True)
+    terms, sums = (x / np.linalg.norm(x[1:], axis=0) for x in (terms, sums))
+    return [terms[0], sums[0], (terms[1:] * sums[1:]).sum(0)]

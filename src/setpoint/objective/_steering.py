@@ -195,7 +195,7 @@ class Steering:
             if weight and loss == loss:
                 main = main + weight * loss if main == main else weight * loss
         losses, values, finite = means.channels()[:GRADIENTS]
-        norms = *means.gradient_norms(), *means.cosines(self.layout.validated_slots, weights)
+        norms = means.gradients(self.layout.validated_slots, weights)
         return Reading(self.steps - 1, main, losses, values, finite, weights, targets, *norms)
 
     def plan(self) -> Plan:

@@ -60,23 +60,23 @@ class Accumulator:
             counts = torch.ones_like(self._terms[0]) * (1 if counts is None else counts)
             for slot in batch.unmeasured:
                 counts[VALUE, self._spans[slot]].zero_()
-        self._terms.add_(_sample(self._term_offsets, self._term_gains, values, counts))
+        # 0 * inf and 0 * NaN are NaN, so a bad value spoils its count too, and both are dropped.
+        sample = torch.addcmul(self._offsets, self._gains, values)
+        self._terms.add_((sample if counts is None else sample * counts).nan_to_num_(0.0, 0.0, 0.0))
         self._terms.add_(self._attempt if counts is None else self._attempt * counts)
 
-    def record_norms(self, values: Tensor, counts: Tensor | None) -> None:
+    def record_norms(self, norms: Tensor, counts: Tensor | None = None) -> None:
         """Add the finite ones of the norms and checksums (NORMS, columns), which it overwrites."""
-        values[:PARAMETER_SUM].square_()
-        sample = _sample(self._is_count, self._is_sum, values, counts)
-        channels_in(self.tally, self._columns)[:, GRADIENTS:].add_(sample)
+        norms[:PARAMETER_SUM].square_()
+        _add_finite(channels_in(self.tally, self._columns)[:, GRADIENTS:], norms, counts)
 
-    def record_sketches(self, values: Tensor) -> None:
+    def record_sketches(self, sketches: Tensor) -> None:
         """Likewise, of shape (SKETCHES, scalars)."""
-        sample = _sample(self._is_count, self._is_sum, values, None)
-        sketches_in(self.tally, self._columns).add_(sample)
+        _add_finite(sketches_in(self.tally, self._columns), sketches, None)
 
     def means(self) -> Means:
         """What this process has recorded since the last `send`, with NaN for nothing."""
-        means, arrival = torch.div(self._sums, self._counts), None
+        means, arrival = torch.div(*self.tally), None
         if not means.is_cpu:
             in_background = _copies_in_background(self.device)
             means = means.to("cpu", non_blocking=in_background)
@@ -104,18 +104,13 @@ class Accumulator:
         dtype = torch.float64 if _has_float64(device) else torch.float32
         self.weights, self.tally = (x.to(dtype).to(device, copy=True) for x in (weights, tally))
         self.device = self.weights.device
-        self._sums, self._counts = self.tally[0], self.tally[1]
         self._terms = channels_in(self.tally, self._columns)[:, :GRADIENTS]
         self._by_name = torch.tensor(self._order, device=device)
-
-        def constant(sums: list[int], counts: list[int]) -> Tensor:
-            return torch.tensor([sums, counts], dtype=dtype, device=device).unsqueeze(2)
-
-        self._is_sum, self._is_count = constant([1], [0]), constant([0], [1])
         # A finite value adds itself to LOSS and VALUE, and 1 to FINITE, which counts every attempt.
-        self._term_gains = constant([1, 1, 0], [0, 0, 0])
-        self._term_offsets = constant([0, 0, 1], [1, 1, 0])
-        self._attempt = constant([0, 0, 0], [0, 0, 1])
+        constants = [[1, 1, 0], [0, 0, 0]], [[0, 0, 1], [1, 1, 0]], [[0, 0, 0], [0, 0, 1]]
+        self._gains, self._offsets, self._attempt = (
+            self.tally.new_tensor(x)[..., None] for x in constants
+        )
 
 
 def upload(tensor: Tensor, like: Tensor) -> Tensor:
@@ -128,12 +123,9 @@ def upload(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.contiguous().pin_memory().to(like.device, non_blocking=True)
 
 
-def _sample(offsets: Tensor, gains: Tensor, values: Tensor, counts: Tensor | None) -> Tensor:
-    # 0 * inf and 0 * NaN are NaN, so a bad value spoils its count too, and both are dropped.
-    sample = torch.addcmul(offsets, gains, values)
-    if counts is not None:
-        sample.mul_(counts)
-    return sample.nan_to_num_(0.0, 0.0, 0.0)
+def _add_finite(cells: Tensor, values: Tensor, counts: Tensor | None) -> None:
+    sample = torch.stack([values, 1 + 0 * values])
+    cells.add_((sample if counts is None else sample * counts).nan_to_num_(0.0, 0.0, 0.0))
 
 
 def _has_float64(device: torch.device) -> bool:

@@ -13,15 +13,18 @@ class Ranks:
     CPU's until some rank says, in the same all-reduce, that it is on the accelerator.
     """
 
-    def __init__(self) -> None:
-        self._on_accelerator = False
+    _on_accelerator = False
 
     def add_up(self, tensor: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
         """The sum, on the device of `tensor`, which it may overwrite."""
         backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
         has_two = "cpu" in backends and len(set(backends.values())) > 1
         if has_two and not self._on_accelerator:
-            return self._add_up_and_vote(tensor, group)
+            flat = tensor.cpu().double().flatten()
+            sent = torch.cat([flat, flat.new_tensor([not tensor.is_cpu])])
+            dist.all_reduce(sent, group=group)
+            self._on_accelerator = bool(sent[-1])
+            return sent[:-1].view_as(tensor).to(tensor.dtype).to(tensor.device)
         sent = tensor
         if tensor.is_cpu and (has_two or "cpu" not in backends):
             sent = tensor.to(torch.accelerator.current_accelerator())
@@ -29,10 +32,3 @@ class Ranks:
             sent = tensor.cpu()
         dist.all_reduce(sent, group=group)
         return sent.to(tensor.device)
-
-    def _add_up_and_vote(self, tensor: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-        flat = tensor.cpu().double().flatten()
-        sent = torch.cat([flat, flat.new_tensor([not tensor.is_cpu])])
-        dist.all_reduce(sent, group=group)
-        self._on_accelerator = bool(sent[-1])
-        return sent[:-1].view_as(tensor).to(tensor.dtype).to(tensor.device)

@@ -24,6 +24,8 @@ class Comparison:
         self._main = Loss(main)
         self._at = {original_of(x) for x in at if x.requires_grad} & self._main.edges.keys()
         self._frontier = dict.fromkeys(self._main.frontier())
+        # The frontier, less any weight decay.
+        self._main_outputs = [x for x in self._frontier if x not in self._main.leaves]
         self._checksums: dict[Edge, Tensor] = {}
 
     def measure(self, loss: Tensor, weight: Number = 1.0) -> tuple[list[Number], bool]:
@@ -47,7 +49,7 @@ class Comparison:
             if ends:
                 return _norm_at(ends, goal), _total(self._main_norms, ends)
         if not frontier and not self._frontier:  # the two share nothing
-            return _norm_at(leaves, goal), self._whole_main_norm
+            return _norm_at(leaves, goal), _total(self._main_norms, main.trained)
         if self._main_outputs and _are_outputs(frontier, goal, main):
             # Two outputs of one block, or an inner and the last hidden state. The gradient between
             # them is unknown, so each loss is measured at its own.
@@ -62,21 +64,12 @@ class Comparison:
         return not goal.graph.keys().isdisjoint(walk(others, self._main.graph.__getitem__))
 
     @cached_property
-    def _main_outputs(self) -> list[Edge]:
-        """The main loss's frontier, less any weight decay."""
-        return [edge for edge in self._frontier if edge not in self._main.leaves]
-
-    @cached_property
     def _main_norms_at(self) -> dict[Edge, Tensor]:
         return self._main.gradients(self._at, norm)
 
     @cached_property
     def _main_norms(self) -> dict[Edge, Tensor]:
         return self._main.gradients(self._frontier | self._main.leaves, norm)
-
-    @cached_property
-    def _whole_main_norm(self) -> Number:
-        return _total(self._main_norms, self._main.trained)
 
     def _checksum(self, goal: Loss) -> Number:
         """A sum of the bits of the goal's parameters: a sum of values would round a move away."""

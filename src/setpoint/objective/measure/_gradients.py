@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from setpoint import _torch
 from setpoint.objective.measure import _nodes
-from setpoint.objective.measure._backward import Engine, WeightedSum
+from setpoint.objective.measure._backward import WeightedSum, backward
 from setpoint.objective.measure._nodes import Edge, Graph, Node, walk
 
 BLOCK = "code that must not run twice (compiled, checkpointed, offloaded, sharded or custom)"
@@ -41,7 +41,6 @@ class Loss:
         self, parts: WeightedSum, beside: "Loss | None" = None, stop_at: Collection[Node] = ()
     ) -> None:
         self.parts = [(x, w) for x, w in parts if (isinstance(w, Tensor) or w) and x.requires_grad]
-        self.engine: Engine = beside.engine if beside else Engine()
         self.roots = [_nodes.edge_of(loss) for loss, _ in self.parts]
         self.graph = walk(self.roots, lambda x: [] if x in stop_at else _nodes.inputs_of(x))
         known, opaque = (beside.graph, beside.opaque) if beside else ({}, set())
@@ -49,7 +48,7 @@ class Loss:
         self.opaque.update(x for x in self.graph if x in opaque)
         self.hidden = walk(((x, 0) for x in self.opaque), self.graph.__getitem__)
         self.incomplete = {edge for inputs in self.hidden.values() for edge in inputs}
-        self.visible = self.graph_before(self.hidden)
+        self.visible = self._graph_before(()) if self.hidden else self.graph
         self.edges = self._edges(self.graph)
         self.leaves = {(x, 0): leaf for x in self.graph if (leaf := _nodes.leaf_of(x)) is not None}
         self.parameters = {e: x for e, x in self.leaves.items() if isinstance(x, nn.Parameter)}
@@ -59,25 +58,23 @@ class Loss:
         self, ends: Collection[Edge], reduce: Callable[[Tensor], Tensor] = dense
     ) -> dict[Edge, Tensor]:
         """`reduce(gradient)` at each of `ends` that a pass reaches. No hook fires or is told."""
-        if not self.parts:
-            return {}
-        passed = self.engine.backward(self.parts, leading_to(ends, self.visible), ends)
+        passed = backward(self.parts, leading_to(ends, self.visible), ends)
         # A real backward pass runs outside autocast, but an objective may be called inside it.
         with torch.no_grad(), _torch.without_autocast(), _torch.without_modes():
             return {edge: reduce(gradient) for edge, gradient in passed}
 
-    def graph_before(self, stop_at: Collection[Node]) -> Graph:
+    def _graph_before(self, stop_at: Collection[Node]) -> Graph:
         """The part of the graph that is in front of both the hidden nodes and `stop_at`."""
         hidden = self.hidden
         return walk(self.roots, lambda x: [] if x in hidden or x in stop_at else self.graph[x])
 
     def frontier(self, also_hidden: Collection[Node] = ()) -> list[Edge]:
-        edges = self._edges(self.graph_before(also_hidden))
+        edges = self._edges(self._graph_before(also_hidden))
         return [edge for edge in edges if edge[0] in self.hidden or edge[0] in also_hidden]
 
     def is_activation(self, edge: Edge) -> bool:
         """Whether `edge` is an array computed on the way, and not a leaf or a finished loss."""
-        size = math.prod(self.engine.metadata(edge[0])[edge[1]].shape)
+        size = math.prod(_torch.gradient_metadata(edge[0])[edge[1]].shape)
         return size > 1 and edge not in self.leaves and edge not in self.roots
 
     def _edges(self, graph: Graph) -> dict[Edge, None]:

@@ -26,12 +26,7 @@ def inner_products(
         raise RuntimeError(
             "The graph of `terms` has been freed. Call gradients() before backward()."
         ) from error
-    return _gram(gradients), list(map(bool, gradients)), place.is_short
-
-
-def _gram(gradients: list[dict]) -> Array:
-    """Their inner products, in float64, where no square of a float32 overflows or vanishes."""
-    total = np.zeros((len(gradients), len(gradients)))
+    total = np.zeros((len(pulls), len(pulls)))  # in float64, no float32's square is out of range
     for edge in dict.fromkeys(edge for found in gradients for edge in found):
         rows = [row for row, found in enumerate(gradients) if edge in found]
         parts = [gradients[row][edge].detach().reshape(-1) for row in rows]
@@ -39,4 +34,4 @@ def _gram(gradients: list[dict]) -> Array:
         for pieces in zip(*(part.split(PIECE) for part in parts), strict=True):
             matrix = torch.stack(pieces).to(device).double()
             total[np.ix_(rows, rows)] += (matrix @ matrix.T).cpu().numpy()
-    return total
+    return total, list(map(bool, gradients)), place.is_short

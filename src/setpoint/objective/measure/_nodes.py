@@ -18,6 +18,7 @@ from setpoint import _torch
 Node = Any
 Edge = tuple[Node, int]  # a node, and which of its forward outputs
 Graph = dict[Node, list[Edge]]  # each node's inputs
+IN_PLACE_ON_VIEW = "CopySlices"
 
 
 def walk(edges: Iterable[Edge], onward: Callable[[Node], list[Edge]]) -> Graph:
@@ -88,7 +89,7 @@ def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
         elif any(map(is_freed, saved)):
             found.add(node)
             any_freed = True
-        elif _is_in_place_on_view(node):
+        elif _torch.builtin_node_name(node) == IN_PLACE_ON_VIEW:
             on_views.add(node)
     # These do not show what they saved, so they are trusted only where nothing was freed.
     return found | on_views if any_freed else found
@@ -105,10 +106,6 @@ def is_reentrant(node: Node) -> bool:
     """Whether `node` is a reentrant checkpoint: torch's, or a library's of the same name."""
     is_custom = isinstance(node, BackwardCFunction)
     return is_custom and _torch.node_function(node).__name__ == CheckpointFunction.__name__
-
-
-def _is_in_place_on_view(node: Node) -> bool:
-    return _torch.builtin_node_name(node) == "CopySlices"
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -140,7 +137,7 @@ def call(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
             for x, y in zip(gradients, like, strict=True)
         )
         results, needed = node.apply(*filled), list(node.needs_input_grad)
-    elif _is_in_place_on_view(node):  # it hides a node, which may be custom or have hooks
+    elif _torch.builtin_node_name(node) == IN_PLACE_ON_VIEW:  # it hides a node, maybe a custom one
         try:
             results = _torch.call_without_python(node, *gradients)
         except _torch.PythonCalledError:

@@ -4,26 +4,24 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from setpoint import _torch
-from setpoint.objective._layout import Layout
 from setpoint.objective._means import NORMS, SKETCHES
-from setpoint.objective._requests import Requests
-from setpoint.objective.measure import _count_sketch, _validation
+from setpoint.objective._steering import Steering
 from setpoint.objective.measure._accumulator import Accumulator
 from setpoint.objective.measure._at_argument import At, ModelOutputs, tensors_in
 from setpoint.objective.measure._backward import WeightedSum, joint_norm, norm
 from setpoint.objective.measure._batch import Batch, put
+from setpoint.objective.measure._count_sketch import summary
 from setpoint.objective.measure._element_norms import Directions
 from setpoint.objective.measure._goal_norms import Comparison
-from setpoint.objective.measure._gradients import BLOCK, SHORT, Loss, Place
-from setpoint.objective.measure._validation import Validation
-from setpoint.objective.rules._rule import Array, State
+from setpoint.objective.measure._gradients import BLOCK, SHORT, Place
+from setpoint.objective.measure._validation import REMEDY, Validation, summaries
+from setpoint.objective.rules._rule import GradientRule
 
 UNREACHED = (
     "No gradient of {} reaches `at`, so the weight cannot move. Pass tensors of this forward pass "
@@ -35,19 +33,8 @@ NO_PLACE = (
 FAILED = "Measuring its gradient raised an error ({!r}). An initial_weight can stand in for it."
 
 
-class Run(Protocol):
-    """What measuring reads of the host's side of an objective. Arrays are by column."""
-
-    layout: Layout
-    steps: int
-    weights: Array
-    final_targets: Array
-    states: dict[range, State]
-    requests: Requests
-
-
 def record_gradients(
-    run: Run, accumulator: Accumulator, batch: Batch, at: At, validation: Validation | None = None
+    run: Steering, accumulator: Accumulator, batch: Batch, at: At, validation: Validation | None
 ) -> None:
     """Record the gradient norms that are due at this call."""
     if any(batch.losses[i] is not None for _, slots in run.layout.gradient_entries for i in slots):
@@ -63,13 +50,13 @@ def record_gradients(
         record(run, accumulator, batch, goals, None if isinstance(at, ModelOutputs) else at)
 
 
-def _main_loss(run: Run, batch: Batch) -> WeightedSum:
+def _main_loss(run: Steering, batch: Batch) -> WeightedSum:
     terms = ((batch.losses[i], run.weights.item(i)) for i in run.layout.main_slots)
     return [(x, weight) for x, weight in terms if weight and x is not None and x.requires_grad]
 
 
 def _for_goals(
-    run: Run, accumulator: Accumulator, batch: Batch, goals: dict[int, Tensor], at: At
+    run: Steering, accumulator: Accumulator, batch: Batch, goals: dict[int, Tensor], at: At
 ) -> None:
     """Compare each of `goals` with the main loss, wherever that can be done. It never raises."""
     layout, tensors = run.layout, []
@@ -111,7 +98,7 @@ def _for_goals(
 
 @_torch.never_compiled
 def _for_rules(
-    run: Run, accumulator: Accumulator, batch: Batch, at: At, validation: Validation | None
+    run: Steering, accumulator: Accumulator, batch: Batch, at: At, validation: Validation | None
 ) -> At:
     """Returns `at` anew, since a generator can be read only once."""
     layout = run.layout
@@ -125,32 +112,33 @@ def _for_rules(
             due |= present
         elif run.steps == 0 and not rule.needs_validation:  # refuse now, not at the rule's `start`
             inspected.update(present, layout.main_slots if rule.needs_reference else ())
-    if layout.validated_slots:
-        if not callable(validation):
-            raise TypeError(
-                f"validation must be a function, since {layout.names[layout.validated_slots[0]]!r} "
-                f"follows a validation loss, got {type(validation).__name__}. {_validation.REMEDY}"
-            )
+    if layout.validated_slots and not callable(validation):
+        raise TypeError(
+            f"validation must be a function, since {layout.names[layout.validated_slots[0]]!r} "
+            f"follows a validation loss, got {type(validation).__name__}. {REMEDY}"
+        )
+    if validation and not due.keys().isdisjoint(layout.validated_slots):
         at = at if at is None or isinstance(at, ModelOutputs) else tensors_in(at)
-        if not due.keys().isdisjoint(layout.validated_slots):
-            _against_validation(run, accumulator, batch, at or (), validation)
+        _against_validation(run, accumulator, batch, at or (), validation)
         due = {slot: x for slot, x in due.items() if slot not in layout.validated_slots}
-        if not due and not inspected:
-            return at
     if isinstance(at, ModelOutputs):
         if due:
             _for_goals(run, accumulator, batch, due, at)
-        return at
-    tensors = tensors_in(at)
-    if inspected:
-        Place([[(losses[slot], 1.0)] for slot in inspected & losses.keys()], tensors)
-    if due:
-        _at_place(run, accumulator, batch, due, tensors)
-    return tensors
+    elif due or inspected:
+        at = tensors_in(at)
+        if inspected:
+            Place([[(losses[slot], 1.0)] for slot in inspected & losses.keys()], at)
+        if due:
+            main = (
+                _main_loss(run, batch) if any(layout.rules[i].needs_reference for i in due) else []
+            )
+            place = Place([main, *([(loss, 1.0)] for loss in due.values())], at)
+            _record(run, accumulator, due, _summaries(place, run.steps), bool(main), place.is_short)
+    return at
 
 
 def _against_validation(
-    run: Run, accumulator: Accumulator, batch: Batch, at: Iterable[object], validation: Validation
+    run: Steering, accumulator: Accumulator, batch: Batch, at: Iterable, validation: Validation
 ) -> None:
     """Measure all the terms that follow `validation`, since each needs the whole weighted sum."""
     layout, tuned, others = run.layout, {}, []
@@ -163,66 +151,46 @@ def _against_validation(
             others.append((loss, accumulator.weights[layout.spans[slot]].view_as(loss)))
     parameters = [x for x in at if isinstance(x, nn.Parameter)]
     if others:
-        found = _validation.summaries([others, *tuned.values()], parameters, validation, run.steps)
+        found = summaries([others, *tuned.values()], parameters, validation, run.steps)
         _record(run, accumulator, tuned, found, has_main=True, is_short=False)
 
 
-def _at_place(
-    run: Run, accumulator: Accumulator, batch: Batch, due: dict[int, Tensor], at: list[Tensor]
-) -> None:
-    """Measure all of `due`, and the main loss if one of their rules needs it, at one place."""
-    layout = run.layout
-    main = _main_loss(run, batch) if any(layout.rules[i].needs_reference for i in due) else []
-    place = Place([main, *([(loss, 1.0)] for loss in due.values())], at)
-    summaries = [_summary(loss, place, run.steps) for loss in place.losses]
-    _record(run, accumulator, due, summaries, bool(main), place.is_short)
+def _summaries(place: Place, step: int) -> list[Tensor | None]:
+    """Each gradient's norm, then its sketch if all are at parameters; None for no gradient."""
+    parameters: dict = {e: x for e, x in place.ends.items() if isinstance(x, nn.Parameter)}
+    if len(parameters) == len(place.ends):
+        return [summary(loss, parameters, step) for loss in place.losses]
+    norms = (list(loss.gradients(place.ends, norm).values()) for loss in place.losses)
+    return [joint_norm(x).unsqueeze(0) if x else None for x in norms]
 
 
 def _record(
-    run: Run,
+    run: Steering,
     accumulator: Accumulator,
     slots: Iterable[int],
-    summaries: list[Tensor | None],
+    found: list[Tensor | None],
     has_main: bool,
     is_short: bool,
 ) -> None:
     """Record the main loss's summary, which comes first, with that of each of `slots`."""
-    layout, reference = run.layout, summaries[0]
+    layout = run.layout
     channels = accumulator.tally.new_full((NORMS, layout.columns), math.nan)
     sketches = accumulator.tally.new_full((SKETCHES, layout.scalars), math.nan)
-    for slot, own in zip(slots, summaries[1:], strict=True):
-        pair = [own, reference] if layout.rules[slot].needs_reference else [own]
-        if len(known := [x for x in pair if x is not None]) < len(pair):
+    for slot, own in zip(slots, found[1:], strict=True):
+        rule, name = layout.rules[slot], layout.names[slot]
+        pair = [own, found[0]] if rule.needs_reference else [own]
+        if len(known := [x.to(channels) for x in pair if x is not None]) < len(pair):
             if own is None or has_main:  # and not just because the fixed terms are absent
                 remark = UNREACHED.format("the term" if own is None else "the fixed terms")
-                run.requests.remark(slot, layout.names[slot], remark, not _was_measured(run, slot))
+                was_measured = isinstance(rule, GradientRule) and run.has_gradients(slot)
+                run.requests.remark(slot, name, remark, warns=not was_measured)
             continue
-        run.requests.remark(slot, layout.names[slot], SHORT if is_short else "")
-        found = torch.stack(known).to(channels)
-        found += 0 * found.sum()  # 0 * inf is NaN, so one bad number drops the whole measurement
-        channels[: len(found), slot] = found[:, 0]
-        if found.shape[1] > 1:
-            sketch = _count_sketch.to_channels(found[:, 1:]).flatten()
-            sketches[: len(sketch), slot] = sketch
-    accumulator.record_norms(channels, None)
+        run.requests.remark(slot, name, SHORT if is_short else "")
+        both = torch.stack(known)
+        both += 0 * both.sum()  # 0 * inf is NaN, so one bad number drops the whole measurement
+        channels[: len(both), slot] = both[:, 0]
+        if both.shape[1] > 1:  # each sketch's squared norm takes the place of the gradient's norm
+            both[:, 0] = both[:, 1 + rule.needs_validation :].square().sum(1)
+            sketches[: both.numel(), slot] = both.flatten()
+    accumulator.record_norms(channels)
     accumulator.record_sketches(sketches)
-
-
-def _summary(loss: Loss, place: Place, step: int) -> Tensor | None:
-    """The norm of the gradient of `loss`, then its sketch at parameters; None for no gradient."""
-    parameters = {edge: x for edge, x in place.ends.items() if isinstance(x, nn.Parameter)}
-    if not (gradients := loss.gradients(place.ends, lambda gradient: gradient)):
-        return None
-    device = loss.parts[0][0].device
-    size = joint_norm([norm(x) for x in gradients.values()]).to(device).unsqueeze(0)
-    if len(parameters) < len(place.ends):
-        return size
-    rows = _count_sketch.as_rows(gradients, parameters, device)
-    with _torch.without_autocast():
-        return torch.cat([size, _count_sketch.sketch(rows, step)])
-
-
-def _was_measured(run: Run, slot: int) -> bool:
-    slots = next(slots for slots in run.states if slot in slots)
-    measured_at = run.states[slots].get("measured_at")
-    return measured_at is not None and not np.isnan(measured_at[slot - slots.start])

@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from setpoint import _torch
 from setpoint.objective.measure._backward import WeightedSum, norm
-from setpoint.objective.measure._count_sketch import as_rows, sketch
+from setpoint.objective.measure._count_sketch import as_rows, summary
 from setpoint.objective.measure._gradients import BLOCK, Loss
 from setpoint.objective.measure._nodes import Edge, edge_of
 
@@ -27,7 +26,7 @@ REMEDY = (
 def summaries(
     sums: Sequence[WeightedSum], at: Sequence[Tensor], validation: Validation, step: int
 ) -> list[Tensor | None]:
-    """Each gradient's norm, its part along the validation gradient, and its sketch."""
+    """The `summary` of each of `sums`, along the validation gradient."""
     losses = [Loss(sums[0])]
     losses += [Loss(parts, beside=losses[0]) for parts in sums[1:]]
     ends = {edge_of(x): x for x in at} or {e: x for loss in losses for e, x in loss.trained.items()}
@@ -40,20 +39,10 @@ def summaries(
             f"validation must return one loss with its graph, got {reprlib.repr(value)}. {REMEDY}"
         )
     _require_whole(held_out := Loss([(value, 1.0)]), ends, bool(at))
-    if ends.keys().isdisjoint(held_out.edges):
+    if (rows := as_rows(held_out, ends)) is None:
         raise ValueError(f"validation's loss does not depend on what is trained. {REMEDY}")
-    with torch.no_grad(), _torch.without_autocast():
-        direction = as_rows(held_out.gradients(ends), ends, value.device)
-        direction = direction.div_(norm(direction)).nan_to_num_(0.0, 0.0, 0.0).flatten()
-
-        def summary(loss: Loss) -> Tensor | None:
-            if ends.keys().isdisjoint(loss.edges):
-                return None
-            rows = as_rows(loss.gradients(ends), ends, value.device)
-            along = rows.flatten().dot(direction)
-            return torch.cat([torch.stack([norm(rows), along]), sketch(rows, step)[:-1]])
-
-        return list(map(summary, losses))
+    direction = rows.div_(norm(rows)).nan_to_num_(0.0, 0.0, 0.0).flatten()
+    return [summary(loss, ends, step, direction) for loss in losses]
 
 
 def _require_whole(loss: Loss, ends: dict[Edge, Tensor], is_chosen: bool) -> None:
