@@ -22,6 +22,7 @@ STEPS = {
     "multi_task": 20,
     "ppo_cost": 3,
     "sparse_autoencoder": 6,
+    "tune": 20,
 }
 
 
@@ -42,7 +43,7 @@ def test_it_trains_reports_and_draws(script, tmp_path, capsys, monkeypatch):
     report = objective.report()
     assert report.steps == steps
     assert str(report) in capsys.readouterr().out
-    assert any(row.target is not None for row in report.values())
+    assert any(row.target is not None or row.rule == "Tune" for row in report.values())
     assert all(math.isfinite(x) for x in objective.metrics().values())
     assert_is_a_picture(picture)
 

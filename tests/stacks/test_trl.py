@@ -190,3 +190,13 @@ def test_a_subclass_may_call_the_objective_on_the_parent_loss(case, tmp_path):
     actual, passes, _ = run(trainer)
     assert_same(actual, expected, 1e-5)
     assert passes == expected_passes
+
+
+def test_tune_refuses_the_fused_head(tmp_path):
+    def compute_terms(outputs, inputs):
+        return {"main": outputs.loss, "entropy": outputs.entropy.mean()}
+
+    objective = sp.Objective({"main": 1.0, "entropy": sp.Tune()})
+    trainer = make_trainer("sft", tmp_path, objective, compute_terms, gradient_checkpointing=False)
+    with pytest.raises(RuntimeError, match="Tune compares gradients at the parameters"):
+        trainer.train()

@@ -1,23 +1,30 @@
 """Step, log and checkpoint an `Objective` under Lightning (`lightning` extra)."""
+# ruff: noqa: E402
 
+import inspect
 import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from setpoint._messages import SetpointWarning, require_extra
 
 require_extra("lightning", "setpoint.integrations.lightning", "lightning")
 
-from lightning.pytorch import Callback, LightningModule, Trainer  # noqa: E402
-from lightning.pytorch.strategies import ModelParallelStrategy  # noqa: E402
-from lightning.pytorch.trainer.states import TrainerFn  # noqa: E402
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torchmetrics import Metric
 
-from setpoint.integrations._optimizer_steps import OptimizerSteps  # noqa: E402
-from setpoint.integrations._shared import check_objective, objectives_in  # noqa: E402
-from setpoint.objective import Objective  # noqa: E402
+from setpoint.integrations._held_out import HeldOut, restoring
+from setpoint.integrations._shared import check_objective, objectives_in
+from setpoint.objective import Objective
 
 __all__ = ["ObjectiveCallback"]
 
@@ -27,6 +34,9 @@ class ObjectiveCallback(Callback):
 
     That is once for a window of accumulated batches, for an LBFGS step and for a batch in which
     several optimizers step, and not for a step that float16 training skips.
+
+    For `Tune`, it runs `validation_step` on batches from the first validation loader, and takes the
+    loss that it returns. What that call logs, or adds to metrics and lists, is discarded.
 
     Args:
         objective: An objective that is not a submodule of the `LightningModule`. It is saved with
@@ -43,7 +53,10 @@ class ObjectiveCallback(Callback):
         self._by_prefix: dict[str, Objective] = {}
         self._step_before = 0
         self._is_strict = True
-        self._steps = OptimizerSteps()
+        self._undo = ExitStack()
+        # A step that float16 training skips never reaches an optimizer, unless that is fused: it
+        # is then told of the overflow by a tensor, `found_inf`.
+        self._steps: list[tuple[Optimizer, Tensor | None]] = []
 
     @property
     def state_key(self) -> str:
@@ -94,7 +107,11 @@ class ObjectiveCallback(Callback):
         }
         for objective in found.values():
             objective.train()  # Lightning does not, and in eval() it would record nothing
-        self._steps.start()
+            if objective._steering.layout.validated_slots:
+                held_out = HeldOut(_validation_loader(trainer))
+                objective._lent_validation = partial(_validation_loss, pl_module, held_out)
+                self._undo.callback(setattr, objective, "_lent_validation", None)
+        self._undo.enter_context(register_optimizer_step_post_hook(self._note_step))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -110,7 +127,7 @@ class ObjectiveCallback(Callback):
         # Lightning counts skipped steps, and none under `use_pl_optimizer=False`. Where it does
         # count one, the update may be made by an optimizer inside its own, as under DeepSpeed.
         counted = trainer.global_step != self._step_before
-        stepped = self._steps.any_applied(among=None if counted else trainer.optimizers)
+        stepped = any(not inf for x, inf in self._steps if counted or x in trainer.optimizers)
         if not (counted or stepped):
             return
         # `metrics()` waits for the device, so it is read only when it will be used.
@@ -123,15 +140,15 @@ class ObjectiveCallback(Callback):
                     {prefix + key: x for key, x in objective.metrics(averaged=True).items()}
                 )
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Stop watching the optimizers."""
-        self._steps.stop()
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        """Stop watching the optimizers, and take the validation data back."""
+        self._undo.close()
+        self._steps.clear()
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        """Stop watching the optimizers."""
-        self._steps.stop()
+    on_exception = on_train_end
+
+    def _note_step(self, optimizer: Optimizer, *args: Any) -> None:
+        self._steps.append((optimizer, getattr(optimizer, "found_inf", None)))
 
     def _nearest_state(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """The unclaimed state with this prefix that has most of this objective's terms, if any."""
@@ -147,6 +164,34 @@ class ObjectiveCallback(Callback):
             x for key, x in saved if key.startswith(stem) and key not in claimed and shared(x)
         ]
         return max(states, key=shared, default={})
+
+
+def _validation_loader(trainer: Trainer) -> Any:
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if trainer.enable_validation:
+        loop.setup_data()  # which Lightning leaves until the first epoch that validates
+    return () if loop._combined_loader is None else loop._combined_loader.flattened[0]
+
+
+def _validation_loss(module: LightningModule, held_out: HeldOut) -> Tensor:
+    trainer = module.trainer
+    batch = module._on_before_batch_transfer(
+        trainer.precision_plugin.convert_input(held_out.draw())
+    )
+    arguments = trainer.strategy.batch_to_device(batch), 0, 0  # the batch's and loader's indices
+    metrics = [x for x in module.modules() if isinstance(x, Metric)]
+    with restoring(module, *metrics):
+        vars(module)["log"] = lambda *args, **kwargs: None
+        for metric in metrics:
+            metric.reset()  # which replaces the tensors that an update would change in place
+        step = module.validation_step
+        returned = step(*arguments[: len(inspect.signature(step).parameters)])
+    if (loss := returned.get("loss") if isinstance(returned, Mapping) else returned) is None:
+        raise ValueError(
+            "validation_step must return its loss for Tune to follow, got none. Return the loss, "
+            "or a dict with a 'loss', or pass validation= when you call the objective."
+        )
+    return loss
 
 
 def _load_objectives(module: LightningModule, path: Path) -> None:

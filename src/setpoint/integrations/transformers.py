@@ -1,4 +1,5 @@
 """A Hugging Face `Trainer` that steers an `Objective` (`transformers` extra)."""
+# ruff: noqa: E402
 
 import copy
 import warnings
@@ -8,21 +9,23 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from setpoint._messages import SetpointWarning, require_extra
 from setpoint._validate import flag
 
 require_extra("transformers", "setpoint.integrations.transformers", "transformers", "accelerate")
 
-from transformers import Trainer  # noqa: E402
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR  # noqa: E402
+from transformers import Trainer
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from setpoint.integrations._shared import check_objective, objectives_in  # noqa: E402
-from setpoint.integrations._trainer import counts  # noqa: E402
-from setpoint.integrations._trainer.outputs import ForwardPass, Outputs  # noqa: E402
-from setpoint.integrations._trainer.stepper import Stepper  # noqa: E402
-from setpoint.objective import Objective, Terms  # noqa: E402
-from setpoint.objective.measure._at_argument import ModelOutputs  # noqa: E402
+from setpoint.integrations._held_out import HeldOut, restoring
+from setpoint.integrations._shared import check_objective, objectives_in
+from setpoint.integrations._trainer import counts
+from setpoint.integrations._trainer.outputs import ForwardPass, Outputs
+from setpoint.integrations._trainer.stepper import Stepper
+from setpoint.objective import Objective, Terms
+from setpoint.objective.measure._at_argument import ModelOutputs
 
 __all__ = ["ObjectiveTrainer"]
 
@@ -37,6 +40,8 @@ class ObjectiveTrainer(Trainer):
 
     To combine it with another subclass, put it first: `class Mine(ObjectiveTrainer, DPOTrainer)`.
     That trainer's loss is then `outputs.loss`, and batches are weighted as it weights them.
+
+    `Tune` follows the main terms' loss on batches from `eval_dataset`, the first of several.
 
     Args:
         *args: As for `Trainer`.
@@ -99,6 +104,25 @@ class ObjectiveTrainer(Trainer):
         """As `Trainer.train`."""
         self._stepper.first_state = None
         return super().train(*args, **kwargs)
+
+    def _held_out(self) -> HeldOut:
+        if (data := self.eval_dataset) is None:
+            return HeldOut(())
+        with torch.random.fork_rng(devices=[]):
+            own = self.get_eval_dataloader(next(iter(data)) if isinstance(data, dict) else None)
+        # Reading Accelerate's loader would tell it that the training data had ended.
+        size = self.args.per_device_eval_batch_size
+        return HeldOut(DataLoader(own.dataset, size, collate_fn=own.collate_fn))
+
+    def _validation_loss(self, held_out: HeldOut) -> Tensor:
+        if not isinstance(batch := held_out.draw(), Mapping):
+            raise TypeError(
+                f"Tune needs evaluation batches that are dicts, got {type(batch).__name__}. "
+                "With prompts alone, as under GRPO, give the term a goal or a fixed weight."
+            )
+        with restoring(self):  # a parent trainer may collect metrics in `compute_loss`
+            self._window = counts.Window()
+            return self.compute_loss(cast(nn.Module, self.model), self._prepare_inputs(dict(batch)))
 
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device

@@ -64,7 +64,7 @@ class Means:
         if (scalars := sketches.shape[1]) and not np.isnan(sketches[0]).all():
             means = sketches.reshape(2, -1, scalars).copy()
             with np.errstate(all="ignore"):
-                cosines[:, validated] = _cosines(*means[:, 1:, validated], weights[validated])
+                cosines[:, validated] = _cosines(means[:, 1:, validated], weights[validated])
                 means[:, 1, validated] = 0
                 # The calls' gradients partly cancel. Their sketches give the squared norm of their
                 # mean over the mean of their squared norms, which is exactly 1 for a single call.
@@ -74,8 +74,9 @@ class Means:
         return np.concatenate([norms, cosines])
 
 
-def _cosines(terms: Array, others: Array, weights: Array) -> list[Array]:
+def _cosines(sketches: Array, weights: Array) -> list[Array]:
     """From sketches whose first number is the exact part along the validation gradient."""
+    terms, others = sketches
     sums = others + np.nansum(terms * weights, 1, keepdims=True)
     terms, sums = (x / np.linalg.norm(x[1:], axis=0) for x in (terms, sums))
     return [terms[0], sums[0], (terms[1:] * sums[1:]).sum(0)]

@@ -1,6 +1,7 @@
 """The callback that keeps an objective in step with a `Trainer`."""
 
 import warnings
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
@@ -31,6 +32,9 @@ class Stepper(TrainerCallback):
             self.first_state = objective.state_dict()
         else:  # `auto_find_batch_size` has started the run again
             objective.load_state_dict(self.first_state)
+        if objective._steering.layout.validated_slots:
+            trainer = self._trainer
+            objective._lent_validation = partial(trainer._validation_loss, trainer._held_out())
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._scale_before = self._loss_scale()
@@ -44,15 +48,10 @@ class Stepper(TrainerCallback):
         self._steps += 1
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        if 0 < self._steps <= EMPTY_STEPS:  # in a longer run the objective has warned by itself
-            self._warn_of_absent_main_terms()
-
-    def _loss_scale(self) -> float:
-        scaler = self._trainer.accelerator.scaler
-        return 1.0 if scaler is None else scaler.get_scale()
-
-    def _warn_of_absent_main_terms(self) -> None:
         objective = self._trainer.loss_objective
+        objective._lent_validation = None
+        if not 0 < self._steps <= EMPTY_STEPS:  # in a longer run the objective has warned by itself
+            return
         metrics = objective.metrics()
         for name, row in objective.report().items():
             if row.target is None and row.weight != 0 and f"{name}/loss" not in metrics:
@@ -63,3 +62,7 @@ class Stepper(TrainerCallback):
                     SetpointWarning,
                     stacklevel=2,
                 )
+
+    def _loss_scale(self) -> float:
+        scaler = self._trainer.accelerator.scaler
+        return 1.0 if scaler is None else scaler.get_scale()

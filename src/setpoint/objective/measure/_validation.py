@@ -81,8 +81,10 @@ def _without_trace(step: int) -> Iterator[None]:
         # Unseeded, a run that draws nothing else would get the same held-out batch every time.
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         seed = hash((torch.randint(2**31, (), device="cpu").item(), step, rank)) % 2**32
-        for reseed in random.seed, np.random.seed, *(x.manual_seed for x in generators):
-            reseed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in generators:
+            generator.manual_seed(seed)
         undo.enter_context(register_module_forward_pre_hook(protect))
         yield
 
