@@ -21,8 +21,8 @@ WIDTH = 100
 PAGES = {
     "objective": "Objective Controller Term Report TermReport GradientView TermGradient "
     "SetpointWarning",
-    "rules": "objective.Goal Hold AtMost AtLeast Weight Share Uncertainty GradNorm FAMO DWA "
-    "SoftAdapt ReLoBRaLo Rule Reading",
+    "rules": "objective.Goal Hold AtMost AtLeast Weight Tune Share Uncertainty GradNorm FAMO "
+    "DWA SoftAdapt ReLoBRaLo Rule Reading",
     "targets": "Target ConstantTarget RelativeTarget LinearTrajectoryTarget",
     "weighters": "PDLossWeighter PLossWeighter FixedLossWeighter LossWeighter",
     "losses": "losses.*",

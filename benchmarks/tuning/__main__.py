@@ -6,6 +6,8 @@ from itertools import product
 
 import torch
 
+from benchmarks.pages import write_block
+
 from . import development, judging, results
 from .methods import METHODS
 
@@ -21,6 +23,7 @@ def main() -> None:
             runs[key] = METHODS[method](partial(task, seed))
             results.save(runs)
     results.SUMMARY.write_text(results.summary(runs))
+    write_block("balancing.md", "tuning", results.by_method(runs, results.HEADLINE))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The stored runs, and the figures that come of them."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, median
 
@@ -11,6 +12,7 @@ FILE = Path(__file__).parent / "results" / "runs.jsonl"
 SUMMARY = FILE.with_name("summary.md")
 TEN, SIX = ([task.__name__ for task in x.TASKS] for x in (development, judging))
 SEEDS = (0, 1, 2)
+HEADLINE = (SWEEP, TUNE, "Two-run sweep", "Share(0.3)")
 Runs = dict[tuple[str, str, int], list[dict]]  # by task, method and seed
 
 
@@ -49,12 +51,12 @@ def cost(runs: Runs, task: str, method: str) -> float:
     return own / plain
 
 
-def by_method(runs: Runs) -> str:
+def by_method(runs: Runs, methods: Iterable[str]) -> str:
     lines = [
         "| Method | Gain, ten tasks | Gain, six tasks | Worst run | Cost, in runs |",
         "| --- | ---: | ---: | ---: | ---: |",
     ]
-    for method in list(METHODS)[1:]:
+    for method in methods:
         ten, six = (fmean(gain(runs, task, method) for task in tasks) for tasks in (TEN, SIX))
         highest = max(worst(runs, task, method) for task in TEN + SIX)
         time = fmean(cost(runs, task, method) for task in TEN + SIX)
@@ -76,4 +78,5 @@ def by_task(runs: Runs) -> str:
 
 
 def summary(runs: Runs) -> str:
-    return f"# Results\n\n{by_method(runs)}\n\nMean test losses:\n\n{by_task(runs)}\n"
+    methods = by_method(runs, list(METHODS)[1:])
+    return f"# Results\n\n{methods}\n\nMean test losses:\n\n{by_task(runs)}\n"
