@@ -75,6 +75,15 @@ def reference(batches=None):
     return result
 
 
+def last_log(interval):
+    """The plain loop's last metrics, with its values and losses as means over `interval` steps."""
+    steps = [reference(make_batches()[: STEPS - back])["metrics"] for back in range(interval)]
+    averaged = [key for key in steps[0] if key.endswith(("/value", "/loss"))]
+    means = {key: fmean(step[key] for step in steps) for key in averaged}
+    errors = {f"{x}/error": means[f"{x}/value"] - steps[0][f"{x}/target"] for x in ("size", "pull")}
+    return steps[0] | means | errors
+
+
 def land(wrap=lambda model: model, share=lambda rows: [rows], compile_step=lambda step: step):
     """Train to a bound that is given no option, and check the result. Returns every weight.
 

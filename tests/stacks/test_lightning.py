@@ -18,6 +18,7 @@ from tests.stacks.problem import (
     LR,
     STEPS,
     assert_same,
+    last_log,
     make_batches,
     make_model,
     make_objective,
@@ -188,7 +189,7 @@ def test_metrics_reach_the_logger_at_its_own_interval(tmp_path):
     result = fit(Module(), parts, logger=logger, log_every_n_steps=4, accumulate_grad_batches=2)
     logged = tensorboard_scalars(logger.log_dir)
     assert list(logged["size/weight"]) == [3, 7, 11]
-    assert {key: logged[key][11] for key in result["metrics"]} == pytest.approx(result["metrics"])
+    assert {key: logged[key][11] for key in result["metrics"]} == pytest.approx(last_log(4))
 
 
 def test_several_objectives_are_stepped_and_logged_apart():

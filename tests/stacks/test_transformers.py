@@ -17,6 +17,7 @@ from tests.stacks.problem import (
     LR,
     STEPS,
     assert_same,
+    last_log,
     make_batches,
     make_model,
     make_objective,
@@ -257,8 +258,8 @@ def test_metrics_reach_the_logger_and_the_history(tmp_path, monkeypatch):
     trainer = make_trainer(tmp_path, report_to="tensorboard", logging_steps=4)
     metrics, logged = run(trainer)["metrics"], tensorboard_scalars(tmp_path)
     assert list(logged["train/size/weight"]) == [4, 8, 12]
-    assert {key: logged[f"train/{key}"][12] for key in metrics} == pytest.approx(metrics)
-    assert metrics.items() <= trainer.state.log_history[-2].items()
+    assert {key: logged[f"train/{key}"][12] for key in metrics} == pytest.approx(last_log(4))
+    assert_same({key: trainer.state.log_history[-2][key] for key in metrics}, last_log(4))
 
 
 def test_bad_wiring_is_an_error(tmp_path):
