@@ -207,7 +207,8 @@ class Scorer(nn.Module):
 def step_and_read(objective):
     """Take a step, and return what the rules will be told about it."""
     objective.step()
-    return objective._steering.plan().reading
+    run = objective._steering
+    return run.reading(run.newest, run.newest.channels(), run.applied, run.targets)
 
 
 def train_scorer(model, batches, rule, update, present=True):

@@ -12,6 +12,7 @@ from matplotlib import pyplot
 
 import setpoint as sp
 from setpoint.objective.measure._goal_norms import Comparison
+from tests.measure.models import step_and_read
 from tests.objective.problems import assert_same_state
 
 ONE = torch.tensor(1.0)
@@ -142,9 +143,8 @@ def test_an_absent_element_reaches_neither_the_sum_nor_the_gradient(form):
     total = objective({"goal": sp.Term(by_class(losses, members, form), count=members.sum(0))})
     total.backward()
     assert total == 5.5 and losses.grad.tolist() == [0.5, 0.5, 1]
-    objective.step()
+    assert step_and_read(objective).term_norm.min() > 0
     assert objective.metrics()["goal/mean_value"] == 2.75
-    assert objective._steering.plan().reading.term_norm.min() > 0
 
 
 def test_elements_that_are_mostly_absent_land():

@@ -1,27 +1,21 @@
 """Steering for a coefficient that lives outside a loss."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from setpoint._validate import as_float
-from setpoint.objective._layout import Layout
-from setpoint.objective._means import CHANNELS, FINITE, LOSS, VALUE, Means
+from setpoint.objective._means import Means
 from setpoint.objective._module import SteeredModule
 from setpoint.objective._per_element import as_array, has_elements
-from setpoint.objective._steering import Steering
 from setpoint.objective._term import as_shaped
-from setpoint.objective.measure._all_reduce import Ranks
+from setpoint.objective.measure._accumulator import Group
+from setpoint.objective.measure._batch import Batch
 from setpoint.objective.report._metrics import latest_metrics
 from setpoint.objective.rules._goals import Goal
-from setpoint.objective.rules._rule import Array
 from setpoint.objective.targets._target import RelativeTarget, TargetLike
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class Controller(SteeredModule):
@@ -49,9 +43,8 @@ class Controller(SteeredModule):
     _is_controller = True
 
     def __init__(
-        self, goal: Goal, *, name: str = "controller", process_group: "ProcessGroup | None" = None
+        self, goal: Goal, *, name: str = "controller", process_group: Group = None
     ) -> None:
-        super().__init__()
         if not isinstance(goal, Goal):
             raise TypeError(
                 f"goal must be a Hold, AtMost or AtLeast, got {goal!r}. "
@@ -66,8 +59,7 @@ class Controller(SteeredModule):
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be a non-empty string, got {name!r}. Pass, say, 'kl'.")
         _refuse_relative(goal.target)
-        self.process_group = process_group
-        self._build(Steering(Layout({name: goal}, True), {}).begin(), torch.device("cpu"))
+        super().__init__({name: goal}, process_group)
 
     def update(self, value: float | Tensor | None) -> float | Tensor:
         """Take in one measurement, and return the next coefficient. Call it on every rank.
@@ -76,10 +68,7 @@ class Controller(SteeredModule):
             value: A number, or a tensor of a vector goal's shape. None is no measurement. NaN or
                 infinity leaves the coefficient alone too, but the report calls it diverged.
         """
-        values, plan = self._as_array(value), self._steering.plan()  # either may raise
-        self._steering.advance(plan, self._pooled(values))
-        if isinstance(value, Tensor):
-            self._last_device = value.device
+        self._steering.step(lambda: self._pooled(value))
         self._warn()
         return self.weight
 
@@ -93,7 +82,7 @@ class Controller(SteeredModule):
         (shape,) = self._steering.layout.shapes
         if not shape:
             return weights.item()
-        return torch.from_numpy(weights.astype(np.float32)).view(shape).to(self._last_device)
+        return torch.from_numpy(weights.astype(np.float32)).view(shape).to(self._accumulator.device)
 
     def set_target(self, target: TargetLike) -> None:
         """Change the target, as `Objective.set_target` does."""
@@ -102,41 +91,25 @@ class Controller(SteeredModule):
 
     def metrics(self, *, averaged: bool = False) -> dict[str, float]:
         """The latest value, its target and the coefficient, as from `Objective.metrics`."""
-        metrics = latest_metrics(self._steering, Means.empty(self._steering.layout), averaged)
+        metrics = latest_metrics(self._steering, self._accumulator.means(), averaged)
         metrics.pop(f"{self._steering.layout.names[0]}/loss", None)
         return metrics
 
     def extra_repr(self) -> str:
         return repr(self._steering.layout.rules[0])
 
-    def _as_array(self, value: Any) -> Array | None:
-        if value is None:
-            return None
-        if not isinstance(value, Tensor):
+    def _pooled(self, value: Any) -> Means:
+        layout, accumulator = self._steering.layout, self._accumulator
+        if isinstance(value, Tensor):
+            value = as_shaped(value.detach(), "value", layout.shapes[0])
+            with torch.inference_mode(False):
+                accumulator.move(value.device)
+        elif value is not None:
             numbers = as_array(value, "value") if has_elements(value) else as_float(value, "value")
-            value = torch.from_numpy(np.asarray(numbers))
-        (shape,) = self._steering.layout.shapes
-        return as_shaped(value.detach(), "value", shape).cpu().double().numpy().ravel()
-
-    def _pooled(self, values: Array | None) -> Means:
-        """The mean of the ranks' finite values, and the share of their values that are finite."""
-        columns = self._steering.layout.columns
-        sums = np.zeros((3, columns))
-        if values is not None:
-            is_finite = np.isfinite(values)
-            sums[0], sums[1], sums[2] = np.where(is_finite, values, 0.0), is_finite, 1
-        if dist.is_available() and dist.is_initialized():
-            sums = self._ranks.add_up(torch.from_numpy(sums), self.process_group).numpy()
-        channels = np.full((CHANNELS, columns), np.nan)
-        with np.errstate(invalid="ignore"):
-            channels[[LOSS, VALUE]], channels[FINITE] = sums[0] / sums[1], sums[1] / sums[2]
-        return Means(channels.ravel(), columns)
-
-    def _build(self, steering: Steering, device: torch.device) -> None:
-        self._steering, self._last_device, self._ranks = steering, device, Ranks()
-
-    def _device(self) -> torch.device:
-        return self._last_device
+            value = as_shaped(torch.from_numpy(np.asarray(numbers)), "value", layout.shapes[0])
+        batch = Batch({layout.names[0]: value}, layout, [True], accumulator.device)
+        accumulator.record_terms(batch)
+        return accumulator.send(self.process_group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(vars(state["_objective"]) if "_objective" in state else state)

@@ -5,16 +5,15 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from setpoint._messages import SetpointWarning
 from setpoint.objective import checkpoint
-from setpoint.objective._layout import Layout
-from setpoint.objective._means import cell_count
+from setpoint.objective._layout import Layout, Rules
 from setpoint.objective._pickles import pickled_rules
 from setpoint.objective._steering import Steering
+from setpoint.objective.measure._accumulator import Accumulator, Group
 from setpoint.objective.report._diagnosis import diagnose, new_warnings
 from setpoint.objective.report._plot import plot_history
 from setpoint.objective.report._report import Report
@@ -22,7 +21,6 @@ from setpoint.objective.rules._rule import Array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from torch.distributed import ProcessGroup
 
 Self = TypeVar("Self", bound="SteeredModule")
 
@@ -30,9 +28,12 @@ Self = TypeVar("Self", bound="SteeredModule")
 class SteeredModule(nn.Module):
     """A module whose whole state is a `Steering`, and the tally of the step under way."""
 
-    process_group: "ProcessGroup | None"
-    _steering: Steering
     _is_controller = False
+
+    def __init__(self, rules: Rules, process_group: Group) -> None:
+        super().__init__()
+        self.process_group = process_group
+        self._build(Steering(Layout(rules, self._is_controller), {}).begin(), torch.device("cpu"))
 
     def report(self) -> Report:
         """A printable table of each term's value, target, weight and status, with advice."""
@@ -57,7 +58,7 @@ class SteeredModule(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """The whole state as one tensor, which is how a model's `state_dict()` holds it."""
-        return checkpoint.pack(checkpoint.save(self._steering, self._tally()))
+        return checkpoint.pack(checkpoint.save(self._steering, self._accumulator.host_tally()))
 
     def set_extra_state(self, state: Tensor) -> None:
         """Restore what `get_extra_state` returned."""
@@ -69,17 +70,15 @@ class SteeredModule(nn.Module):
 
     def _build(self, steering: Steering, device: torch.device) -> None:
         """Set up a new module, or an unpickled one."""
-        raise NotImplementedError
+        with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
+            self._accumulator = Accumulator(steering.layout, device)
+        self._adopt(steering, self._accumulator.host_tally())
 
     def _adopt(self, steering: Steering, tally: Array) -> None:
         """Go on from a checkpoint."""
         self._steering = steering
-
-    def _tally(self) -> Array:
-        return np.zeros((2, cell_count(self._steering.layout)))
-
-    def _device(self) -> torch.device:
-        raise NotImplementedError
+        self._accumulator.tally.copy_(torch.from_numpy(tally).to(self._accumulator.tally.dtype))
+        self._accumulator.set_weights(steering.weights)
 
     def _warn(self, messages: Iterable[str] = ()) -> None:
         """Warn the caller of a step of `messages`, and of the goals that have gone wrong."""
@@ -92,7 +91,7 @@ class SteeredModule(nn.Module):
         if prefix:
             destination[prefix + checkpoint.PACKED] = self.get_extra_state()
         else:
-            arrays = checkpoint.save(self._steering, self._tally())
+            arrays = checkpoint.save(self._steering, self._accumulator.host_tally())
             destination.update({key: torch.from_numpy(x.copy()) for key, x in arrays.items()})
 
     def _load_from_state_dict(
@@ -123,7 +122,7 @@ class SteeredModule(nn.Module):
         # Live tensors would be shared among the ranks that `torch.multiprocessing` sends them to.
         state = super().__getstate__() | {"process_group": None}
         steering = state.pop("_steering")
-        marker = torch.empty(0, device=self._device())  # so that `map_location` applies to it
+        marker = torch.empty(0, device=state.pop("_accumulator").device)  # for `map_location`
         packed = self.get_extra_state().numpy().tobytes()
         state["_saved"] = steering.layout.given, marker, packed
         state["_changed_targets"] = steering.evaluator.changed

@@ -3,21 +3,21 @@
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS
 
 from setpoint import _torch
-from setpoint.objective._layout import Layout, Rules
+from setpoint.objective._layout import Rules
 from setpoint.objective._lbfgs import calling_lbfgs, forget_last_move
 from setpoint.objective._module import SteeredModule
 from setpoint.objective._requests import ASKED
 from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
 from setpoint.objective._usage_warnings import UsageWatch
-from setpoint.objective.measure._accumulator import Accumulator
+from setpoint.objective.measure._accumulator import Group
 from setpoint.objective.measure._at_argument import At
 from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._recording import record_gradients
@@ -26,9 +26,6 @@ from setpoint.objective.report._gradient_view import GradientView, compare_gradi
 from setpoint.objective.report._metrics import latest_metrics
 from setpoint.objective.rules._rule import Array
 from setpoint.objective.targets._target import TargetLike
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _REPLICA_LOCK = threading.Lock()  # `nn.DataParallel` runs each replica in a thread
 
@@ -50,10 +47,8 @@ class Objective(SteeredModule):
     _is_validating = False
     _lbfgs: LBFGS | None = None  # the optimizer that has called it since the last step
 
-    def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
-        super().__init__()
-        self.process_group = process_group
-        self._build(Steering(Layout(rules), {}).begin(), torch.device("cpu"))
+    def __init__(self, rules: Rules, *, process_group: Group = None) -> None:
+        super().__init__(rules, process_group)
 
     def forward(
         self, terms: Terms, *, at: At = None, validation: Validation | None = None
@@ -94,15 +89,14 @@ class Objective(SteeredModule):
         respond to the step before this one, so that a GPU is never waited for.
         """
         steering = self._steering
-        plan = steering.plan()
-        steering.advance(plan, self._accumulator.send(self.process_group))
+        reading = steering.step(partial(self._accumulator.send, self.process_group))
         self._accumulator.set_weights(steering.weights)
         if self._lbfgs:
             if (steering.weights != steering.applied).any():
                 forget_last_move(self._lbfgs)
             self._lbfgs = None
         fallbacks, steering.requests.warnings = steering.requests.warnings, []
-        self._warn(fallbacks + self._usage.stepped(steering, plan.reading))
+        self._warn(fallbacks + self._usage.stepped(steering, reading))
 
     def set_target(self, name: str, target: TargetLike) -> None:
         """Give the term `name` another target from now on. Call it on every rank.
@@ -174,22 +168,9 @@ class Objective(SteeredModule):
         batch = Batch(terms, steering.layout, steering.switched_on, self._accumulator.device)
         return compare_gradients(steering.layout, self.weights, batch, at)
 
-    def _build(self, steering: Steering, device: torch.device) -> None:
-        with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
-            self._accumulator = Accumulator(steering.layout, device)
-        self._usage = UsageWatch(steering.layout.main_slots)
-        self._adopt(steering, self._tally())
-
     def _adopt(self, steering: Steering, tally: Array) -> None:
-        self._steering, self._usage.was_passed_over = steering, False
-        self._accumulator.set_tally(tally)
-        self._accumulator.set_weights(steering.weights)
-
-    def _tally(self) -> Array:
-        return self._accumulator.tally.cpu().double().numpy()
-
-    def _device(self) -> torch.device:
-        return self._accumulator.device
+        super()._adopt(steering, tally)
+        self._usage = UsageWatch(steering.layout.main_slots)
 
     def _observe(self, terms: Terms, at: At, validation: Validation | None) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
@@ -261,6 +242,4 @@ class Objective(SteeredModule):
         return super().named_buffers(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_lent_validation": None}
-        del state["_accumulator"], state["_usage"]
-        return state | {"_lbfgs": None}
+        return super().__getstate__() | dict.fromkeys(["_usage", "_lent_validation", "_lbfgs"])

@@ -1,9 +1,9 @@
 """The host's side of an objective or a controller: all state that outlasts a step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from setpoint.objective._requests import Requests
 from setpoint.objective.law import CONTROLLER, Constants, Law, Observation, is_measuring_step
 from setpoint.objective.law._constants import NEGLIGIBLE
 from setpoint.objective.rules._goals import Goal
-from setpoint.objective.rules._rule import Array, Reading, State, latest
+from setpoint.objective.rules._rule import Array, Reading, latest
 from setpoint.objective.rules._state import first_state, next_state
 from setpoint.objective.targets._evaluator import SET_WEIGHT, TARGET, Evaluator
 from setpoint.objective.targets._ramp import Ramp
@@ -43,15 +43,6 @@ class Course:
         count = max(len(slots), min(size, MOST_DRAWN))
         drawn = np.linspace(columns.start, columns.stop - 1, count).round().astype(int)
         return cls(slots, columns, History(drawn, blocks, dtype), Record.empty(size, window, dtype))
-
-
-class Plan(NamedTuple):
-    """What a step will change, as far as it depends on the user's targets and rules."""
-
-    reading: Reading
-    last: Array
-    scheduled: Array
-    states: dict[range, State]
 
 
 class Steering:
@@ -133,8 +124,8 @@ class Steering:
         """Follow `given` from the newest measurements on. If it fails, nothing moves."""
         target = as_followed(given, "target", self.layout.shapes[slot])
         evaluator = Evaluator(self.layout, self.evaluator.changed | {slot: target})
-        step = max(self.steps - 1, 0)
-        final = evaluator.ask_one(slot, step, self.last[VALUE], self.final_targets)
+        step, final = max(self.steps - 1, 0), self.final_targets.copy()
+        evaluator.answer(step, [slot], self.last[VALUE], final)
         if not np.array_equal(final, self.final_targets, equal_nan=True):
             self.ramp.begin_again(self.layout.spans[slot], step, self.targets)
             self.warned[slot] = False
@@ -198,8 +189,11 @@ class Steering:
         norms = means.gradients(self.layout.validated_slots, weights)
         return Reading(self.steps - 1, main, losses, values, finite, weights, targets, *norms)
 
-    def plan(self) -> Plan:
-        """Read the newest means, and ask the targets and rules. If one fails, nothing moves."""
+    def step(self, send: Callable[[], Means]) -> Reading:
+        """Move the weights by the newest means, which it returns, and hold those that `send` gives.
+
+        If a target, a rule or `send` fails, nothing moves.
+        """
         last = latest(self.newest.channels()[:GRADIENTS], self.last)
         answers = self.evaluator.ask(self.steps, last[VALUE])
         reading = self.reading(self.newest, last, self.applied, answers[TARGET])
@@ -208,12 +202,8 @@ class Steering:
             if reading.step >= rule.start:
                 names = self.layout.names_of(slots)
                 states[slots] = next_state(rule, names, states[slots], reading.select(slots))
-        return Plan(reading, last, answers[SET_WEIGHT], states)
-
-    def advance(self, plan: Plan, means: Means) -> None:
-        """Carry out `plan`, move the goals' weights, and hold this step's `means`."""
-        reading, self.last, scheduled, self.states = plan
-        applied = self.weights
+        means, applied = send(), self.weights
+        self.last, self.states = last, states
         # The law reads `means` at once where there is no device to wait for, and at the first
         # step, since a model can be lost within a few. The second step then has no news for it.
         if self.layout.is_controller or not self.steps:
@@ -232,7 +222,8 @@ class Steering:
         for start, slots in self._goal_slots_by_start.items():
             if is_measuring_step(self.steps - start):
                 self.requests.ask(slots)
-        self._gather_weights(scheduled)
+        self._gather_weights(answers[SET_WEIGHT])
+        return reading
 
     def first_weights(self, means: Means) -> Array:
         """The weights, where the run's first batch gives one to each bound that it misses."""

@@ -1,6 +1,6 @@
 """The objective's tensors on the training device, and their journey to the host."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
@@ -17,11 +17,12 @@ from setpoint.objective._means import (
     channels_in,
     sketches_in,
 )
-from setpoint.objective.measure._all_reduce import Ranks
 from setpoint.objective.rules._rule import Array
 
 if TYPE_CHECKING:
     from setpoint.objective.measure._batch import Batch
+
+Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 class Accumulator:
@@ -35,7 +36,7 @@ class Accumulator:
     """
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._ranks, self._columns, self._spans = Ranks(), layout.columns, layout.spans
+        self._columns, self._spans, self._on_accelerator = layout.columns, layout.spans, False
         # Ranks pool by name: rules that were built from a set have another order on each.
         places = np.argsort(sorted(range(len(layout.names)), key=layout.names.__getitem__))
         by_name = np.argsort(layout.by_column(places), kind="stable")
@@ -84,10 +85,10 @@ class Accumulator:
                 arrival = torch.accelerator.current_stream(self.device).record_event()
         return Means(means.numpy(), self._columns, arrival)
 
-    def send(self, group: "dist.ProcessGroup | None") -> Means:
+    def send(self, group: Group) -> Means:
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
-            pooled = self._ranks.add_up(self.tally.index_select(1, self._by_name), group)
+            pooled = self._add_up(self.tally.index_select(1, self._by_name), group)
             self.tally.index_copy_(1, self._by_name, pooled)
         means = self.means()
         self.tally.zero_()
@@ -96,8 +97,30 @@ class Accumulator:
     def set_weights(self, weights: Array) -> None:
         self.weights.copy_(upload(torch.from_numpy(weights), self.weights))
 
-    def set_tally(self, tally: Array) -> None:
-        self.tally.copy_(torch.from_numpy(tally).to(self.tally.dtype))
+    def host_tally(self) -> Array:
+        return self.tally.cpu().double().numpy()
+
+    def _add_up(self, tensor: Tensor, group: Group) -> Tensor:
+        """The sum over ranks, of which one that has had no term yet still holds it on the CPU.
+
+        With one backend for the CPU and another for the accelerator, that rank would wait for ever
+        on the wrong one. So the CPU's is used until some rank says that it is on the accelerator.
+        """
+        backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+        has_two = "cpu" in backends and len(set(backends.values())) > 1
+        if has_two and not self._on_accelerator:
+            flat = tensor.cpu().double().flatten()
+            sent = torch.cat([flat, flat.new_tensor([not tensor.is_cpu])])
+            dist.all_reduce(sent, group=group)
+            self._on_accelerator = bool(sent[-1])
+            return sent[:-1].view_as(tensor).to(tensor.dtype).to(tensor.device)
+        sent = tensor
+        if tensor.is_cpu and (has_two or "cpu" not in backends):
+            sent = tensor.to(torch.accelerator.current_accelerator())
+        elif tensor.device.type not in backends:
+            sent = tensor.cpu()
+        dist.all_reduce(sent, group=group)
+        return sent.to(tensor.device)
 
     def _place(self, weights: Tensor, tally: Tensor, device: torch.device) -> None:
         """Copy `weights` and `tally` from the CPU. Casts happen there, where float64 exists."""

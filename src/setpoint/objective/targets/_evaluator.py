@@ -37,13 +37,10 @@ class Evaluator:
         self.references = list(map(self._reference, layout.names, self.followed))
         self.is_constant = layout.by_column(map(is_constant, self.followed)) > 0
         self.is_relative = layout.by_column(x is not None for x in self.references) > 0
-        self._blank = np.full((2, layout.columns), np.nan)
         shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
         for slot, (rule, target) in enumerate(zip(layout.rules, self.followed, strict=True)):
             row = SET_WEIGHT if isinstance(rule, Weight) else TARGET
-            if type(target) is ElementTargets:
-                self._blank[row, layout.spans[slot]] = target.target.ravel()
-            elif target is not None:
+            if target is not None:
                 shared.setdefault((id(target), row), (target, row, []))[2].append(slot)
         self._asked = list(shared.values())
 
@@ -55,7 +52,7 @@ class Evaluator:
             saved: A checkpoint's answers. They stand for the targets that keep state, which would
                 take a second question for a new step.
         """
-        answers, spans = self._blank.copy(), self.layout.spans
+        answers, spans = np.full((2, self.layout.columns), np.nan), self.layout.spans
         for target, row, slots in self._asked:
             if saved is not None and _advances_when_asked(target):
                 for slot in slots:
@@ -63,16 +60,11 @@ class Evaluator:
                 if not np.isnan(answers[row, spans[slots[0]]]).any():
                     continue
             if step + row >= 0 or is_constant(target):
-                self._answer(step + row, slots, values, answers[row])
+                self.answer(step + row, slots, values, answers[row])
         return answers
 
-    def ask_one(self, slot: int, step: int, values: Array, targets: Array) -> Array:
-        """`targets`, with the answer at `step` for `slot`."""
-        targets = targets.copy()
-        self._answer(step, [slot], values, targets)
-        return targets
-
-    def _answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
+    def answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
+        """Ask the target that `slots` share, and put its value in their columns of `answers`."""
         target, spans = self.followed[slots[0]], self.layout.spans
         assert target is not None
         answer, is_known = math.nan, True
