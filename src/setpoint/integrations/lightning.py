@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from setpoint._messages import SetpointWarning, require_extra
@@ -199,9 +199,5 @@ def _load_objectives(module: LightningModule, path: Path) -> None:
     # Lightning has just unpickled this file, under the user's own `weights_only`.
     saved = torch.load(path, map_location="cpu", mmap=True, weights_only=False)["state_dict"]
     for name, objective in objectives_in(module).items():
-        own = {
-            f"objective{key.removeprefix(name)}": value
-            for key, value in saved.items()
-            if key.startswith(f"{name}.")
-        }
-        nn.ModuleDict({"objective": objective}).load_state_dict(own, strict=module.strict_loading)
+        own = {k.removeprefix(f"{name}."): x for k, x in saved.items() if k.startswith(f"{name}.")}
+        objective.load_state_dict(own, strict=module.strict_loading)

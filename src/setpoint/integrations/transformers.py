@@ -150,9 +150,14 @@ class ObjectiveTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The objective's value; in training, weighted by this batch's share of the window."""
-        self._refuse_sequence_parallelism()
+        if (size := self._parallel_size("sp")) > 1:
+            raise ValueError(
+                f"parallelism_config.sp_size must be 1, got {size}: DeepSpeed adds up the "
+                "gradients of a sequence's parts, which would multiply each term's weight. "
+                "Use context parallelism (cp_size) instead."
+            )
         window = self._window if model.training else counts.Window()
-        rows = self._row_counts(inputs)
+        rows = counts.row_counts(inputs, self.model)
         share = window.share(rows.sum())
         replicated = self.args.n_gpu > 1 or isinstance(model, nn.DataParallel)
 
@@ -161,7 +166,7 @@ class ObjectiveTrainer(Trainer):
             loss = counts.pool_replicas(loss, rows) if replicated else loss
         elif self._parent_loss_is_a_term:
             forward = ForwardPass(model)
-            with forward.watch():
+            with model.register_forward_hook(forward.keep, with_kwargs=True):
                 own, outputs = self._parent_loss(model, inputs, return_outputs, window)
             own = own.mean() / torch.where(share > 0, share, 1.0)
             loss = self._weigh_terms(Outputs(forward, own), inputs, share)
@@ -219,26 +224,15 @@ class ObjectiveTrainer(Trainer):
         arrays = ModelOutputs(x for x in fields if isinstance(x, Tensor) and x.numel() > 1)
         return self.loss_objective(counts.with_count(terms, share), at=arrays)
 
-    def _row_counts(self, batch: Mapping[str, Any]) -> Tensor:
-        return counts.row_counts(batch, cast(nn.Module, self.model))
-
     def _mean_count(self, batches: list, device: torch.device) -> Tensor:
         """The mean count of what `compute_loss` will be given, over `batches` and all ranks."""
-        mean = torch.stack([self._row_counts(batch).sum() for batch in batches]).mean()
+        mean = torch.stack([counts.row_counts(x, self.model).sum() for x in batches]).mean()
         if counts.labels_of(batches[0]) is not None:
             mean = mean / self._parallel_size("cp")  # each sequence is yet to be split among ranks
         return self.accelerator.reduce(mean.to(device), "mean")
 
     def _parallel_size(self, kind: str) -> int:
         return getattr(getattr(self.accelerator, "parallelism_config", None), f"{kind}_size", 1)
-
-    def _refuse_sequence_parallelism(self) -> None:
-        if (size := self._parallel_size("sp")) > 1:
-            raise ValueError(
-                f"parallelism_config.sp_size must be 1, got {size}: DeepSpeed adds up the "
-                "gradients of a sequence's parts, which would multiply each term's weight. "
-                "Use context parallelism (cp_size) instead."
-            )
 
     # The file is written even for a submodule, since a model with adapters saves only those.
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:

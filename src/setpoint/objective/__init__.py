@@ -2,7 +2,6 @@
 
 from setpoint.objective._controller import Controller
 from setpoint.objective._objective import Objective
-from setpoint.objective._pickles import register_moved_modules
 from setpoint.objective._term import Term, Terms
 from setpoint.objective.report._gradient_view import GradientView, TermGradient
 from setpoint.objective.report._report import Report, TermReport
@@ -23,8 +22,6 @@ from setpoint.objective.targets._target import (
     RelativeTarget,
     Target,
 )
-
-register_moved_modules()
 
 __all__ = [
     "DWA",

@@ -59,7 +59,7 @@ class Controller(SteeredModule):
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be a non-empty string, got {name!r}. Pass, say, 'kl'.")
         _refuse_relative(goal.target)
-        super().__init__({name: goal}, process_group)
+        super().__init__({name: goal}, process_group=process_group)
 
     def update(self, value: float | Tensor | None) -> float | Tensor:
         """Take in one measurement, and return the next coefficient. Call it on every rank.

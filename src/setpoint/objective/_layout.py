@@ -73,7 +73,6 @@ class Layout:
         self.stateful = [entry for entry in self.entries if not isinstance(entry[0], Goal | Weight)]
         self.gradient_entries = [entry for entry in self.stateful if entry[0].needs_gradients]
         self.validated_slots = [slot for slot, x in enumerate(self.rules) if x.needs_validation]
-        self.measures_gradients = bool(self.gradient_entries)
         self.starts = list(map(_start, self.names, self.rules))
         self.followed = list(map(_followed, self.names, self.rules))
         self._check_shares()

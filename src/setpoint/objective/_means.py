@@ -1,14 +1,12 @@
 """One step's measurements as the host gets them: a mean for each channel of each column."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
+import torch
 
 from setpoint.objective._layout import Layout
 from setpoint.objective.rules._rule import Array
-
-if TYPE_CHECKING:
-    from torch import Event, Tensor
 
 # The channels. FINITE is the fraction of the calls that had a term in which it was finite, which
 # tells a diverged term from an absent one. Those from GRADIENTS on hold gradient measurements.
@@ -17,12 +15,12 @@ TERM_SQUARE, MAIN_SQUARE, PARAMETER_SUM, NORMS = range(4)  # counted from GRADIE
 CHANNELS = GRADIENTS + NORMS
 SKETCH_WIDTH = 509  # a prime, so that a sketch's rows do not line up with a layer's
 SKETCHES = 2 * (1 + SKETCH_WIDTH)  # a squared norm and a sketch, for the term and the main loss
-Cells = TypeVar("Cells", "Tensor", np.ndarray)
+Cells = TypeVar("Cells", torch.Tensor, np.ndarray)
 
 
 def cell_count(layout: Layout) -> int:
     """The cells are the channels of every column, and then the scalars' sketches, if any."""
-    return CHANNELS * layout.columns + SKETCHES * layout.scalars * layout.measures_gradients
+    return CHANNELS * layout.columns + SKETCHES * layout.scalars * bool(layout.gradient_entries)
 
 
 def channels_in(cells: Cells, columns: int) -> Cells:
@@ -42,12 +40,10 @@ class Means:
     Reading them waits for `arrival`, so an objective reads them a step later.
     """
 
-    def __init__(self, cells: np.ndarray, columns: int, arrival: "Event | None" = None) -> None:
+    def __init__(
+        self, cells: np.ndarray, columns: int, arrival: "torch.Event | None" = None
+    ) -> None:
         self._cells, self._columns, self._arrival = cells, columns, arrival
-
-    @classmethod
-    def empty(cls, layout: Layout) -> "Means":
-        return cls(np.full(cell_count(layout), np.nan), layout.columns)
 
     def cells(self) -> Array:
         if self._arrival is not None:

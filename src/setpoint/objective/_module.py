@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +22,13 @@ from setpoint.objective.rules._rule import Array
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Self = TypeVar("Self", bound="SteeredModule")
-
 
 class SteeredModule(nn.Module):
     """A module whose whole state is a `Steering`, and the tally of the step under way."""
 
     _is_controller = False
 
-    def __init__(self, rules: Rules, process_group: Group) -> None:
+    def __init__(self, rules: Rules, *, process_group: Group = None) -> None:
         super().__init__()
         self.process_group = process_group
         self._build(Steering(Layout(rules, self._is_controller), {}).begin(), torch.device("cpu"))
@@ -136,7 +134,7 @@ class SteeredModule(nn.Module):
         self._build(Steering(layout, changed), marker.device)
         self._adopt(*checkpoint.load(self._steering, checkpoint.unpacked(packed))[:2])
 
-    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SteeredModule":
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         twin.process_group = self.process_group

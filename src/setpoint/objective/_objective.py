@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.optim import LBFGS
 
 from setpoint import _torch
-from setpoint.objective._layout import Rules
 from setpoint.objective._lbfgs import calling_lbfgs, forget_last_move
 from setpoint.objective._module import SteeredModule
 from setpoint.objective._requests import ASKED
 from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
-from setpoint.objective._usage_warnings import UsageWatch
-from setpoint.objective.measure._accumulator import Group
+from setpoint.objective._usage_warnings import LOADER, UsageWatch
 from setpoint.objective.measure._at_argument import At
 from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._recording import record_gradients
@@ -46,9 +44,6 @@ class Objective(SteeredModule):
     _lent_validation: Validation | None = None  # an adapter's, for calls that bring none
     _is_validating = False
     _lbfgs: LBFGS | None = None  # the optimizer that has called it since the last step
-
-    def __init__(self, rules: Rules, *, process_group: Group = None) -> None:
-        super().__init__(rules, process_group)
 
     def forward(
         self, terms: Terms, *, at: At = None, validation: Validation | None = None
@@ -238,7 +233,7 @@ class Objective(SteeredModule):
         return super()._apply(fn, recurse)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        self._usage.asked_for_buffers()
+        self._usage.was_passed_over |= _torch.is_called_from(LOADER)
         return super().named_buffers(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,15 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from setpoint._validate import as_finite, whole_number
+from setpoint._validate import as_finite
 
 Shape = tuple[int, ...]
 PerElement = float | NDArray[np.float64]
-
-
-def as_shape(shape: Any) -> Shape:
-    sizes = shape if isinstance(shape, tuple | list) else (shape,)
-    return tuple(whole_number(size, "shape", least=1) for size in sizes)
 
 
 def has_elements(value: object) -> bool:

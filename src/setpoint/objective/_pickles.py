@@ -21,6 +21,8 @@ MOVED = {
     "_targets": "targets._target",
     "_usage": "_usage_warnings",
 }
+for old, new in MOVED.items():
+    sys.modules[f"{PACKAGE}.{old}"] = importlib.import_module(f"{PACKAGE}.{new}")
 
 
 class Roster:
@@ -28,11 +30,6 @@ class Roster:
 
     names: tuple[str, ...]
     entries: list[tuple[Rule, range]]
-
-
-def register_moved_modules() -> None:
-    for old, new in MOVED.items():
-        sys.modules[f"{PACKAGE}.{old}"] = importlib.import_module(f"{PACKAGE}.{new}")
 
 
 def pickled_rules(pickled: Rules | Roster) -> Rules:

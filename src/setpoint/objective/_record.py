@@ -54,21 +54,8 @@ class Record(NamedTuple):
     def empty(cls, columns: int, window: int, dtype: type) -> "Record":
         zeros: Array = np.zeros(columns, dtype)
         recent: Array = np.full((2, window, columns), np.nan, dtype)
-        unknown = zeros + np.nan
-        return cls(
-            recent=recent,
-            measurements=zeros,
-            first_target=unknown,
-            pause=zeros,
-            change=zeros,
-            gap=zeros,
-            missed=zeros,
-            worst=unknown,
-            extreme=unknown,
-            narrowest=unknown,
-            stalled=zeros,
-            far_off=zeros,
-        )
+        unknown = dict.fromkeys(["first_target", "worst", "extreme", "narrowest"], zeros + np.nan)
+        return cls(**dict.fromkeys(cls._fields, zeros) | unknown | {"recent": recent})
 
     @classmethod
     @np.errstate(all="ignore")
@@ -93,8 +80,6 @@ class Record(NamedTuple):
     def after(self, value: Array, aim: Aim, weight: Array, is_on: np.ndarray) -> "Record":
         """With one more step, at which the terms may not yet be on. NaN is no measurement."""
         is_measured = np.isfinite(value)
-        if not is_measured.any():
-            return self._replace(pause=self.pause + 1)
         gap, count = value - aim.target, self.measurements + 1
         last_value, last_target = self.recent[:, -1]
         jump = abs(gap - (last_value - last_target))

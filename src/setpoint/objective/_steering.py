@@ -9,14 +9,14 @@ import numpy as np
 
 from setpoint.objective._history import History
 from setpoint.objective._layout import Layout
-from setpoint.objective._means import FINITE, GRADIENTS, LOSS, VALUE, Means
+from setpoint.objective._means import FINITE, GRADIENTS, LOSS, VALUE, Means, cell_count
 from setpoint.objective._record import LONGEST_MEAN, TOLERANCE, TOLERANCE_AT_ZERO, Aim, Record
 from setpoint.objective._requests import Requests
 from setpoint.objective.law import CONTROLLER, Constants, Law, Observation, is_measuring_step
 from setpoint.objective.law._constants import NEGLIGIBLE
 from setpoint.objective.rules._goals import Goal
 from setpoint.objective.rules._rule import Array, Reading, latest
-from setpoint.objective.rules._state import first_state, next_state
+from setpoint.objective.rules._state import Method, first_state
 from setpoint.objective.targets._evaluator import SET_WEIGHT, TARGET, Evaluator
 from setpoint.objective.targets._ramp import Ramp
 from setpoint.objective.targets._target import Target, TargetLike, as_followed
@@ -64,7 +64,13 @@ class Steering:
         """It asks no target, since one may keep state. Call `begin` or `load` next."""
         self.layout, self.steps = layout, 0
         self.evaluator = Evaluator(layout, changed_targets)
-        self.ramp, self.requests, self.law = Ramp(layout), Requests(), _new_law(layout)
+        self.ramp, self.requests = Ramp(layout), Requests()
+        side, initial, least, most = (
+            layout.option(name, 0)[layout.goal_columns]
+            for name in ("side", "initial_weight", "min_weight", "max_weight")
+        )
+        constants = (CONTROLLER if layout.is_controller else Constants()).shared_by(len(side))
+        self.law = Law(side, initial, least, most, constants, not layout.is_controller)
         self.states = {
             slots: first_state(rule, layout.names_of(slots)) for rule, slots in layout.stateful
         }
@@ -73,14 +79,11 @@ class Steering:
         ]
         if layout.scalars:
             self.courses.insert(0, Course.empty(range(layout.scalars), slice(0, layout.scalars)))
-        self.newest = Means.empty(layout)
+        self.newest = Means(np.full(cell_count(layout), np.nan), layout.columns)
         self.last = np.full((GRADIENTS, layout.columns), np.nan)
         self.unlogged = np.zeros((2, FINITE, layout.columns))
         self.warned = np.zeros(len(layout.names), bool)
         self._goals, self._starts = layout.goal_columns, layout.by_column(layout.starts)
-        self._goal_slots_by_start: dict[float, list[int]] = {}
-        for slot in layout.goal_slots.tolist():
-            self._goal_slots_by_start.setdefault(layout.starts[slot], []).append(slot)
         self._sides = layout.by_column(rule.side for rule in layout.rules)
         self._tolerances = layout.option("tolerance", np.nan)
         self.elements = layout.by_column(layout.sizes)
@@ -200,8 +203,8 @@ class Steering:
         states = self.states.copy()
         for rule, slots in self.layout.stateful:
             if reading.step >= rule.start:
-                names = self.layout.names_of(slots)
-                states[slots] = next_state(rule, names, states[slots], reading.select(slots))
+                update = Method(rule, "update", self.layout.names_of(slots))
+                states[slots] = update.change(states[slots], reading.select(slots))
         means, applied = send(), self.weights
         self.last, self.states = last, states
         # The law reads `means` at once where there is no device to wait for, and at the first
@@ -219,9 +222,8 @@ class Steering:
         self.final_targets, self.targets = reading.target, targets
         self.newest, self.applied = means, applied
         self.steps += 1
-        for start, slots in self._goal_slots_by_start.items():
-            if is_measuring_step(self.steps - start):
-                self.requests.ask(slots)
+        goals, starts = self.layout.goal_slots.tolist(), self.layout.starts
+        self.requests.ask(x for x in goals if is_measuring_step(self.steps - starts[x]))
         self._gather_weights(answers[SET_WEIGHT])
         return reading
 
@@ -280,12 +282,3 @@ def sums_and_counts(means: Means) -> Array:
     measured = means.channels()[:FINITE]
     is_known = measured == measured
     return np.stack([np.where(is_known, measured, 0.0), is_known])
-
-
-def _new_law(layout: Layout) -> Law:
-    side, initial, least, most = (
-        layout.option(name, 0)[layout.goal_columns]
-        for name in ("side", "initial_weight", "min_weight", "max_weight")
-    )
-    constants = CONTROLLER if layout.is_controller else Constants()
-    return Law(side, initial, least, most, constants.shared_by(len(side)), not layout.is_controller)

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from setpoint._counts import count_of, presence_of
 from setpoint.objective._per_element import Shape, as_array
 
 
@@ -49,19 +48,8 @@ class Term:
 Terms = Mapping[str, Tensor | Term | None]
 
 
-def brought_count(term: Tensor | Term | None) -> Tensor | int | None:
-    """The count of a built-in loss, unless a `Term` gives another count or measurement."""
-    loss = _bare_loss(term)
-    return None if loss is None else count_of(loss)
-
-
-def presence(term: Tensor | Term | None) -> Tensor | int | None:
-    """Likewise for a sum or multiple of built-in losses: 0 if all were empty, and else 1."""
-    loss = _bare_loss(term)
-    return None if loss is None else presence_of(loss)
-
-
-def _bare_loss(term: Tensor | Term | None) -> Tensor | None:
+def bare_loss(term: Tensor | Term | None) -> Tensor | None:
+    """The loss if its own count applies: if no `Term` gives another count or measurement."""
     if not isinstance(term, Term):
         return term
     is_bare = term.count is None and (term.measured is None or isinstance(term.measured, Default))

@@ -5,7 +5,6 @@ import warnings
 
 import numpy as np
 
-from setpoint import _torch
 from setpoint._messages import SetpointWarning
 from setpoint.objective._means import FINITE
 from setpoint.objective._steering import Steering
@@ -27,9 +26,6 @@ class UsageWatch:
         self._warned_of_calls = False
         self._warned_of_steps = False
         self._absences = dict.fromkeys(main_slots, 0)  # of the main terms that have not been seen
-
-    def asked_for_buffers(self) -> None:
-        self.was_passed_over |= _torch.is_called_from(LOADER)
 
     def called(self) -> None:
         self._calls += 1

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.trainer_pt_utils import find_batch_size
 
+from setpoint._counts import count_of, presence_of
 from setpoint.objective import Term, Terms
-from setpoint.objective._term import brought_count, presence
+from setpoint.objective._term import bare_loss
 
 IGNORED_LABEL = -100
 
@@ -44,13 +45,15 @@ def labels_of(batch: Mapping[str, Any]) -> Tensor | None:
     return labels if isinstance(labels, Tensor) else None
 
 
-def row_counts(batch: Mapping[str, Any], model: nn.Module) -> Tensor:
+def row_counts(batch: Mapping[str, Any], model: Any) -> Tensor:
     """How many labels of each row the model's own loss averages over; without labels, 1."""
     labels = labels_of(batch)
     if labels is None:
         return torch.ones(find_batch_size(batch) or 1, dtype=torch.float32)
-    if "shift_labels" not in batch and _shifts_labels(model):
-        labels = labels[..., 1:]
+    is_causal = LOSS_MAPPING.get(getattr(model, "loss_type", "")) is ForCausalLMLoss
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if is_causal and not has_encoder and "shift_labels" not in batch:
+        labels = labels[..., 1:]  # the first label of each row is never predicted
     return torch.atleast_1d(labels).ne(IGNORED_LABEL)[..., None].flatten(1).sum(1).float()
 
 
@@ -68,15 +71,10 @@ def with_count(terms: Terms, count: Tensor) -> Terms:
     counted = dict(terms)
     for name, given in terms.items():
         term = Term(given) if isinstance(given, Tensor) else given
-        if brought_count(term) is not None:
+        if not (isinstance(term, Term) and isinstance(term.loss, Tensor) and term.count is None):
             continue
-        if isinstance(term, Term) and isinstance(term.loss, Tensor) and term.count is None:
-            own = count if (is_present := presence(term)) is None else count * is_present
+        if (bare := bare_loss(term)) is None or count_of(bare) is None:
+            is_present = None if bare is None else presence_of(bare)
+            own = count if is_present is None else count * is_present
             counted[name] = replace(term, count=own.expand(term.loss.shape))
     return counted
-
-
-def _shifts_labels(model: Any) -> bool:
-    """Whether the first label of each row is never predicted."""
-    causal = LOSS_MAPPING.get(getattr(model, "loss_type", "")) is ForCausalLMLoss
-    return causal and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)

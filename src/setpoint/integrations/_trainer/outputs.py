@@ -1,7 +1,6 @@
 """The model's outputs, taken from the forward pass that a parent trainer makes for its own loss."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,26 +11,18 @@ FUSED_HEAD = "fused_lm_head"  # TRL's option for scoring the labels without buil
 
 
 class ForwardPass:
-    """The first call of `model` that a loss can come from."""
+    """The first call of `model` that a loss can come from. `keep` is its forward hook."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._model, self._needs_grad = model, torch.is_grad_enabled()
         self._args: tuple = ()
         self._kwargs: dict[str, Any] = {}
         self.returned: Any = None
 
-    @contextmanager
-    def watch(self) -> Iterator[None]:
-        """Keep that call, if it is made in this context."""
-        needs_grad = torch.is_grad_enabled()
-
-        def keep(model: nn.Module, args: tuple, kwargs: dict[str, Any], returned: Any) -> None:
-            # A pass without grad is for a reference, such as the model with its adapters off.
-            if self.returned is None and torch.is_grad_enabled() == needs_grad:
-                self._args, self._kwargs, self.returned = args, kwargs, returned
-
-        with self._model.register_forward_hook(keep, with_kwargs=True):
-            yield
+    def keep(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], returned: Any) -> None:
+        # A pass without grad is for a reference, such as the model with its adapters off.
+        if self.returned is None and torch.is_grad_enabled() == self._needs_grad:
+            self._args, self._kwargs, self.returned = args, kwargs, returned
 
     @cached_property
     def unfused(self) -> Any:

@@ -24,10 +24,9 @@ class Stepper(TrainerCallback):
         self._trainer = trainer
         self.first_state: dict[str, Any] | None = None
         self._scale_before = 1.0
-        self._steps = 0
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        objective, self._steps = self._trainer.loss_objective, 0
+        objective = self._trainer.loss_objective
         if self.first_state is None:
             self.first_state = objective.state_dict()
         else:  # `auto_find_batch_size` has started the run again
@@ -42,21 +41,19 @@ class Stepper(TrainerCallback):
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         # DeepSpeed has no scaler, and a fused optimizer skips without Accelerate's noticing.
         skipped = self._trainer.accelerator.optimizer_step_was_skipped
-        if skipped or self._loss_scale() < self._scale_before:
-            return
-        self._trainer.loss_objective.step()
-        self._steps += 1
+        if not skipped and self._loss_scale() >= self._scale_before:
+            self._trainer.loss_objective.step()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         objective = self._trainer.loss_objective
         objective._lent_validation = None
-        if not 0 < self._steps <= EMPTY_STEPS:  # in a longer run the objective has warned by itself
+        metrics, report = objective.metrics(), objective.report()
+        if not 0 < report.steps <= EMPTY_STEPS:  # in a longer run the objective warns by itself
             return
-        metrics = objective.metrics()
-        for name, row in objective.report().items():
+        for name, row in report.items():
             if row.target is None and row.weight != 0 and f"{name}/loss" not in metrics:
                 warnings.warn(
-                    f"The main term {name!r} has had no finite value in {self._steps} steps, so "
+                    f"The main term {name!r} has had no finite value in {report.steps} steps, so "
                     "the model has not been trained on it. If it is outputs.loss, give the model "
                     "labels: without them, outputs.loss is None.",
                     SetpointWarning,

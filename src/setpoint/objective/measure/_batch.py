@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from setpoint._counts import count_of, presence_of
 from setpoint.objective import _term
 from setpoint.objective._layout import Layout, Span
 from setpoint.objective._term import Default, Term, Terms
@@ -61,9 +62,10 @@ class Batch:
         if loss is None:
             return 0
         if not isinstance(term, Term) or term.count is None:
-            count = _term.brought_count(term)
-            if count is None:
-                return _term.presence(term)
+            if (bare := _term.bare_loss(term)) is None:
+                return None
+            if (count := count_of(bare)) is None:
+                return presence_of(bare)
             return count.sum() if isinstance(count, Tensor) and count.dim() and not shape else count
         count = _beside(_term.as_count(term.count, f"terms[{name!r}].count", shape), loss)
         if shape:

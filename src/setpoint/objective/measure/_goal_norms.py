@@ -9,7 +9,7 @@ from torch import Tensor
 
 from setpoint import _torch
 from setpoint.objective.measure._backward import WeightedSum, joint_norm, norm
-from setpoint.objective.measure._gradients import Loss
+from setpoint.objective.measure._gradients import Loss, dense
 from setpoint.objective.measure._nodes import Edge, is_dense, is_freed, original_of, walk
 
 Number = Tensor | float
@@ -26,7 +26,6 @@ class Comparison:
         self._frontier = dict.fromkeys(self._main.frontier())
         # The frontier, less any weight decay.
         self._main_outputs = [x for x in self._frontier if x not in self._main.leaves]
-        self._checksums: dict[Edge, Tensor] = {}
 
     def measure(self, loss: Tensor, weight: Number = 1.0) -> tuple[list[Number], bool]:
         """The goal's norm, the main loss's, and a checksum; and whether it fell short of `at`."""
@@ -37,7 +36,7 @@ class Comparison:
             norms = _norm_at(shared, goal), _total(self._main_norms_at, shared)
         else:
             norms = self._norms(goal)
-        return [*norms, self._checksum(goal)], is_short
+        return [*norms, _checksum(goal)], is_short
 
     def _norms(self, goal: Loss) -> tuple[Number, Number]:
         """At the parameters that both reach, and at a frontier that they have in common."""
@@ -71,18 +70,16 @@ class Comparison:
     def _main_norms(self) -> dict[Edge, Tensor]:
         return self._main.gradients(self._frontier | self._main.leaves, norm)
 
-    def _checksum(self, goal: Loss) -> Number:
-        """A sum of the bits of the goal's parameters: a sum of values would round a move away."""
-        # A reentrant checkpoint shows its inputs, and not its parameters.
-        leaves = goal.parameters if goal.opaque else goal.trained
-        if not leaves or not all(is_dense(x) and not is_freed(x) for x in leaves.values()):
-            return math.nan
-        for edge, leaf in leaves.items():
-            if edge not in self._checksums:
-                real = torch.view_as_real(leaf) if leaf.is_complex() else leaf
-                bits = real.view(INTEGERS[real.element_size()])
-                self._checksums[edge] = bits.sum(dtype=bits.dtype).to(goal.parts[0][0].device)
-        return torch.stack([self._checksums[edge] for edge in leaves]).sum() % CHECKSUM_RANGE
+
+def _checksum(goal: Loss) -> Number:
+    """A sum of the bits of the goal's parameters: a sum of values would round a move away."""
+    # A reentrant checkpoint shows its inputs, and not its parameters.
+    leaves = (goal.parameters if goal.opaque else goal.trained).values()
+    if not leaves or not all(is_dense(x) and not is_freed(x) for x in leaves):
+        return math.nan
+    bits = [x.view(INTEGERS[x.element_size()]) for x in map(dense, leaves)]
+    sums = [x.sum(dtype=x.dtype).to(goal.parts[0][0].device) for x in bits]
+    return torch.stack(sums).sum() % CHECKSUM_RANGE
 
 
 def _are_outputs(edges: list[Edge], loss: Loss, other: Loss) -> bool:

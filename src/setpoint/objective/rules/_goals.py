@@ -8,14 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from setpoint._validate import as_finite, non_negative_number, positive_number, whole_number
-from setpoint.objective._per_element import (
-    PerElement,
-    Shape,
-    as_array,
-    as_shape,
-    has_elements,
-    per_element,
-)
+from setpoint.objective._per_element import PerElement, Shape, as_array, has_elements, per_element
 from setpoint.objective.rules._rule import Rule
 from setpoint.objective.targets._target import Target, TargetLike, as_followed
 
@@ -64,7 +57,8 @@ class Goal(Rule):
     ) -> None:
         super().__init__(start=start)
         if shape is not None:
-            self.shape = as_shape(shape)
+            sizes = shape if isinstance(shape, tuple | list) else (shape,)
+            self.shape = tuple(whole_number(size, "shape", least=1) for size in sizes)
         elif has_elements(target):
             self.shape = as_array(target, "target").shape
         self.target = as_followed(target, "target", self.shape)

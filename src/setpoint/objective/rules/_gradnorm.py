@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from setpoint._validate import as_finite, unit_interval
+from setpoint._validate import non_negative_number, unit_interval
 from setpoint.objective.rules._group import WAITING, WIDEST, GroupRule, softmax
 from setpoint.objective.rules._rule import Fields, GradientRule, Reading, State, latest, positive
 
@@ -43,9 +43,7 @@ class GradNorm(GroupRule, GradientRule):
     ) -> None:
         super().__init__(every=every, start=start)
         self.calibrate = calibrate
-        self.alpha = as_finite(alpha, "alpha")
-        if self.alpha < 0:
-            raise ValueError(f"alpha must not be negative, got {alpha!r}. The paper uses 0 to 3.")
+        self.alpha = non_negative_number(alpha, "alpha")
         self.lr = unit_interval(lr, "lr", zero=False)
 
     def initial_state(self, size: int) -> Fields:

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from setpoint._validate import positive_number, unit_interval
+from setpoint._validate import positive_number, unit_interval, whole_number
 from setpoint.objective.rules._group import GroupRule, rate_weights
 from setpoint.objective.rules._rule import Fields, Reading, State, latest, positive
 
@@ -41,9 +41,7 @@ class ReLoBRaLo(GroupRule):
         self.alpha = unit_interval(alpha, "alpha")
         self.rho = unit_interval(rho, "rho")
         self.temperature = positive_number(temperature, "temperature")
-        if not isinstance(seed, int):
-            raise TypeError(f"seed must be an int, got {seed!r}. Pass the same one on every rank.")
-        self.seed = seed
+        self.seed = whole_number(seed, "seed")
 
     def initial_state(self, size: int) -> Fields:
         return {"weight": 1.0, "first_loss": np.nan, "last_loss": np.nan}

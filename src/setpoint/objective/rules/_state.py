@@ -11,7 +11,7 @@ from setpoint.objective.rules._rule import Array, Reading, Rule, State
 
 def first_state(rule: Rule, names: Sequence[str]) -> State:
     """The initial state of `rule`, which governs the terms `names`."""
-    method = _Method(rule, "initial_state", names)
+    method = Method(rule, "initial_state", names)
     fields = method.call(len(names))
     if "weight" not in fields or not all(isinstance(f, str) and f.isidentifier() for f in fields):
         raise ValueError(
@@ -22,24 +22,19 @@ def first_state(rule: Rule, names: Sequence[str]) -> State:
     return method.with_sound_weight(state)
 
 
-def next_state(rule: Rule, names: Sequence[str], state: State, reading: Reading) -> State:
-    """The state after `reading`."""
-    return _Method(rule, "update", names).change(state, reading)
-
-
 def restored_state(rule: Rule, names: Sequence[str], state: State) -> State:
     """A checkpoint's `state`, as far as the rule's options allow it."""
-    return _Method(rule, "restore", names).change(state)
+    return Method(rule, "restore", names).change(state)
 
 
 def extra_metrics(rule: Rule, names: Sequence[str], state: State, reading: Reading) -> State:
     """What `rule` adds to the metrics, with one number for each term."""
-    method = _Method(rule, "metrics", names)
+    method = Method(rule, "metrics", names)
     entries = method.call({field: array.copy() for field, array in state.items()}, reading)
     return {key: method.as_array(key, value, (len(names),)) for key, value in entries.items()}
 
 
-class _Method:
+class Method:
     """One method of one rule. It prints as the subject of an error message."""
 
     def __init__(self, rule: Rule, name: str, terms: Sequence[str]) -> None:

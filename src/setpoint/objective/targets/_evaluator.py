@@ -65,23 +65,20 @@ class Evaluator:
 
     def answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
         """Ask the target that `slots` share, and put its value in their columns of `answers`."""
-        target, spans = self.followed[slots[0]], self.layout.spans
+        target, layout = self.followed[slots[0]], self.layout
         assert target is not None
         answer, is_known = math.nan, True
         if (of := self.references[slots[0]]) is None:
             answer = target.get_target(step=step)
         elif is_known := not math.isnan(reference := values.item(of)):
             answer = target.get_target(step=step, target_reference_values=reference)
-        is_sound = not is_known or (type(answer) is float and math.isfinite(answer))
         for slot in slots:
-            answers[spans[slot]] = answer if is_sound else self._checked(answer, slot)
-
-    def _checked(self, answer: object, slot: int) -> PerElement:
-        layout = self.layout
-        attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
-        argument = f"rules[{layout.names[slot]!r}].{attribute}"
-        checked = per_element(answer, argument, layout.shapes[slot])
-        return checked if isinstance(checked, float) else checked.ravel()
+            checked: PerElement = answer
+            if is_known and not (type(answer) is float and math.isfinite(answer)):
+                attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
+                argument = f"rules[{layout.names[slot]!r}].{attribute}"
+                checked = np.ravel(per_element(answer, argument, layout.shapes[slot]))
+            answers[layout.columns_of(slot)] = checked
 
     def _reference(self, name: str, target: Target | None) -> int | None:
         if not isinstance(target, RelativeTarget):

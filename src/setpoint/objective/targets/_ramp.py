@@ -21,31 +21,26 @@ class Ramp:
     def __init__(self, layout: Layout) -> None:
         self._lengths, self._sides = layout.option("over", 0), layout.option("side", 0)
         self._starts = layout.by_column(layout.starts)
-        self.restore(np.full((2, layout.columns), np.nan))
+        self.state = np.full((2, layout.columns), np.nan)
 
     def restore(self, state: Array) -> None:
-        has_ramp = self._lengths > 0
-        self.state = np.where(has_ramp, state, np.nan)
-        self._waiting = has_ramp & np.isnan(self.state[SINCE])
-        self._any_waiting = bool(self._waiting.any())
-        self._end = np.fmax.reduce(self.state[SINCE] + self._lengths, initial=-np.inf).item()
+        self.state = np.where(self._lengths > 0, state, np.nan)
 
     def notice(self, step: int, values: Array) -> None:
         """Begin the paths whose first value this is."""
-        if self._any_waiting:
-            first = self._waiting & (step >= self._starts) & np.isfinite(values)
-            if first.any():
-                self._begin(first, step, values)
+        if self._lengths.any():
+            is_waiting = np.isnan(self.state[SINCE]) & (step >= self._starts)
+            self._begin(is_waiting & np.isfinite(values), step, values)
 
     def begin_again(self, columns: Span | np.ndarray, step: int, targets: Array) -> None:
         """Lead from the `targets` in force to new ones."""
         chosen = np.zeros(len(targets), bool)
         chosen[columns] = True
-        self._begin(chosen & ~self._waiting, step, targets)
+        self._begin(chosen & ~np.isnan(self.state[SINCE]), step, targets)
 
     def targets(self, step: int, final: Array) -> Array:
         """The targets in force at `step`, on their way to `final`."""
-        if step >= self._end:
+        if not (step < self.state[SINCE] + self._lengths).any():
             return final
         origin, since = self.state
         left = 1 - (step - since) / self._lengths  # NaN where there is no path

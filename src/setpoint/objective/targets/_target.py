@@ -50,7 +50,7 @@ class ConstantTarget(Target):
     """A target that stays at `value`, kept as `target`. A plain number means the same."""
 
     def __init__(self, value: float) -> None:
-        self.target = as_finite(value, "value")
+        self.target: Any = as_finite(value, "value")
 
     def get_target(self, **target_input: Any) -> float:
         return self.target
@@ -137,14 +137,11 @@ class LinearTrajectoryTarget(Target):
         return f"{type(self).__name__}({self.initial:g}, {self.final:g}, {self.num_steps})"
 
 
-class ElementTargets(Target):
+class ElementTargets(ConstantTarget):
     """What a tensor stands for: a constant target for each element of a vector goal."""
 
     def __init__(self, values: NDArray[np.float64]) -> None:
         self.target = values
-
-    def get_target(self, **target_input: Any) -> Any:
-        return self.target
 
     def __repr__(self) -> str:
         return f"<{self.target.min():g} to {self.target.max():g}>"
