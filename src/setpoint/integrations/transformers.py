@@ -138,7 +138,12 @@ class ObjectiveTrainer(Trainer):
         else:
             num_items = None  # which makes the model's own loss a mean over its batch
             by_count = bool(batches) and isinstance(batches[0], Mapping)  # GRPO's are prompts
-        mean_count = self._mean_count(batches, device) if by_count else None
+        mean_count = None  # of what `compute_loss` will be given, over `batches` and all ranks
+        if by_count:
+            own = torch.stack([counts.row_counts(x, self.model).sum() for x in batches]).mean()
+            if counts.labels_of(batches[0]) is not None:
+                own = own / self._parallel_size("cp")  # each sequence is yet to be split
+            mean_count = self.accelerator.reduce(own.to(device), "mean")
         self._window = counts.Window(len(batches), mean_count, num_items, bool(predivided))
         return batches, None
 
@@ -223,13 +228,6 @@ class ObjectiveTrainer(Trainer):
         fields = outputs.values() if isinstance(outputs, Mapping) else [outputs]
         arrays = ModelOutputs(x for x in fields if isinstance(x, Tensor) and x.numel() > 1)
         return self.loss_objective(counts.with_count(terms, share), at=arrays)
-
-    def _mean_count(self, batches: list, device: torch.device) -> Tensor:
-        """The mean count of what `compute_loss` will be given, over `batches` and all ranks."""
-        mean = torch.stack([counts.row_counts(x, self.model).sum() for x in batches]).mean()
-        if counts.labels_of(batches[0]) is not None:
-            mean = mean / self._parallel_size("cp")  # each sequence is yet to be split among ranks
-        return self.accelerator.reduce(mean.to(device), "mean")
 
     def _parallel_size(self, kind: str) -> int:
         return getattr(getattr(self.accelerator, "parallelism_config", None), f"{kind}_size", 1)

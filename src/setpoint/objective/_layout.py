@@ -75,7 +75,13 @@ class Layout:
         self.validated_slots = [slot for slot, x in enumerate(self.rules) if x.needs_validation]
         self.starts = list(map(_start, self.names, self.rules))
         self.followed = list(map(_followed, self.names, self.rules))
-        self._check_shares()
+        has_main = any(self.starts[slot] < math.inf for slot in self.main_slots)
+        for rule, slots in self.gradient_entries:
+            if rule.needs_reference and not has_main:
+                raise ValueError(
+                    f"rules[{self.names[slots[0]]!r}] is {rule!r}, which weighs against the fixed "
+                    "terms, but there is no fixed term. Give the main loss a weight such as 1.0."
+                )
 
     def names_of(self, slots: range) -> tuple[str, ...]:
         return self.names[slots.start : slots.stop]
@@ -99,16 +105,6 @@ class Layout:
         return self.by_column(
             getattr(x, name) if isinstance(x, Goal) else default for x in self.rules
         )
-
-    def _check_shares(self) -> None:
-        if any(self.starts[slot] < math.inf for slot in self.main_slots):
-            return
-        for rule, slots in self.gradient_entries:
-            if rule.needs_reference:
-                raise ValueError(
-                    f"rules[{self.names[slots[0]]!r}] is {rule!r}, which weighs against the fixed "
-                    "terms, but there is no fixed term. Give the main loss a weight such as 1.0."
-                )
 
 
 def _shape(rule: Rule) -> Shape:
@@ -140,16 +136,11 @@ def _as_rule(key: object, given: object) -> Rule:
             f"rules[{key!r}] must be a number or a rule, got the bare target {given!r}. Use "
             "Hold(target) to steer the term to it, or Weight(target) to use it as the weight."
         )
-    if isinstance(given, type) and issubclass(given, Rule) and given.takes_group:
-        raise TypeError(
-            f"rules[{key!r}] must be a rule, got the class {given.__name__}. "
-            f"Write {given.__name__}()."
-        )
     if isinstance(given, type) or not hasattr(given, "__float__"):
-        raise TypeError(
-            f"rules[{key!r}] must be a number or a rule, got {given!r}. "
-            "Pass a fixed weight such as 1.0, or a rule such as AtMost(0.05)."
-        )
+        remedy = "Pass a fixed weight such as 1.0, or a rule such as AtMost(0.05)."
+        if isinstance(given, type) and issubclass(given, Rule) and not issubclass(given, Goal):
+            remedy = f"Write {given.__name__}()."
+        raise TypeError(f"rules[{key!r}] must be a number or a rule, got {given!r}. {remedy}")
     return Fixed(as_finite(given, f"rules[{key!r}]"))
 
 

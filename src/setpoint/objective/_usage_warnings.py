@@ -17,20 +17,17 @@ LOADER = "lightning.fabric.strategies.model_parallel:_named_parameters_and_buffe
 
 
 class UsageWatch:
-    """Each mistake is reported once."""
+    """Each mistake is reported once: a count that has reached its limit is never reset."""
 
     def __init__(self, main_slots: list[int]) -> None:
         self.was_passed_over = False
         self._calls = 0
         self._empty_steps = 0
-        self._warned_of_calls = False
-        self._warned_of_steps = False
         self._absences = dict.fromkeys(main_slots, 0)  # of the main terms that have not been seen
 
     def called(self) -> None:
         self._calls += 1
-        if self._calls == PATIENCE and not self._warned_of_calls:
-            self._warned_of_calls = True
+        if self._calls == PATIENCE:
             warnings.warn(
                 f"The objective was called {PATIENCE} times without objective.step(), so its "
                 "weights are not moving. Call objective.step() after each optimizer step, and "
@@ -41,7 +38,7 @@ class UsageWatch:
             )
 
     def stepped(self, steering: Steering, reading: Reading) -> list[str]:
-        self._calls = 0
+        self._calls = 0 if self._calls < PATIENCE else self._calls
         if self.was_passed_over:
             self.was_passed_over = False
             return [
@@ -50,12 +47,11 @@ class UsageWatch:
                 "save_distributed_checkpoint=True."
             ]
         if not (math.isnan(reading.loss.item(0)) and np.isnan(reading.loss).all()):
-            self._empty_steps = 0
+            self._empty_steps = 0 if self._empty_steps < EMPTY_STEPS else self._empty_steps
             return self._absent_main_terms(steering, reading) if self._absences else []
         self._empty_steps += 1
-        if self._empty_steps != EMPTY_STEPS or self._warned_of_steps:
+        if self._empty_steps != EMPTY_STEPS:
             return []
-        self._warned_of_steps = True
         return [
             f"objective.step() was called {EMPTY_STEPS} times in a row with nothing recorded, so "
             "the weights are not moving. If the terms are NaN or infinite, training has diverged: "

@@ -32,8 +32,8 @@ class Stepper(TrainerCallback):
         else:  # `auto_find_batch_size` has started the run again
             objective.load_state_dict(self.first_state)
         if objective._steering.layout.validated_slots:
-            trainer = self._trainer
-            objective._lent_validation = partial(trainer._validation_loss, trainer._held_out())
+            held_out = self._trainer._held_out()
+            objective._lent_validation = partial(self._trainer._validation_loss, held_out)
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._scale_before = self._loss_scale()

@@ -50,7 +50,8 @@ class Loss:
         self.incomplete = {edge for inputs in self.hidden.values() for edge in inputs}
         self.visible = self._graph_before(()) if self.hidden else self.graph
         self.edges = self._edges(self.graph)
-        self.leaves = {(x, 0): leaf for x in self.graph if (leaf := _nodes.leaf_of(x)) is not None}
+        sinks = (x for x in self.graph if _torch.builtin_node_name(x) == "AccumulateGrad")
+        self.leaves = {(x, 0): x.variable for x in sinks}
         self.parameters = {e: x for e, x in self.leaves.items() if isinstance(x, nn.Parameter)}
         self.trained = self.parameters or self.leaves
 

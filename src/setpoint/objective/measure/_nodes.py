@@ -74,16 +74,14 @@ def _function_name(node: Node) -> str:
     return f"{function.__module__}.{function.__name__}"
 
 
-def leaf_of(node: Node) -> Tensor | None:
-    """The tensor whose `.grad` this node adds to, if it is such a node."""
-    return node.variable if _torch.builtin_node_name(node) == "AccumulateGrad" else None
-
-
 def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
     """Those of `nodes` that must not be run before the real backward pass."""
     found, on_views, any_freed = set(), set(), False
     for node in nodes:
-        saved = _torch.saved_tensors(node) if _is_repeatable_kind(node) else None
+        is_trusted = _torch.builtin_node_name(node) is not None
+        if isinstance(node, BackwardCFunction):  # not inherited: a subclass has its own backward
+            is_trusted = vars(_torch.node_function(node)).get("setpoint_repeatable", False)
+        saved = _torch.saved_tensors(node) if is_trusted else None
         if saved is None or not all(map(is_plain, saved)):
             found.add(node)
         elif any(map(is_freed, saved)):
@@ -93,13 +91,6 @@ def unrepeatable(nodes: Iterable[Node]) -> set[Node]:
             on_views.add(node)
     # These do not show what they saved, so they are trusted only where nothing was freed.
     return found | on_views if any_freed else found
-
-
-def _is_repeatable_kind(node: Node) -> bool:
-    """Whether `node` is built into torch, or of a Function that is marked as repeatable."""
-    if isinstance(node, BackwardCFunction):  # not inherited: a subclass has its own backward
-        return vars(_torch.node_function(node)).get("setpoint_repeatable", False)
-    return _torch.builtin_node_name(node) is not None
 
 
 def is_reentrant(node: Node) -> bool:

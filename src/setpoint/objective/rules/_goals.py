@@ -80,20 +80,15 @@ class Goal(Rule):
                 "to change sign. Use AtMost or AtLeast, or leave it out."
             )
         size = np.abs(self.initial_weight)
-        for name, given, is_wrong in (
-            ("initial_weight", initial_weight, size > self.max_weight),
-            ("min_weight", min_weight, self.min_weight > self.max_weight),
+        too_small = (size > 0) & (size < self.min_weight)
+        floor, limit = f"at least min_weight={min_weight!r}", f"within max_weight={max_weight!r}"
+        for name, given, is_wrong, wanted in (
+            ("initial_weight", initial_weight, size > self.max_weight, limit),
+            ("min_weight", min_weight, self.min_weight > self.max_weight, limit),
+            ("initial_weight", initial_weight, too_small, floor),
         ):
             if np.any(is_wrong):
-                raise ValueError(
-                    f"{name} must be within max_weight={max_weight!r}, got {given!r}. "
-                    "Lower the one or raise the other."
-                )
-        if np.any((size > 0) & (size < self.min_weight)):
-            raise ValueError(
-                f"initial_weight must be at least min_weight={min_weight!r}, got "
-                f"{initial_weight!r}. Raise the one or lower the other."
-            )
+                raise ValueError(f"{name} must be {wanted}, got {given!r}. Change one of the two.")
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _OPTIONS and hasattr(self, "initial_weight"):  # the last that `__init__` sets

@@ -54,7 +54,9 @@ class Evaluator:
         """
         answers, spans = np.full((2, self.layout.columns), np.nan), self.layout.spans
         for target, row, slots in self._asked:
-            if saved is not None and _advances_when_asked(target):
+            # A line's state moves only when it is asked without a step, as by a two-loss weighter.
+            is_line = type(target).state_dict is LinearTrajectoryTarget.state_dict
+            if saved is not None and keeps_state(target) and not is_line:
                 for slot in slots:
                     answers[row, spans[slot]] = saved[row, spans[slot]]
                 if not np.isnan(answers[row, spans[slots[0]]]).any():
@@ -99,8 +101,3 @@ def is_constant(target: Target | None) -> bool:
 
 def keeps_state(target: Target) -> bool:
     return type(target).state_dict is not Target.state_dict
-
-
-def _advances_when_asked(target: Target) -> bool:
-    # A ramp's state moves only when it is asked without a step, as a two-loss weighter does.
-    return keeps_state(target) and type(target).state_dict is not LinearTrajectoryTarget.state_dict

@@ -41,10 +41,6 @@ class Change(NamedTuple):
             return cls(built, target.final, target.initial, target.num_steps)
         return cls(built, length=CONSTANT if is_constant(target) else CODE) if target else cls()
 
-    def still_applies(self, layout: Layout, slot: int) -> bool:
-        built = fingerprint(_end(layout.followed[slot]), layout.sizes[slot])
-        return not math.isnan(self.length) and np.array_equal(self.built, built, equal_nan=True)
-
     def target(self, last_value: Array, set_again: Target | None) -> Target | None:
         """The target to go on with. Code comes back only if the user has set it again."""
         if self.length > 0:
@@ -71,7 +67,8 @@ def resumed(
     for slot, term in enumerate(terms):
         change, set_again = Change(*term["changed_target"].tolist()), present.changed.get(slot)
         owner = layout.followed[slot] if math.isnan(change.length) else None
-        if change.still_applies(layout, slot):
+        built = fingerprint(_end(layout.followed[slot]), layout.sizes[slot])
+        if not math.isnan(change.length) and np.array_equal(change.built, built, equal_nan=True):
             if target := change.target(term["last_target"], set_again):
                 changed[slot] = target
             if target and target is set_again:
