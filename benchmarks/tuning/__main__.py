@@ -2,7 +2,6 @@
 
 import argparse
 from functools import partial
-from itertools import product
 
 import torch
 
@@ -18,12 +17,13 @@ def main() -> None:
     again = parser.parse_args().again
     torch.set_num_threads(1)
     runs = results.load()
-    for task, method, seed in product(development.TASKS + judging.TASKS, METHODS, results.SEEDS):
-        if (key := (task.__name__, method, seed)) not in runs or method in again:
-            runs[key] = METHODS[method](partial(task, seed))
+    tasks = {task.__name__: task for task in development.TASKS + judging.TASKS}
+    for task, method, seed in results.wanted():
+        if (task, method, seed) not in runs or method in again:
+            runs[task, method, seed] = METHODS[method](partial(tasks[task], seed))
             results.save(runs)
     results.SUMMARY.write_text(results.summary(runs))
-    write_block("balancing.md", "tuning", results.by_method(runs, results.HEADLINE))
+    write_block("balancing.md", "tuning", results.headline(runs))
 
 
 if __name__ == "__main__":

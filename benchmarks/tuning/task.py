@@ -1,8 +1,7 @@
 """What a task provides, and one training run."""
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -62,16 +61,12 @@ def held_out(
     return on_validation, lambda: loss(predict(test[0]), test[1])
 
 
-def train(task: Task, rules: dict) -> dict:
-    """The validation and test losses after one run, its last weights, and its CPU time."""
-    objective, names = sp.Objective(rules), ["main", *task.centre]
-    parameters = list(task.model.parameters())
+def steps(task: Task, objective: sp.Objective) -> Iterator[None]:
+    """Train, and pause after each step."""
+    names, parameters = ["main", *task.centre], list(task.model.parameters())
     optimizer = task.optimizer(parameters, lr=task.lr)
-    batches, validation = (
-        Generator().manual_seed(0),
-        partial(task.validation, Generator().manual_seed(1)),
-    )
-    started = time.process_time()
+    batches = Generator().manual_seed(0)
+    validation = partial(task.validation, Generator().manual_seed(1))
     for step in range(task.steps):
         terms = dict(zip(names, task.terms(batches), strict=True))
         loss = objective(terms, at=parameters, validation=validation)
@@ -80,10 +75,16 @@ def train(task: Task, rules: dict) -> dict:
         optimizer.param_groups[0]["lr"] = task.lr_at(step)
         optimizer.step()
         objective.step()
-    seconds = time.process_time() - started
+        yield
+
+
+def train(task: Task, rules: dict) -> dict:
+    """The validation and test losses after one run, and its last weights."""
+    objective = sp.Objective(rules)
+    for _ in steps(task, objective):
+        pass
     task.model.eval()
     with torch.no_grad():
         losses = {"validation": task.validation(None).item(), "test": task.test().item()}
-    weights = [float(f"{objective.weights[name]:.3g}") for name in names]
-    losses = {split: float(f"{x:.5g}") for split, x in losses.items()}
-    return losses | {"weights": weights, "seconds": round(seconds, 3)}
+    weights = [float(f"{objective.weights[name]:.3g}") for name in ("main", *task.centre)]
+    return {split: float(f"{x:.5g}") for split, x in losses.items()} | {"weights": weights}
