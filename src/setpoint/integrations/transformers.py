@@ -1,4 +1,5 @@
 """A Hugging Face `Trainer` that steers an `Objective` (`transformers` extra)."""
+# ruff: noqa: E402
 
 import copy
 import warnings
@@ -8,21 +9,23 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from setpoint._messages import SetpointWarning, require_extra
 from setpoint._validate import flag
 
 require_extra("transformers", "setpoint.integrations.transformers", "transformers", "accelerate")
 
-from transformers import Trainer  # noqa: E402
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR  # noqa: E402
+from transformers import Trainer
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from setpoint.integrations._shared import check_objective, objectives_in  # noqa: E402
-from setpoint.integrations._trainer import counts  # noqa: E402
-from setpoint.integrations._trainer.outputs import ForwardPass, Outputs  # noqa: E402
-from setpoint.integrations._trainer.stepper import Stepper  # noqa: E402
-from setpoint.objective import Objective, Terms  # noqa: E402
-from setpoint.objective.measure._at_argument import ModelOutputs  # noqa: E402
+from setpoint.integrations._held_out import HeldOut, restoring
+from setpoint.integrations._shared import check_objective, objectives_in
+from setpoint.integrations._trainer import counts
+from setpoint.integrations._trainer.outputs import ForwardPass, Outputs
+from setpoint.integrations._trainer.stepper import Stepper
+from setpoint.objective import Objective, Terms
+from setpoint.objective.measure._at_argument import ModelOutputs
 
 __all__ = ["ObjectiveTrainer"]
 
@@ -37,6 +40,8 @@ class ObjectiveTrainer(Trainer):
 
     To combine it with another subclass, put it first: `class Mine(ObjectiveTrainer, DPOTrainer)`.
     That trainer's loss is then `outputs.loss`, and batches are weighted as it weights them.
+
+    `Tune` follows the main terms' loss on batches from `eval_dataset`, the first of several.
 
     Args:
         *args: As for `Trainer`.
@@ -100,6 +105,25 @@ class ObjectiveTrainer(Trainer):
         self._stepper.first_state = None
         return super().train(*args, **kwargs)
 
+    def _held_out(self) -> HeldOut:
+        if (data := self.eval_dataset) is None:
+            return HeldOut(())
+        with torch.random.fork_rng(devices=[]):
+            own = self.get_eval_dataloader(next(iter(data)) if isinstance(data, dict) else None)
+        # Reading Accelerate's loader would tell it that the training data had ended.
+        size = self.args.per_device_eval_batch_size
+        return HeldOut(DataLoader(own.dataset, size, collate_fn=own.collate_fn))
+
+    def _validation_loss(self, held_out: HeldOut) -> Tensor:
+        if not isinstance(batch := held_out.draw(), Mapping):
+            raise TypeError(
+                f"Tune needs evaluation batches that are dicts, got {type(batch).__name__}. "
+                "With prompts alone, as under GRPO, give the term a goal or a fixed weight."
+            )
+        with restoring(self):  # a parent trainer may collect metrics in `compute_loss`
+            self._window = counts.Window()
+            return self.compute_loss(cast(nn.Module, self.model), self._prepare_inputs(dict(batch)))
+
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
     ) -> tuple[list, None]:
@@ -114,7 +138,12 @@ class ObjectiveTrainer(Trainer):
         else:
             num_items = None  # which makes the model's own loss a mean over its batch
             by_count = bool(batches) and isinstance(batches[0], Mapping)  # GRPO's are prompts
-        mean_count = self._mean_count(batches, device) if by_count else None
+        mean_count = None  # of what `compute_loss` will be given, over `batches` and all ranks
+        if by_count:
+            own = torch.stack([counts.row_counts(x, self.model).sum() for x in batches]).mean()
+            if counts.labels_of(batches[0]) is not None:
+                own = own / self._parallel_size("cp")  # each sequence is yet to be split
+            mean_count = self.accelerator.reduce(own.to(device), "mean")
         self._window = counts.Window(len(batches), mean_count, num_items, bool(predivided))
         return batches, None
 
@@ -126,9 +155,14 @@ class ObjectiveTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The objective's value; in training, weighted by this batch's share of the window."""
-        self._refuse_sequence_parallelism()
+        if (size := self._parallel_size("sp")) > 1:
+            raise ValueError(
+                f"parallelism_config.sp_size must be 1, got {size}: DeepSpeed adds up the "
+                "gradients of a sequence's parts, which would multiply each term's weight. "
+                "Use context parallelism (cp_size) instead."
+            )
         window = self._window if model.training else counts.Window()
-        rows = self._row_counts(inputs)
+        rows = counts.row_counts(inputs, self.model)
         share = window.share(rows.sum())
         replicated = self.args.n_gpu > 1 or isinstance(model, nn.DataParallel)
 
@@ -137,7 +171,7 @@ class ObjectiveTrainer(Trainer):
             loss = counts.pool_replicas(loss, rows) if replicated else loss
         elif self._parent_loss_is_a_term:
             forward = ForwardPass(model)
-            with forward.watch():
+            with model.register_forward_hook(forward.keep, with_kwargs=True):
                 own, outputs = self._parent_loss(model, inputs, return_outputs, window)
             own = own.mean() / torch.where(share > 0, share, 1.0)
             loss = self._weigh_terms(Outputs(forward, own), inputs, share)
@@ -195,26 +229,8 @@ class ObjectiveTrainer(Trainer):
         arrays = ModelOutputs(x for x in fields if isinstance(x, Tensor) and x.numel() > 1)
         return self.loss_objective(counts.with_count(terms, share), at=arrays)
 
-    def _row_counts(self, batch: Mapping[str, Any]) -> Tensor:
-        return counts.row_counts(batch, cast(nn.Module, self.model))
-
-    def _mean_count(self, batches: list, device: torch.device) -> Tensor:
-        """The mean count of what `compute_loss` will be given, over `batches` and all ranks."""
-        mean = torch.stack([self._row_counts(batch).sum() for batch in batches]).mean()
-        if counts.labels_of(batches[0]) is not None:
-            mean = mean / self._parallel_size("cp")  # each sequence is yet to be split among ranks
-        return self.accelerator.reduce(mean.to(device), "mean")
-
     def _parallel_size(self, kind: str) -> int:
         return getattr(getattr(self.accelerator, "parallelism_config", None), f"{kind}_size", 1)
-
-    def _refuse_sequence_parallelism(self) -> None:
-        if (size := self._parallel_size("sp")) > 1:
-            raise ValueError(
-                f"parallelism_config.sp_size must be 1, got {size}: DeepSpeed adds up the "
-                "gradients of a sequence's parts, which would multiply each term's weight. "
-                "Use context parallelism (cp_size) instead."
-            )
 
     # The file is written even for a submodule, since a model with adapters saves only those.
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:

@@ -2,7 +2,6 @@
 
 from setpoint.objective._controller import Controller
 from setpoint.objective._objective import Objective
-from setpoint.objective._pickles import register_moved_modules
 from setpoint.objective._term import Term, Terms
 from setpoint.objective.report._gradient_view import GradientView, TermGradient
 from setpoint.objective.report._report import Report, TermReport
@@ -14,6 +13,7 @@ from setpoint.objective.rules._relobralo import ReLoBRaLo
 from setpoint.objective.rules._rule import Reading, Rule
 from setpoint.objective.rules._share import Share
 from setpoint.objective.rules._softadapt import SoftAdapt
+from setpoint.objective.rules._tune import Tune
 from setpoint.objective.rules._uncertainty import Uncertainty
 from setpoint.objective.rules._weight import Weight
 from setpoint.objective.targets._target import (
@@ -22,8 +22,6 @@ from setpoint.objective.targets._target import (
     RelativeTarget,
     Target,
 )
-
-register_moved_modules()
 
 __all__ = [
     "DWA",
@@ -50,6 +48,7 @@ __all__ = [
     "TermGradient",
     "TermReport",
     "Terms",
+    "Tune",
     "Uncertainty",
     "Weight",
 ]

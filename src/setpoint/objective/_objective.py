@@ -2,31 +2,28 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS
 
 from setpoint import _torch
-from setpoint.objective._layout import Layout, Rules
 from setpoint.objective._lbfgs import calling_lbfgs, forget_last_move
 from setpoint.objective._module import SteeredModule
 from setpoint.objective._requests import ASKED
 from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
-from setpoint.objective._usage_warnings import UsageWatch
-from setpoint.objective.measure._accumulator import Accumulator
+from setpoint.objective._usage_warnings import LOADER, UsageWatch
 from setpoint.objective.measure._at_argument import At
 from setpoint.objective.measure._batch import Batch
 from setpoint.objective.measure._recording import record_gradients
+from setpoint.objective.measure._validation import Validation
 from setpoint.objective.report._gradient_view import GradientView, compare_gradients
 from setpoint.objective.report._metrics import latest_metrics
 from setpoint.objective.rules._rule import Array
 from setpoint.objective.targets._target import TargetLike
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _REPLICA_LOCK = threading.Lock()  # `nn.DataParallel` runs each replica in a thread
 
@@ -44,31 +41,35 @@ class Objective(SteeredModule):
             `torch.distributed` is initialised. It is shared by a deep copy and not pickled.
     """
 
+    _lent_validation: Validation | None = None  # an adapter's, for calls that bring none
+    _is_validating = False
     _lbfgs: LBFGS | None = None  # the optimizer that has called it since the last step
 
-    def __init__(self, rules: Rules, *, process_group: "ProcessGroup | None" = None) -> None:
-        super().__init__()
-        self.process_group = process_group
-        self._build(Steering(Layout(rules), {}).begin(), torch.device("cpu"))
-
-    def forward(self, terms: Terms, *, at: At = None) -> Tensor:
+    def forward(
+        self, terms: Terms, *, at: At = None, validation: Validation | None = None
+    ) -> Tensor:
         """The weighted sum of `terms`, as a scalar of at least float32 precision.
 
         Args:
             terms: For every name in the rules, a scalar tensor, a `Term`, or None if the term is
                 absent from this batch. A vector goal's tensor has the goal's shape.
             at: Where `Share` and `GradNorm` measure gradients: tensors, parameters or modules
-                that the terms depend on. Goals need none, but use it if given.
+                that the terms depend on. Goals need none, but use it if given. `Tune` uses
+                the parameters among them, or else all.
+            validation: For `Tune`, a function that returns the loss on a held-out batch, with its
+                graph. If it calls this objective, only the main terms are summed.
         """
-        batch, weights = self._observe(terms, at)
+        batch, weights = self._observe(terms, at, validation)
         return torch.dot(batch.summed, weights)
 
-    def weighted_terms(self, terms: Terms, *, at: At = None) -> dict[str, Tensor]:
+    def weighted_terms(
+        self, terms: Terms, *, at: At = None, validation: Validation | None = None
+    ) -> dict[str, Tensor]:
         """Like a call, but returns each term that is present and switched on, times its weight.
 
         Each is a scalar: a vector goal's weighted elements are added up.
         """
-        batch, weights = self._observe(terms, at)
+        batch, weights = self._observe(terms, at, validation)
         layout, products = self._steering.layout, batch.summed * weights
         vectors = [products[span].sum() for span in layout.spans[layout.scalars :]]
         weighted = zip(
@@ -83,15 +84,14 @@ class Objective(SteeredModule):
         respond to the step before this one, so that a GPU is never waited for.
         """
         steering = self._steering
-        plan = steering.plan()
-        steering.advance(plan, self._accumulator.send(self.process_group))
+        reading = steering.step(partial(self._accumulator.send, self.process_group))
         self._accumulator.set_weights(steering.weights)
         if self._lbfgs:
             if (steering.weights != steering.applied).any():
                 forget_last_move(self._lbfgs)
             self._lbfgs = None
         fallbacks, steering.requests.warnings = steering.requests.warnings, []
-        self._warn(fallbacks + self._usage.stepped(steering, plan.reading))
+        self._warn(fallbacks + self._usage.stepped(steering, reading))
 
     def set_target(self, name: str, target: TargetLike) -> None:
         """Give the term `name` another target from now on. Call it on every rank.
@@ -163,40 +163,35 @@ class Objective(SteeredModule):
         batch = Batch(terms, steering.layout, steering.switched_on, self._accumulator.device)
         return compare_gradients(steering.layout, self.weights, batch, at)
 
-    def _build(self, steering: Steering, device: torch.device) -> None:
-        with torch.inference_mode(False):  # tensors made in that mode cannot be updated outside it
-            self._accumulator = Accumulator(steering.layout, device)
-        self._usage = UsageWatch(steering.layout.main_slots)
-        self._adopt(steering, self._tally())
-
     def _adopt(self, steering: Steering, tally: Array) -> None:
-        self._steering, self._usage.was_passed_over = steering, False
-        self._accumulator.set_tally(tally)
-        self._accumulator.set_weights(steering.weights)
+        super()._adopt(steering, tally)
+        self._usage = UsageWatch(steering.layout.main_slots)
 
-    def _tally(self) -> Array:
-        return self._accumulator.tally.cpu().double().numpy()
-
-    def _device(self) -> torch.device:
-        return self._accumulator.device
-
-    def _observe(self, terms: Terms, at: At) -> tuple[Batch, Tensor]:
+    def _observe(self, terms: Terms, at: At, validation: Validation | None) -> tuple[Batch, Tensor]:
         """Check and record `terms`. Returns them with the weights to apply."""
         steering, accumulator = self._steering, self._accumulator
-        batch = Batch(terms, steering.layout, steering.switched_on, accumulator.device)
+        counted = steering.switched_on
+        if self._is_validating:
+            counted = [
+                on and x.is_main for on, x in zip(counted, steering.layout.rules, strict=True)
+            ]
+        batch = Batch(terms, steering.layout, counted, accumulator.device)
         summed = batch.summed
-        is_dry_run = summed.is_meta or _torch.is_inferring_shapes()
+        is_dry_run = self._is_validating or summed.is_meta or _torch.is_inferring_shapes()
         if not self.training or not torch.is_grad_enabled() or is_dry_run:
             # The cast is made on the side that is sure to have the dtype.
             weights = accumulator.weights.cpu() if summed.is_cpu else accumulator.weights
             return batch, weights.to(summed, copy=True)
+        validation = self._lent_validation if validation is None else validation
+        if steering.layout.validated_slots and callable(validation):
+            validation = partial(self._validate, validation)
         if _torch.is_replica(self):
-            self._record_replica(batch, at)
+            self._record_replica(batch, at, validation)
         else:
             accumulator.move(summed.device)
             is_first = not (torch.compiler.is_compiling() or steering.steps)
             is_first = is_first and ASKED in steering.requests.standing.values()
-            record_gradients(steering, accumulator, batch, at)
+            record_gradients(steering, accumulator, batch, at, validation)
             accumulator.record_terms(batch)
             if is_first:  # the one call that waits for the device
                 accumulator.set_weights(steering.first_weights(accumulator.means()))
@@ -205,14 +200,21 @@ class Objective(SteeredModule):
             self._lbfgs = self._lbfgs or calling_lbfgs()
         return batch, accumulator.weights.to(summed, copy=True)
 
-    def _record_replica(self, batch: Batch, at: At) -> None:
+    def _validate(self, validation: Validation) -> Tensor:
+        self._is_validating = True
+        try:
+            return validation()
+        finally:
+            self._is_validating = False
+
+    def _record_replica(self, batch: Batch, at: At, validation: Validation | None) -> None:
         """The shared accumulator takes every replica's terms, and its own device's gradients."""
         accumulator = self._accumulator
         with _REPLICA_LOCK:
             if accumulator.device.type == "cpu":
                 accumulator.move(batch.summed.device)
             if accumulator.device == batch.summed.device:
-                record_gradients(self._steering, accumulator, batch, at)
+                record_gradients(self._steering, accumulator, batch, at, validation)
             accumulator.record_terms(batch)
 
     def extra_repr(self) -> str:
@@ -231,10 +233,8 @@ class Objective(SteeredModule):
         return super()._apply(fn, recurse)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        self._usage.asked_for_buffers()
+        self._usage.was_passed_over |= _torch.is_called_from(LOADER)
         return super().named_buffers(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        del state["_accumulator"], state["_usage"]
-        return state | {"_lbfgs": None}
+        return super().__getstate__() | dict.fromkeys(["_usage", "_lent_validation", "_lbfgs"])

@@ -1,6 +1,6 @@
 """The objective's tensors on the training device, and their journey to the host."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
@@ -17,11 +17,12 @@ from setpoint.objective._means import (
     channels_in,
     sketches_in,
 )
-from setpoint.objective.measure._all_reduce import Ranks
 from setpoint.objective.rules._rule import Array
 
 if TYPE_CHECKING:
     from setpoint.objective.measure._batch import Batch
+
+Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 class Accumulator:
@@ -35,7 +36,7 @@ class Accumulator:
     """
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._ranks, self._columns, self._spans = Ranks(), layout.columns, layout.spans
+        self._columns, self._spans, self._on_accelerator = layout.columns, layout.spans, False
         # Ranks pool by name: rules that were built from a set have another order on each.
         places = np.argsort(sorted(range(len(layout.names)), key=layout.names.__getitem__))
         by_name = np.argsort(layout.by_column(places), kind="stable")
@@ -60,23 +61,23 @@ class Accumulator:
             counts = torch.ones_like(self._terms[0]) * (1 if counts is None else counts)
             for slot in batch.unmeasured:
                 counts[VALUE, self._spans[slot]].zero_()
-        self._terms.add_(_sample(self._term_offsets, self._term_gains, values, counts))
+        # 0 * inf and 0 * NaN are NaN, so a bad value spoils its count too, and both are dropped.
+        sample = torch.addcmul(self._offsets, self._gains, values)
+        self._terms.add_((sample if counts is None else sample * counts).nan_to_num_(0.0, 0.0, 0.0))
         self._terms.add_(self._attempt if counts is None else self._attempt * counts)
 
-    def record_norms(self, values: Tensor, counts: Tensor | None) -> None:
+    def record_norms(self, norms: Tensor, counts: Tensor | None = None) -> None:
         """Add the finite ones of the norms and checksums (NORMS, columns), which it overwrites."""
-        values[:PARAMETER_SUM].square_()
-        sample = _sample(self._is_count, self._is_sum, values, counts)
-        channels_in(self.tally, self._columns)[:, GRADIENTS:].add_(sample)
+        norms[:PARAMETER_SUM].square_()
+        _add_finite(channels_in(self.tally, self._columns)[:, GRADIENTS:], norms, counts)
 
-    def record_sketches(self, values: Tensor) -> None:
+    def record_sketches(self, sketches: Tensor) -> None:
         """Likewise, of shape (SKETCHES, scalars)."""
-        sample = _sample(self._is_count, self._is_sum, values, None)
-        sketches_in(self.tally, self._columns).add_(sample)
+        _add_finite(sketches_in(self.tally, self._columns), sketches, None)
 
     def means(self) -> Means:
         """What this process has recorded since the last `send`, with NaN for nothing."""
-        means, arrival = torch.div(self._sums, self._counts), None
+        means, arrival = torch.div(*self.tally), None
         if not means.is_cpu:
             in_background = _copies_in_background(self.device)
             means = means.to("cpu", non_blocking=in_background)
@@ -84,10 +85,10 @@ class Accumulator:
                 arrival = torch.accelerator.current_stream(self.device).record_event()
         return Means(means.numpy(), self._columns, arrival)
 
-    def send(self, group: "dist.ProcessGroup | None") -> Means:
+    def send(self, group: Group) -> Means:
         """Pool the tally over ranks, start its means towards the host, and clear it."""
         if dist.is_available() and dist.is_initialized():
-            pooled = self._ranks.add_up(self.tally.index_select(1, self._by_name), group)
+            pooled = self._add_up(self.tally.index_select(1, self._by_name), group)
             self.tally.index_copy_(1, self._by_name, pooled)
         means = self.means()
         self.tally.zero_()
@@ -96,26 +97,43 @@ class Accumulator:
     def set_weights(self, weights: Array) -> None:
         self.weights.copy_(upload(torch.from_numpy(weights), self.weights))
 
-    def set_tally(self, tally: Array) -> None:
-        self.tally.copy_(torch.from_numpy(tally).to(self.tally.dtype))
+    def host_tally(self) -> Array:
+        return self.tally.cpu().double().numpy()
+
+    def _add_up(self, tensor: Tensor, group: Group) -> Tensor:
+        """The sum over ranks, of which one that has had no term yet still holds it on the CPU.
+
+        With one backend for the CPU and another for the accelerator, that rank would wait for ever
+        on the wrong one. So the CPU's is used until some rank says that it is on the accelerator.
+        """
+        backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+        has_two = "cpu" in backends and len(set(backends.values())) > 1
+        if has_two and not self._on_accelerator:
+            flat = tensor.cpu().double().flatten()
+            sent = torch.cat([flat, flat.new_tensor([not tensor.is_cpu])])
+            dist.all_reduce(sent, group=group)
+            self._on_accelerator = bool(sent[-1])
+            return sent[:-1].view_as(tensor).to(tensor.dtype).to(tensor.device)
+        sent = tensor
+        if tensor.is_cpu and (has_two or "cpu" not in backends):
+            sent = tensor.to(torch.accelerator.current_accelerator())
+        elif tensor.device.type not in backends:
+            sent = tensor.cpu()
+        dist.all_reduce(sent, group=group)
+        return sent.to(tensor.device)
 
     def _place(self, weights: Tensor, tally: Tensor, device: torch.device) -> None:
         """Copy `weights` and `tally` from the CPU. Casts happen there, where float64 exists."""
         dtype = torch.float64 if _has_float64(device) else torch.float32
         self.weights, self.tally = (x.to(dtype).to(device, copy=True) for x in (weights, tally))
         self.device = self.weights.device
-        self._sums, self._counts = self.tally[0], self.tally[1]
         self._terms = channels_in(self.tally, self._columns)[:, :GRADIENTS]
         self._by_name = torch.tensor(self._order, device=device)
-
-        def constant(sums: list[int], counts: list[int]) -> Tensor:
-            return torch.tensor([sums, counts], dtype=dtype, device=device).unsqueeze(2)
-
-        self._is_sum, self._is_count = constant([1], [0]), constant([0], [1])
         # A finite value adds itself to LOSS and VALUE, and 1 to FINITE, which counts every attempt.
-        self._term_gains = constant([1, 1, 0], [0, 0, 0])
-        self._term_offsets = constant([0, 0, 1], [1, 1, 0])
-        self._attempt = constant([0, 0, 0], [0, 0, 1])
+        constants = [[1, 1, 0], [0, 0, 0]], [[0, 0, 1], [1, 1, 0]], [[0, 0, 0], [0, 0, 1]]
+        self._gains, self._offsets, self._attempt = (
+            self.tally.new_tensor(x)[..., None] for x in constants
+        )
 
 
 def upload(tensor: Tensor, like: Tensor) -> Tensor:
@@ -128,12 +146,9 @@ def upload(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.contiguous().pin_memory().to(like.device, non_blocking=True)
 
 
-def _sample(offsets: Tensor, gains: Tensor, values: Tensor, counts: Tensor | None) -> Tensor:
-    # 0 * inf and 0 * NaN are NaN, so a bad value spoils its count too, and both are dropped.
-    sample = torch.addcmul(offsets, gains, values)
-    if counts is not None:
-        sample.mul_(counts)
-    return sample.nan_to_num_(0.0, 0.0, 0.0)
+def _add_finite(cells: Tensor, values: Tensor, counts: Tensor | None) -> None:
+    sample = torch.stack([values, 1 + 0 * values])
+    cells.add_((sample if counts is None else sample * counts).nan_to_num_(0.0, 0.0, 0.0))
 
 
 def _has_float64(device: torch.device) -> bool:

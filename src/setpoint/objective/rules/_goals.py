@@ -8,14 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from setpoint._validate import as_finite, non_negative_number, positive_number, whole_number
-from setpoint.objective._per_element import (
-    PerElement,
-    Shape,
-    as_array,
-    as_shape,
-    has_elements,
-    per_element,
-)
+from setpoint.objective._per_element import PerElement, Shape, as_array, has_elements, per_element
 from setpoint.objective.rules._rule import Rule
 from setpoint.objective.targets._target import Target, TargetLike, as_followed
 
@@ -64,7 +57,8 @@ class Goal(Rule):
     ) -> None:
         super().__init__(start=start)
         if shape is not None:
-            self.shape = as_shape(shape)
+            sizes = shape if isinstance(shape, tuple | list) else (shape,)
+            self.shape = tuple(whole_number(size, "shape", least=1) for size in sizes)
         elif has_elements(target):
             self.shape = as_array(target, "target").shape
         self.target = as_followed(target, "target", self.shape)
@@ -86,20 +80,15 @@ class Goal(Rule):
                 "to change sign. Use AtMost or AtLeast, or leave it out."
             )
         size = np.abs(self.initial_weight)
-        for name, given, is_wrong in (
-            ("initial_weight", initial_weight, size > self.max_weight),
-            ("min_weight", min_weight, self.min_weight > self.max_weight),
+        too_small = (size > 0) & (size < self.min_weight)
+        floor, limit = f"at least min_weight={min_weight!r}", f"within max_weight={max_weight!r}"
+        for name, given, is_wrong, wanted in (
+            ("initial_weight", initial_weight, size > self.max_weight, limit),
+            ("min_weight", min_weight, self.min_weight > self.max_weight, limit),
+            ("initial_weight", initial_weight, too_small, floor),
         ):
             if np.any(is_wrong):
-                raise ValueError(
-                    f"{name} must be within max_weight={max_weight!r}, got {given!r}. "
-                    "Lower the one or raise the other."
-                )
-        if np.any((size > 0) & (size < self.min_weight)):
-            raise ValueError(
-                f"initial_weight must be at least min_weight={min_weight!r}, got "
-                f"{initial_weight!r}. Raise the one or lower the other."
-            )
+                raise ValueError(f"{name} must be {wanted}, got {given!r}. Change one of the two.")
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _OPTIONS and hasattr(self, "initial_weight"):  # the last that `__init__` sets

@@ -37,13 +37,10 @@ class Evaluator:
         self.references = list(map(self._reference, layout.names, self.followed))
         self.is_constant = layout.by_column(map(is_constant, self.followed)) > 0
         self.is_relative = layout.by_column(x is not None for x in self.references) > 0
-        self._blank = np.full((2, layout.columns), np.nan)
         shared: dict[tuple[int, int], tuple[Target, int, list[int]]] = {}
         for slot, (rule, target) in enumerate(zip(layout.rules, self.followed, strict=True)):
             row = SET_WEIGHT if isinstance(rule, Weight) else TARGET
-            if type(target) is ElementTargets:
-                self._blank[row, layout.spans[slot]] = target.target.ravel()
-            elif target is not None:
+            if target is not None:
                 shared.setdefault((id(target), row), (target, row, []))[2].append(slot)
         self._asked = list(shared.values())
 
@@ -55,41 +52,35 @@ class Evaluator:
             saved: A checkpoint's answers. They stand for the targets that keep state, which would
                 take a second question for a new step.
         """
-        answers, spans = self._blank.copy(), self.layout.spans
+        answers, spans = np.full((2, self.layout.columns), np.nan), self.layout.spans
         for target, row, slots in self._asked:
-            if saved is not None and _advances_when_asked(target):
+            # A line's state moves only when it is asked without a step, as by a two-loss weighter.
+            is_line = type(target).state_dict is LinearTrajectoryTarget.state_dict
+            if saved is not None and keeps_state(target) and not is_line:
                 for slot in slots:
                     answers[row, spans[slot]] = saved[row, spans[slot]]
                 if not np.isnan(answers[row, spans[slots[0]]]).any():
                     continue
             if step + row >= 0 or is_constant(target):
-                self._answer(step + row, slots, values, answers[row])
+                self.answer(step + row, slots, values, answers[row])
         return answers
 
-    def ask_one(self, slot: int, step: int, values: Array, targets: Array) -> Array:
-        """`targets`, with the answer at `step` for `slot`."""
-        targets = targets.copy()
-        self._answer(step, [slot], values, targets)
-        return targets
-
-    def _answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
-        target, spans = self.followed[slots[0]], self.layout.spans
+    def answer(self, step: int, slots: list[int], values: Array, answers: Array) -> None:
+        """Ask the target that `slots` share, and put its value in their columns of `answers`."""
+        target, layout = self.followed[slots[0]], self.layout
         assert target is not None
         answer, is_known = math.nan, True
         if (of := self.references[slots[0]]) is None:
             answer = target.get_target(step=step)
         elif is_known := not math.isnan(reference := values.item(of)):
             answer = target.get_target(step=step, target_reference_values=reference)
-        is_sound = not is_known or (type(answer) is float and math.isfinite(answer))
         for slot in slots:
-            answers[spans[slot]] = answer if is_sound else self._checked(answer, slot)
-
-    def _checked(self, answer: object, slot: int) -> PerElement:
-        layout = self.layout
-        attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
-        argument = f"rules[{layout.names[slot]!r}].{attribute}"
-        checked = per_element(answer, argument, layout.shapes[slot])
-        return checked if isinstance(checked, float) else checked.ravel()
+            checked: PerElement = answer
+            if is_known and not (type(answer) is float and math.isfinite(answer)):
+                attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
+                argument = f"rules[{layout.names[slot]!r}].{attribute}"
+                checked = np.ravel(per_element(answer, argument, layout.shapes[slot]))
+            answers[layout.columns_of(slot)] = checked
 
     def _reference(self, name: str, target: Target | None) -> int | None:
         if not isinstance(target, RelativeTarget):
@@ -110,8 +101,3 @@ def is_constant(target: Target | None) -> bool:
 
 def keeps_state(target: Target) -> bool:
     return type(target).state_dict is not Target.state_dict
-
-
-def _advances_when_asked(target: Target) -> bool:
-    # A ramp's state moves only when it is asked without a step, as a two-loss weighter does.
-    return keeps_state(target) and type(target).state_dict is not LinearTrajectoryTarget.state_dict
