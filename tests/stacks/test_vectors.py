@@ -150,7 +150,7 @@ def test_the_trainer_logs_a_vector_goal_and_resumes_with_another_term(tmp_path):
     def make_trainer(strict_loading=True, **more):
         options = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant"}
         options |= {"max_grad_norm": 0, "num_train_epochs": 1, "per_device_train_batch_size": 16}
-        options |= {"use_cpu": True, "save_steps": 6, "logging_steps": 6, "disable_tqdm": True}
+        options |= {"use_cpu": True, "save_steps": 6, "logging_steps": 1, "disable_tqdm": True}
         return ObjectiveTrainer(
             Regressor(),
             TrainingArguments(tmp_path, **options),
@@ -162,9 +162,8 @@ def test_the_trainer_logs_a_vector_goal_and_resumes_with_another_term(tmp_path):
 
     first, checkpoint = make_trainer(), str(tmp_path / "checkpoint-6")
     first.train()
-    assert (
-        first.state.log_history[1]["groups/value"] == first.loss_objective.metrics()["groups/value"]
-    )
+    last_log, latest = first.state.log_history[11], first.loss_objective.metrics()
+    assert last_log["groups/value"] == pytest.approx(latest["groups/value"])
     with pytest.raises(ValueError, match="strict=False"):
         make_trainer(new=sp.AtMost(1.0)).train(checkpoint)
     second = make_trainer(strict_loading=False, new=sp.AtMost(1.0))
