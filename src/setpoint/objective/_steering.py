@@ -261,7 +261,7 @@ class Steering:
     @np.errstate(over="ignore", invalid="ignore")  # a run may diverge
     def _remember(self, reading: Reading, targets: Array) -> None:
         """Enter the newest measurements in the courses, with the `targets` that they had."""
-        self.targets, rows = targets, np.stack([reading.value, reading.weight, targets])
+        self.targets, rows = targets, np.array([reading.value, reading.weight, targets])
         for course, record in zip(self.courses, self.records(), strict=True):
             course.history.add(reading.step, rows)
             course.record = record
@@ -281,4 +281,4 @@ def sums_and_counts(means: Means) -> Array:
     """What one step adds to `Steering.unlogged`."""
     measured = means.channels()[:FINITE]
     is_known = measured == measured
-    return np.stack([np.where(is_known, measured, 0.0), is_known])
+    return np.array([np.where(is_known, measured, 0.0), is_known])
