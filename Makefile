@@ -9,15 +9,22 @@ CORE_TESTS := tests/test_torch_names.py tests/measure tests/losses tests/rules/t
 	tests/objective/test_objective.py tests/objective/test_migration.py tests/stacks/test_compile.py \
 	tests/checks/test_custom_functions.py tests/checks/test_devices.py \
 	tests/checks/test_corpus.py tests/checks/test_state.py
+# These start a training framework, a compiler or other processes, or cross every loss with a fault.
+INTEGRATION_TESTS := tests/stacks tests/examples tests/benchmarks tests/cli tests/test_docs.py \
+	tests/losses/test_compile.py tests/losses/test_kernels.py tests/checks/test_planted.py \
+	tests/checks/test_libraries.py tests/checks/test_manual.py
 PYTEST := pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-newer gpu lint docs reference
+.PHONY: demo test test-integration test-slow test-newer gpu lint docs reference
 
 demo: $(VENV)/.demo
 	$(BIN)/setpoint demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/$(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/$(PYTEST) -m "not slow" $(addprefix --ignore=,$(INTEGRATION_TESTS)) $(ARGS)
+
+test-integration: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m "not slow" $(INTEGRATION_TESTS) $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/$(PYTEST) -m slow $(ARGS)

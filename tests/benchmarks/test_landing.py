@@ -7,6 +7,7 @@ from benchmarks.steering import DEVELOPMENT, Setpoint, judge, train
 TASKS = {task.name: task for task in DEVELOPMENT}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "unit"),
     [

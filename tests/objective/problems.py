@@ -1,5 +1,6 @@
 """Tiny problems, and a loop that trains them."""
 
+import pytest
 import torch
 
 import setpoint as sp
@@ -60,6 +61,11 @@ def bowl(x, step):
 
 def steered(rule, terms=bowl, **options):
     return Run({"main": 1.0, "goal": rule}, terms, **options)
+
+
+def slow(*cases):
+    """Further cases of a test that trains for long."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def feed(objective, **values):

@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import setpoint as sp
-from tests.objective.problems import Run, bowl, steered
+from tests.objective.problems import Run, bowl, slow, steered
 
 OPTIMIZERS = {
     "sgd": {},
     "momentum": {"lr": 0.01, "momentum": 0.9},
     "adam": {"optimizer": torch.optim.Adam, "lr": 0.02},
 }
-EACH_OPTIMIZER = ["sgd", *(pytest.param(x, marks=pytest.mark.slow) for x in ("momentum", "adam"))]
+EACH_OPTIMIZER = ["sgd", *slow("momentum", "adam")]
 
 
 class Opaque(torch.autograd.Function):
@@ -43,7 +43,7 @@ def test_solution_and_weight_reach_the_closed_form(rule, target, optimizer):
     assert run.row.status == "met"
 
 
-@pytest.mark.parametrize("target", [0.0, -1.0, 1e-9])
+@pytest.mark.parametrize("target", [0.0, *slow(-1.0, 1e-9)])
 @pytest.mark.parametrize("rule", [sp.AtMost, sp.Hold])
 def test_zero_and_negative_targets(rule, target):
     run = steered(rule(target), lambda x, _: {"main": (x - 2) ** 2, "goal": x}, start=1.0)
@@ -52,7 +52,7 @@ def test_zero_and_negative_targets(rule, target):
     assert run.weights[-1] == pytest.approx(2 * (2 - target), rel=0.05)
 
 
-@pytest.mark.parametrize("start", [0.0, 1e-9])
+@pytest.mark.parametrize("start", [0.0, *slow(1e-9)])
 @pytest.mark.parametrize("target", [0.0, sp.LinearTrajectoryTarget(0.0, 1.0, 500)], ids=repr)
 def test_term_and_target_that_both_start_at_zero(target, start):
     run = steered(sp.Hold(target), lambda x, _: {"main": (x - 2) ** 2, "goal": x}, start=start)
@@ -100,6 +100,7 @@ def test_measured_value_is_what_reaches_the_target():
     assert steered(sp.AtMost(500), terms).train(1200).x.item() == pytest.approx(0.5, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", ["mostly zero", "heavy tails"])
 def test_noise_does_not_bias_the_mean(noise):
     rng = random.Random(0)
@@ -113,7 +114,7 @@ def test_noise_does_not_bias_the_mean(noise):
     assert torch.tensor(run.values[1000:]).mean() == pytest.approx(1, rel=0.05)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *slow(*range(3, 8))])
 def test_units_scale_the_weight_and_change_nothing_else(seed):
     rng = random.Random(seed)
     term_unit, main_unit = (10 ** rng.choice([-6, 6, rng.uniform(-6, 6)]) for _ in range(2))
@@ -136,7 +137,7 @@ def test_units_scale_the_weight_and_change_nothing_else(seed):
 
 
 @pytest.mark.parametrize("gradients", ["seen", "hidden"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 6))])
 def test_constant_added_to_the_main_loss_changes_no_weight(seed, gradients):
     rng = random.Random(seed)
     offset = rng.choice([-1, 1]) * 10 ** rng.uniform(-1, 4)
@@ -182,7 +183,7 @@ def test_start_delays_the_weight():
 
 
 @pytest.mark.parametrize("shape", [(), (4,)])
-@pytest.mark.parametrize("lr", [0.02, 0.1, pytest.param(0.05, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lr", [0.02, *slow(0.05, 0.1)])
 def test_goal_that_joins_a_model_that_has_converged_to_the_last_bit(lr, shape):
     x = torch.zeros(shape, requires_grad=True)
     optimizer = torch.optim.SGD([x], lr)

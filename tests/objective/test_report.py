@@ -8,7 +8,7 @@ import torch
 from matplotlib import pyplot
 
 import setpoint as sp
-from tests.objective.problems import Run, feed, steered
+from tests.objective.problems import Run, feed, slow, steered
 
 ADAM = {"optimizer": torch.optim.Adam, "lr": 0.02}
 
@@ -17,8 +17,8 @@ def above_one(until):
     return lambda x, step: {"main": (x - 2) ** 2, "goal": x**2 + (step < until)}
 
 
-@pytest.mark.parametrize("start", [2.0, pytest.param(0.0, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("options", [{"lr": 0.01}, {"lr": 0.1}, ADAM], ids=str)
+@pytest.mark.parametrize("start", [2.0, *slow(0.0)])
+@pytest.mark.parametrize("options", [ADAM, *slow({"lr": 0.01}, {"lr": 0.1})], ids=str)
 def test_unreachable_target_is_bounded_named_once_and_recovered_from(options, start):
     run = steered(sp.AtMost(0.5), above_one(until=5000), start=start, **options)
     with pytest.warns(sp.SetpointWarning, match=r"'goal' looks unreachable.*seen is 1") as caught:
