@@ -29,6 +29,14 @@ def test_report_of_a_term_that_restarts_with_each_rollout(steps):
     assert row.status in ("met", "slack")
 
 
+@pytest.mark.parametrize(
+    ("last", "status"), [([12, 8, 12], "met"), ([12, 12.1, 12], "approaching")]
+)
+def test_the_last_measurements_overrule_their_mean_only_from_one_side(last, status):
+    values = (10 + 0.5 * torch.randn(600)).tolist() + last
+    assert replay(sp.Hold(10.0, tolerance=0.5), values).report()["term"].status == status
+
+
 def test_measurement_that_is_held_for_16_steps_counts_once_in_the_error():
     rows = []
     for _ in range(10):

@@ -59,7 +59,8 @@ def examine(steering: Steering, course: Course, record: Record) -> Findings:
     sure = np.sqrt(4 + 2 * np.log(steering.elements[own])) * (1 + 2 / np.maximum(distinct, FEWEST))
     excess, last = aim.excess(value - target), (values - targets)[-IN_A_ROW:]
     last_error = noise / np.where(np.ptp(last, axis=0) > 0, 2, 1)  # unless one was passed again
-    has_left = (aim.excess(last) > aim.tolerance + sure * last_error).all(0)
+    least_gap = np.clip(0, last.min(0), last.max(0))  # 0 if they lie on both sides, as noise does
+    has_left = aim.excess(least_gap) > aim.tolerance + sure * last_error
     # However large the noise, a term that is off by half its target is not known to have met it.
     most = np.where(abs(target) > aim.tolerance, FAR * abs(target), np.inf)
     is_missed = (excess > np.fmax(aim.tolerance, np.fmin(sure * error, most))) | has_left
