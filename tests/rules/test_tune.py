@@ -83,6 +83,27 @@ def test_beside_a_goal_it_raises_what_helps_and_the_report_names_what_only_harms
     assert "only harms" in " ".join(str(report).split())
 
 
+@pytest.mark.parametrize("factor", [0.0, float("nan")])
+def test_a_validation_loss_with_no_direction_gives_no_weight_and_the_report_says_so(factor):
+    run = Run({"harms": sp.Tune()})
+    sound = run.validation
+    run.validation = lambda: factor * sound()
+    assert not run.train()[:, 1].any()
+    assert "has had no weight" in run.objective.report()["harms"].advice
+
+
+def test_held_out_batches_differ_by_step_and_not_by_the_trainings_random_state():
+    def draws(seed):
+        run, seen = Run(), []
+        sound = run.validation
+        run.validation = lambda: seen.append((torch.rand(()).item(), random.random())) or sound()
+        torch.manual_seed(seed)
+        run.train()
+        return seen
+
+    assert draws(1) == draws(2) and len(set(draws(1))) == 8
+
+
 def test_validation_is_called_only_on_the_steps_that_are_measured():
     run = Run()
     run.train()

@@ -115,6 +115,15 @@ def test_lightning_without_validation_data_or_a_loss_gets_the_remedy():
         fit(Silent(), DataLoader(HELD_OUT, 16))
 
 
+def test_a_validation_step_that_fails_only_with_grad_names_tune():
+    class Collecting(Module):
+        def validation_step(self, batch):
+            self.net(batch[:, :4]).numpy()
+
+    with pytest.raises(RuntimeError, match=r"numpy.*Tune ran validation_step with grad"):
+        fit(Collecting(), DataLoader(HELD_OUT, 16))
+
+
 class Regressor(nn.Module):
     def __init__(self, net, objective=None):
         super().__init__()

@@ -185,11 +185,15 @@ def _validation_loss(module: LightningModule, held_out: HeldOut) -> Tensor:
         for metric in metrics:
             metric.reset()  # which replaces the tensors that an update would change in place
         step = module.validation_step
-        returned = step(*arguments[: len(inspect.signature(step).parameters)])
+        try:
+            returned = step(*arguments[: len(inspect.signature(step).parameters)])
+        except (RuntimeError, ValueError) as error:
+            error.args = (f"{error} (Tune ran validation_step with grad, in training mode.)",)
+            raise
     if (loss := returned.get("loss") if isinstance(returned, Mapping) else returned) is None:
         raise ValueError(
-            "validation_step must return its loss for Tune to follow, got none. Return the loss, "
-            "or a dict with a 'loss', or pass validation= when you call the objective."
+            f"validation_step must return its loss for Tune to follow, got {returned!r:.80}. "
+            "Return the loss, or a dict with a 'loss', or pass validation= to the objective."
         )
     return loss
 

@@ -19,7 +19,8 @@ from setpoint.objective.measure._nodes import Edge, edge_of
 Validation = Callable[[], Tensor]
 REMEDY = (
     "Pass validation=lambda: loss(model(x), y), which runs the model being trained on a held-out "
-    "batch (x, y), without torch.no_grad(), .detach() or .item()."
+    "batch (x, y), without torch.no_grad(), .detach() or .item(). Under Lightning, add "
+    "ObjectiveCallback() and return such a loss from validation_step."
 )
 
 
@@ -41,7 +42,7 @@ def summaries(
     _require_whole(held_out := Loss([(value, 1.0)]), ends, bool(at))
     if (rows := as_rows(held_out, ends)) is None:
         raise ValueError(f"validation's loss does not depend on what is trained. {REMEDY}")
-    direction = rows.div_(norm(rows)).nan_to_num_(0.0, 0.0, 0.0).flatten()
+    direction = rows.div_(norm(rows)).flatten()  # NaN if it has none, and nothing is recorded
     return [summary(loss, ends, step, direction) for loss in losses]
 
 
@@ -78,9 +79,9 @@ def _without_trace(step: int) -> Iterator[None]:
             undo.callback(generator.set_state, generator.get_state())
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        # Unseeded, a run that draws nothing else would get the same held-out batch every time.
+        # Each step gets another held-out batch, and a resumed run gets the same ones.
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        seed = hash((torch.randint(2**31, (), device="cpu").item(), step, rank)) % 2**32
+        seed = hash((step, rank)) % 2**32
         random.seed(seed)
         np.random.seed(seed)
         for generator in generators:

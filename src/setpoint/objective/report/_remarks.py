@@ -8,7 +8,7 @@ from setpoint.objective._history import WEIGHT
 from setpoint.objective._steering import Steering
 from setpoint.objective.report._report import TermReport
 from setpoint.objective.rules._group import GroupRule
-from setpoint.objective.rules._tune import Tune, only_harms
+from setpoint.objective.rules._tune import EVERY, Tune, only_harms
 
 RIVALS = 3  # the most that are named
 DOMINANT = 20.0  # times any other term of its group
@@ -16,6 +16,7 @@ NEGATIVE = (
     "It is negative, and {} needs positive losses. Add a constant, or give it a fixed weight."
 )
 TAKEN_OVER = "It has taken over its group: {} {:.0f} times any other's. Try fixed weights."
+UNUSED = "It has had no weight. Check that it and the validation loss have finite gradients, not 0."
 HARMS = "In this run it only harms: its gradient opposes validation's. Try leaving it out."
 
 
@@ -44,6 +45,8 @@ def group_remarks(steering: Steering, rows: Mapping[str, TermReport]) -> Iterato
             yield group[0].name, f"Its mean weight in each quarter of the run: {quarters}."
             if only_harms(steering.states[slots]):
                 yield group[0].name, HARMS
+        elif isinstance(rule, Tune) and not weights[0] and steering.steps > rule.start + 2 * EVERY:
+            yield group[0].name, UNUSED
         if len(group) > 1 and len(course):
             growth = weights / np.median(course[: len(course) // 10 + 1], 0)
             losses = weights * np.abs([row.value for row in group])

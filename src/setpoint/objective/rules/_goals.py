@@ -26,7 +26,7 @@ class Goal(Rule):
         over: Approach the target over this many steps, from the first value that is measured
             after `start`. A bound that already holds applies at once.
         tolerance: How far from the target the report counts as met, in the term's units. By
-            default it is 5% of the target.
+            default it is 5% of the target, or of the widest gap so far if that is less.
         initial_weight: The weight to begin with, instead of one derived from the first
             measurements. It is a size for `AtMost` and `AtLeast`, and signed for `Hold`.
         min_weight: A floor on the size of a bound's weight, which otherwise fades to 0.
