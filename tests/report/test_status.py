@@ -235,6 +235,19 @@ def test_term_that_is_frozen_for_a_while_is_not_unreachable(frozen):
     assert run.row.status == "approaching" and "no gradient" in run.row.advice
 
 
+@pytest.mark.parametrize("event", ["frozen", "paused"])
+def test_time_in_which_nothing_could_move_does_not_count_towards_unreachable(event):
+    def terms(x, step):
+        is_held = 5 <= step < 900
+        run.optimizer.param_groups[0]["lr"] = 0.0 if is_held and event == "paused" else 2e-4
+        return bowl(x, step) | {"goal": (x.detach() if is_held and event == "frozen" else x) ** 2}
+
+    run = steered(sp.AtMost(1.0, max_weight=0.05), terms, start=1.5)
+    assert run.train(1150).row.status == "approaching"  # a warning would be an error
+    with pytest.warns(sp.SetpointWarning, match="looks unreachable"):
+        run.train(350)
+
+
 def test_goal_that_closes_slowly_at_max_weight_is_on_its_way():
     def terms(x, _):
         return {"main": (x[0] - 1) ** 2 + 0.01 * x[1], "goal": x[1]}

@@ -7,6 +7,7 @@ import numpy as np
 from numpy import maximum, minimum, where
 
 from setpoint.objective._history import TARGET, VALUE
+from setpoint.objective.law._signals import Mask
 from setpoint.objective.rules._rule import Array, latest
 
 # For Gaussian noise, the standard deviation is this times the mean absolute change from one
@@ -77,8 +78,8 @@ class Record(NamedTuple):
         )
 
     @np.errstate(all="ignore")
-    def after(self, value: Array, aim: Aim, weight: Array, is_on: np.ndarray) -> "Record":
-        """With one more step, at which the terms may not yet be on. NaN is no measurement."""
+    def after(self, value: Array, aim: Aim, weight: Array, is_on: Mask, can_move: Mask) -> "Record":
+        """With one more step, at which a term may be off or frozen. NaN is no measurement."""
         is_measured = np.isfinite(value)
         gap, count = value - aim.target, self.measurements + 1
         last_value, last_target = self.recent[:, -1]
@@ -99,7 +100,7 @@ class Record(NamedTuple):
 
         steps = minimum(self.pause + 1, LONGEST_PAUSE) * (is_missed & is_on)
         discounted = excess * where(weight == 0, np.inf, abs(weight) ** -WEIGHT_POWER)
-        is_stalled = (steps > 0) & (discounted >= PROGRESS * self.narrowest)
+        is_stalled = (steps > 0) & can_move & (discounted >= PROGRESS * self.narrowest)
         is_far = (steps > 0) & (excess > FAR * abs(aim.target))
         new = Record(
             recent=np.concatenate([self.recent[:, 1:], [[value], [aim.target]]], axis=1),

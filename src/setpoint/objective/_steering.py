@@ -152,9 +152,11 @@ class Steering:
     def records(self) -> list[Record]:
         """Each course's record, with the newest measurements."""
         values, is_on, records = self.newest.channels()[VALUE], self.steps > self._starts, []
+        can_move = self._by_column(~self.law.is_blocked(), True)
         for course in self.courses:
             own, aim = course.columns, self.aim(course, self.targets[course.columns])
-            records.append(course.record.after(values[own], aim, self.applied[own], is_on[own]))
+            flags = is_on[own], can_move[own]
+            records.append(course.record.after(values[own], aim, self.applied[own], *flags))
         return records
 
     def causes(self) -> np.ndarray:

@@ -146,14 +146,18 @@ class Law:
         causes = {
             "idle": (abs(self.weight) <= self._min_weight) & (self._side * self.filter.level < 0),
             "no gradient": obstacle == NO_GRADIENT,
-            # Goals that pull against one another come to a standstill too, at the most allowance.
-            "standstill": (obstacle == STANDSTILL)
-            & (self.limit.allowance < self._c.most_allowance),
+            "standstill": self.is_blocked(),
             "": maximum(abs(self.weight), abs(self.integral)) < self._c.pressed * ceiling,
             "max_weight": ceiling == self._max_weight,
             "stability": ceiling == self.limit.stable,
         }
         return np.select(list(causes.values()), list(causes), "gradient")
+
+    def is_blocked(self) -> Mask:
+        """Whether each term has no gradient, or its parameters stand still."""
+        # Goals that pull against one another come to a standstill too, at the most allowance.
+        is_paused = self.limit.allowance < self._c.most_allowance
+        return where(self.yardstick.obstacle == STANDSTILL, is_paused, self.yardstick.obstacle > 0)
 
     def has_gradients(self) -> Mask:
         """Whether each ratio comes from gradients."""

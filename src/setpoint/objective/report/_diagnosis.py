@@ -44,7 +44,8 @@ def new_warnings(steering: Steering) -> list[str]:
     stalled, far_off = np.concatenate([(x.stalled, x.far_off) for x in records], axis=1)
     is_blocked = np.isin(steering.causes(), list(OBSTACLES))
     is_far = far_off > FAR_OFF * (1 + is_blocked)
-    is_suspect = (is_far | (stalled >= STALLED)) & ~np.repeat(steering.warned, layout.sizes)
+    is_suspect = is_far | is_blocked | (stalled >= STALLED)
+    is_suspect &= ~np.repeat(steering.warned, layout.sizes)
     for row in diagnose(steering).values() if is_suspect[layout.goal_columns].any() else ():
         slot = layout.names.index(row.name)
         own = layout.spans[slot]
@@ -118,7 +119,7 @@ def _verdict(
         return "approaching", f"It switches on at step {rule.start}."
     if cause in OBSTACLES:
         is_cut_off = cause == "no gradient" and not steering.has_gradients(slot)
-        is_lost = is_cut_off and record.stalled >= LONG_STALLED
+        is_lost = is_cut_off and record.missed >= LONG_STALLED
         return "unreachable" if is_lost else "approaching", OBSTACLES[cause]
     no_effect = wording.no_effect if has_no_effect(gaps, weights) else ""
     seen = np.append(gaps, found.value - found.target)
