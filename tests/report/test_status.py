@@ -242,7 +242,7 @@ def test_time_in_which_nothing_could_move_does_not_count_towards_unreachable(eve
         run.optimizer.param_groups[0]["lr"] = 0.0 if is_held and event == "paused" else 2e-4
         return bowl(x, step) | {"goal": (x.detach() if is_held and event == "frozen" else x) ** 2}
 
-    run = steered(sp.AtMost(1.0, max_weight=0.05), terms, start=1.5)
+    run = steered(sp.AtMost(2.0, max_weight=0.05), terms, start=1.5)
     assert run.train(1150).row.status == "approaching"  # a warning would be an error
     with pytest.warns(sp.SetpointWarning, match="looks unreachable"):
         run.train(350)
