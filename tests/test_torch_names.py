@@ -182,6 +182,13 @@ def test_a_compiled_node_is_seen():
     assert not any(_torch.is_compiled_node(y.grad_fn) for y in (x.sin(), Double.apply(x)))
 
 
+def test_a_split_shows_its_axis_and_where_each_part_begins():
+    x = torch.ones(6, 6, requires_grad=True)
+    nodes = [parts[0].grad_fn for parts in (x.unbind(-1), x.chunk(3, 1), x.split([1, 4, 1]))]
+    assert {_torch.builtin_node_name(node) for node in nodes} == _torch.split_nodes
+    assert [_torch.split_place(node, 2) for node in nodes] == [(-1, 2), (1, 4), (0, 5)]
+
+
 def test_autocast_is_switched_off():
     x = torch.ones(2, 2)
     with torch.autocast("cpu"):

@@ -67,6 +67,7 @@ def row(name: str, options: list[str]) -> str:
 SPLITS = {
     "unbind": torch.unbind,
     "split": lambda x: x.split(1),
+    "split by sizes": lambda x: x.split([1] * len(x)),
     "index": lambda x: [x[i] for i in range(len(x))],
 }
 

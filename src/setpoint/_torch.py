@@ -3,6 +3,7 @@
 Importing this module must succeed whichever of them torch has dropped.
 """
 
+import ctypes
 import functools
 import gc
 import pkgutil
@@ -149,6 +150,7 @@ wrappers = {
     "deepspeed.runtime.zero.parameter_offload.PostBackwardFunctionModule",
 }
 copy_nodes = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
+split_nodes = {"UnbindBackward0", "SplitBackward0", "SplitWithSizesBackward0"}
 
 
 def without_autocast() -> AbstractContextManager:
@@ -181,6 +183,14 @@ def node_function(node: Any) -> type:
 def is_compiled_node(node: Any) -> bool:
     """Whether `node` is the backward of a `torch.compile` region."""
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def split_place(node: Any, part: int) -> tuple[int, int]:
+    """For one of the `split_nodes`, the axis, and the index at which `part` begins along it."""
+    dim = ctypes.c_int64(node._saved_dim).value  # a negative axis is shown as unsigned
+    if sizes := getattr(node, "_saved_split_sizes", None):
+        return dim, sum(sizes[:part])
+    return dim, part * getattr(node, "_saved_split_size", 1)
 
 
 def gradient_metadata(node: Any) -> Any:

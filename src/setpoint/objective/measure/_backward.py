@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,10 +22,10 @@ BY_ROWS_FROM = 2**18
 
 
 def backward(
-    losses: WeightedSum, path: Graph, ends: Collection[Edge]
+    losses: WeightedSum, path: Graph, ends: Collection[Edge], metadata: Metadata
 ) -> Iterator[tuple[Edge, Tensor]]:
     """Run the nodes of `path`, and yield the gradient at each of `ends` once it is complete."""
-    roots, metadata = [edge_of(loss) for loss, _ in losses], cache(_torch.gradient_metadata)
+    roots = [edge_of(loss) for loss, _ in losses]
     waiting = Counter(source for edges in (roots, *path.values()) for source, _ in edges)
     received: dict[Node, dict[int, Tensor]] = {}
     ready: list[tuple[int, int, Node]] = []
@@ -62,8 +61,11 @@ def _run(
     node: Node, gradients: dict[int, Tensor], inputs: list[Edge], metadata: Metadata
 ) -> Sequence[Tensor | None]:
     """Run `node`. Gradients travel in float32, and are scaled for a node that uses float16."""
+    sources = [metadata(source)[output] for source, output in inputs]
+    if _torch.builtin_node_name(node) in _torch.split_nodes and not sources[0].is_nested_tensor:
+        return [_join(node, gradients, sources[0].shape)]
     dtypes = [expected.dtype for expected in metadata(node)]
-    if torch.float16 not in dtypes + [metadata(source)[output].dtype for source, output in inputs]:
+    if torch.float16 not in dtypes + [source.dtype for source in sources]:
         return call(node, [gradients.get(i) for i in range(len(dtypes))])
     size = joint_norm([norm(x) for x in gradients.values()]) / FLOAT16_NORM
     total = joint_norm([norm(x, order=1) for x in gradients.values()]) / FLOAT16_SUM
@@ -71,6 +73,16 @@ def _run(
     scaled = {i: (x / unit).to(dtypes[i]) for i, x in gradients.items()}
     results = call(node, [scaled.get(i) for i in range(len(dtypes))])
     return [x if x is None else x.to(_widened(x.dtype)) * unit.to(x.device) for x in results]
+
+
+def _join(node: Node, gradients: dict[int, Tensor], shape: list[int]) -> Tensor:
+    """The backward of `unbind` or `split`. Their own visits every part, for each goal anew."""
+    whole = next(iter(gradients.values())).new_zeros(shape)
+    for part, gradient in gradients.items():
+        dim, start = _torch.split_place(node, part)
+        length = gradient.shape[dim] if gradient.ndim == whole.ndim else 1
+        whole.narrow(dim, start, length).view_as(gradient).copy_(gradient)
+    return whole
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

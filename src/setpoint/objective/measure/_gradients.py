@@ -7,13 +7,14 @@ whole gradient. The edges at which a pass meets hidden nodes are its *frontier*.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
 from setpoint import _torch
 from setpoint.objective.measure import _nodes
-from setpoint.objective.measure._backward import WeightedSum, backward
+from setpoint.objective.measure._backward import Metadata, WeightedSum, backward
 from setpoint.objective.measure._nodes import Edge, Graph, Node, walk
 
 BLOCK = "code that must not run twice (compiled, checkpointed, offloaded, sharded or custom)"
@@ -41,6 +42,7 @@ class Loss:
         self, parts: WeightedSum, beside: "Loss | None" = None, stop_at: Collection[Node] = ()
     ) -> None:
         self.parts = [(x, w) for x, w in parts if (isinstance(w, Tensor) or w) and x.requires_grad]
+        self.metadata: Metadata = beside.metadata if beside else cache(_torch.gradient_metadata)
         self.roots = [_nodes.edge_of(loss) for loss, _ in self.parts]
         self.graph = walk(self.roots, lambda x: [] if x in stop_at else _nodes.inputs_of(x))
         known, opaque = (beside.graph, beside.opaque) if beside else ({}, set())
@@ -59,7 +61,7 @@ class Loss:
         self, ends: Collection[Edge], reduce: Callable[[Tensor], Tensor] = dense
     ) -> dict[Edge, Tensor]:
         """`reduce(gradient)` at each of `ends` that a pass reaches. No hook fires or is told."""
-        passed = backward(self.parts, leading_to(ends, self.visible), ends)
+        passed = backward(self.parts, leading_to(ends, self.visible), ends, self.metadata)
         # A real backward pass runs outside autocast, but an objective may be called inside it.
         with torch.no_grad(), _torch.without_autocast(), _torch.without_modes():
             return {edge: reduce(gradient) for edge, gradient in passed}
@@ -75,7 +77,7 @@ class Loss:
 
     def is_activation(self, edge: Edge) -> bool:
         """Whether `edge` is an array computed on the way, and not a leaf or a finished loss."""
-        size = math.prod(_torch.gradient_metadata(edge[0])[edge[1]].shape)
+        size = math.prod(self.metadata(edge[0])[edge[1]].shape)
         return size > 1 and edge not in self.leaves and edge not in self.roots
 
     def _edges(self, graph: Graph) -> dict[Edge, None]:
