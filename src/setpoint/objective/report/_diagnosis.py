@@ -41,10 +41,10 @@ def new_warnings(steering: Steering) -> list[str]:
     if steering.steps % LOOK:
         return []
     records = [course.record for course in steering.courses]
-    stalled, far_off = np.concatenate([(x.stalled, x.far_off) for x in records], axis=1)
+    missed, stalled, far_off = np.hstack([(x.missed, x.stalled, x.far_off) for x in records])
     is_blocked = np.isin(steering.causes(), list(OBSTACLES))
     is_far = far_off > FAR_OFF * (1 + is_blocked)
-    is_suspect = is_far | is_blocked | (stalled >= STALLED)
+    is_suspect = is_far | np.where(is_blocked, missed >= LONG_STALLED, stalled >= STALLED)
     is_suspect &= ~np.repeat(steering.warned, layout.sizes)
     for row in diagnose(steering).values() if is_suspect[layout.goal_columns].any() else ():
         slot = layout.names.index(row.name)
