@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from setpoint.objective._layout import Layout
-from setpoint.objective._per_element import per_element
+from setpoint.objective._per_element import PerElement, per_element
 from setpoint.objective.rules._rule import Array
 from setpoint.objective.rules._weight import Weight
 from setpoint.objective.targets._target import (
@@ -54,7 +54,9 @@ class Evaluator:
         """
         answers, spans = np.full((2, self.layout.columns), np.nan), self.layout.spans
         for target, row, slots in self._asked:
-            if saved is not None and _moves_when_asked(target):
+            # A line's state moves only when it is asked without a step, as by a two-loss weighter.
+            is_line = type(target).state_dict is LinearTrajectoryTarget.state_dict
+            if saved is not None and keeps_state(target) and not is_line:
                 for slot in slots:
                     answers[row, spans[slot]] = saved[row, spans[slot]]
                 if not np.isnan(answers[row, spans[slots[0]]]).any():
@@ -73,13 +75,12 @@ class Evaluator:
         elif is_known := not math.isnan(reference := values.item(of)):
             answer = target.get_target(step=step, target_reference_values=reference)
         for slot in slots:
-            if not is_known or (type(answer) is float and math.isfinite(answer)):
-                answers[layout.spans[slot]] = answer
-                continue
-            attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
-            argument = f"rules[{layout.names[slot]!r}].{attribute}"
-            checked = per_element(answer, argument, layout.shapes[slot])
-            answers[layout.columns_of(slot)] = np.ravel(checked)
+            checked: PerElement = answer
+            if is_known and not (type(answer) is float and math.isfinite(answer)):
+                attribute = "schedule" if isinstance(layout.rules[slot], Weight) else "target"
+                argument = f"rules[{layout.names[slot]!r}].{attribute}"
+                checked = np.ravel(per_element(answer, argument, layout.shapes[slot]))
+            answers[layout.columns_of(slot)] = checked
 
     def _reference(self, name: str, target: Target | None) -> int | None:
         if not isinstance(target, RelativeTarget):
@@ -100,8 +101,3 @@ def is_constant(target: Target | None) -> bool:
 
 def keeps_state(target: Target) -> bool:
     return type(target).state_dict is not Target.state_dict
-
-
-def _moves_when_asked(target: Target) -> bool:
-    # A line's state moves only when it is asked without a step, as by a two-loss weighter.
-    return keeps_state(target) and type(target).state_dict is not LinearTrajectoryTarget.state_dict

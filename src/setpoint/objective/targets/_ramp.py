@@ -21,14 +21,14 @@ class Ramp:
     def __init__(self, layout: Layout) -> None:
         self._lengths, self._sides = layout.option("over", 0), layout.option("side", 0)
         self._starts = layout.by_column(layout.starts)
-        self.state, self._is_used = np.full((2, layout.columns), np.nan), self._lengths.any()
+        self.state = np.full((2, layout.columns), np.nan)
 
     def restore(self, state: Array) -> None:
         self.state = np.where(self._lengths > 0, state, np.nan)
 
     def notice(self, step: int, values: Array) -> None:
         """Begin the paths whose first value this is."""
-        if self._is_used:
+        if self._lengths.any():
             is_waiting = np.isnan(self.state[SINCE]) & (step >= self._starts)
             self._begin(is_waiting & np.isfinite(values), step, values)
 
@@ -40,7 +40,7 @@ class Ramp:
 
     def targets(self, step: int, final: Array) -> Array:
         """The targets in force at `step`, on their way to `final`."""
-        if not (self._is_used and (step < self.state[SINCE] + self._lengths).any()):
+        if not (step < self.state[SINCE] + self._lengths).any():
             return final
         origin, since = self.state
         left = 1 - (step - since) / self._lengths  # NaN where there is no path
