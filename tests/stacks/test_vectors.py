@@ -163,7 +163,7 @@ def test_the_trainer_logs_a_vector_goal_and_resumes_with_another_term(tmp_path):
     first, checkpoint = make_trainer(), str(tmp_path / "checkpoint-6")
     first.train()
     last_log, latest = first.state.log_history[11], first.loss_objective.metrics()
-    assert last_log["groups/value"] == pytest.approx(latest["groups/value"])
+    assert last_log["groups/value"] == latest["groups/value"]
     with pytest.raises(ValueError, match="strict=False"):
         make_trainer(new=sp.AtMost(1.0)).train(checkpoint)
     second = make_trainer(strict_loading=False, new=sp.AtMost(1.0))
