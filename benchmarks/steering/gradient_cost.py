@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 
 import setpoint as sp
-from setpoint.objective.measure import _recording
+from setpoint.objective import _recording
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ["depth", "finetune_kl"]

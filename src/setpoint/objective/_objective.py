@@ -12,13 +12,13 @@ from torch.optim import LBFGS
 from setpoint import _torch
 from setpoint.objective._lbfgs import calling_lbfgs, forget_last_move
 from setpoint.objective._module import SteeredModule
+from setpoint.objective._recording import record_gradients
 from setpoint.objective._requests import ASKED
 from setpoint.objective._steering import Steering
 from setpoint.objective._term import Terms
 from setpoint.objective._usage_warnings import LOADER, UsageWatch
 from setpoint.objective.measure._at_argument import At
 from setpoint.objective.measure._batch import Batch
-from setpoint.objective.measure._recording import record_gradients
 from setpoint.objective.measure._validation import Validation
 from setpoint.objective.report._gradient_view import GradientView, compare_gradients
 from setpoint.objective.report._metrics import latest_metrics
